@@ -1,0 +1,135 @@
+//! The settings, and how they are read from `KVKEEP_*` variables.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{self, PathBuf};
+
+/// The folder's budget unless one is given.
+pub const DEFAULT_DISK: u64 = 20 << 30;
+/// The most tokens in a block unless a size is given.
+pub const DEFAULT_BLOCK_SIZE: usize = 256;
+/// The largest block size. It bounds a file's header and the buffer that a block is built in.
+pub const MAX_BLOCK_SIZE: usize = 4096;
+
+/// How a process caches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The cache folder.
+    pub dir: PathBuf,
+    /// The folder's budget in bytes; 0 keeps no blocks there.
+    pub disk: u64,
+    /// The RAM pool's budget in bytes; 0 turns it off.
+    pub ram: u64,
+    /// Processes share rows only within a namespace.
+    pub namespace: String,
+    /// The most tokens in a block.
+    pub block_size: usize,
+}
+
+/// A variable holds a value that is not allowed.
+#[derive(Debug, thiserror::Error)]
+#[error("{variable}: {problem}")]
+pub struct ConfigError {
+    variable: &'static str,
+    problem: String,
+}
+
+impl Config {
+    /// The default settings, for a cache in `dir`.
+    pub fn new(dir: PathBuf) -> Self {
+        let namespace = String::new();
+        Self { dir, disk: DEFAULT_DISK, ram: 0, namespace, block_size: DEFAULT_BLOCK_SIZE }
+    }
+
+    /// Reads the `KVKEEP_*` variables. An empty one counts as unset.
+    pub fn from_env() -> Result<Self, ConfigError> {
+        let no_dir = |problem: String| ConfigError { variable: "KVKEEP_DIR", problem };
+        let dir = variable("KVKEEP_DIR")
+            .map(PathBuf::from)
+            .or_else(default_dir)
+            .ok_or_else(|| no_dir("not set, and there is no home folder to default to".into()))?;
+        // The host may change its working directory later.
+        let defaults = Self::new(path::absolute(dir).map_err(|e| no_dir(e.to_string()))?);
+        Ok(Self {
+            disk: parsed("KVKEEP_DISK", parse_size)?.unwrap_or(defaults.disk),
+            ram: parsed("KVKEEP_RAM", parse_size)?.unwrap_or(defaults.ram),
+            namespace: parsed("KVKEEP_NAMESPACE", |name| Ok(name.into()))?.unwrap_or_default(),
+            block_size: parsed("KVKEEP_BLOCK_SIZE", parse_block_size)?
+                .unwrap_or(defaults.block_size),
+            ..defaults
+        })
+    }
+}
+
+/// The user's cache folder: `$XDG_CACHE_HOME`, or else `~/.cache`.
+pub fn user_cache_dir() -> Option<PathBuf> {
+    let xdg = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    xdg.or_else(|| Some(env::home_dir()?.join(".cache")))
+}
+
+/// The cache folder unless one is given.
+pub fn default_dir() -> Option<PathBuf> {
+    Some(user_cache_dir()?.join("kvkeep"))
+}
+
+/// Reads a size in bytes. `G` and `GB` are powers of 1000, and `GiB` is a power of 1024.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    parse_size::parse_size(text.trim())
+        .map_err(|_| "expected a size such as 512MiB, 20G, 1.5 gb or a number of bytes".into())
+}
+
+/// Reads a block size in tokens.
+pub fn parse_block_size(text: &str) -> Result<usize, String> {
+    let size = text.trim().parse().ok().filter(|size| (1..=MAX_BLOCK_SIZE).contains(size));
+    size.ok_or_else(|| format!("expected a number of tokens from 1 to {MAX_BLOCK_SIZE}"))
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn parsed<T>(
+    name: &'static str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, ConfigError> {
+    let Some(value) = variable(name) else { return Ok(None) };
+    let result = value.to_str().ok_or_else(|| "expected UTF-8".into()).and_then(parse);
+    result.map(Some).map_err(|expected| ConfigError {
+        variable: name,
+        problem: format!("invalid value '{}': {expected}", value.display()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for (text, bytes) in [
+            ("512MiB", 512 << 20),
+            ("20G", 20_000_000_000),
+            ("1.5 gb", 1_500_000_000),
+            (" 2 gib ", 2 << 30),
+            ("4096", 4096),
+            ("0", 0),
+        ] {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_size_is_refused() {
+        for text in ["", "lots", "-1", "1,5G", "5 parsecs", "G", "NaN", "99999999999 TB"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn block_sizes_have_limits() {
+        assert_eq!(parse_block_size("100"), Ok(100));
+        for text in ["0", "4097", "-1", "1.5"] {
+            assert!(parse_block_size(text).is_err(), "{text}");
+        }
+    }
+}
