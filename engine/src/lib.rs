@@ -1,7 +1,27 @@
 //! The cache itself. It knows neither llama.cpp nor CUDA: a KV cache is planes and cells.
+//!
+//! A request flows one way: a [`Prefix`] names its tokens by keys, the [`Store`] looks them up in
+//! its [tiers](tier::Tier) and makes a [`Plan`], and a [`KvCache`] runs the kernels for it.
 
+mod checksum;
 pub mod config;
+pub mod folder;
+mod identity;
 pub mod kernels;
+mod key;
+mod kv_cache;
+mod parallel;
+pub mod ram;
 mod shape;
+mod store;
+pub mod tier;
 
-pub use shape::{PAGE_ROWS, Shape};
+pub use checksum::{Checksum, checksum, checksum_file};
+pub use identity::WatchedFile;
+pub use key::{BlockId, Key, KeyBuilder, Prefix, Token};
+pub use kv_cache::{KvCache, PlaneGroup};
+pub use shape::{PAGE_ROWS, Shape, staged};
+pub use store::{Cursor, Piece, Plan, Store};
+
+/// The version of all that is stored: files, keys and the layout of a payload.
+const FORMAT_VERSION: u32 = 1;

@@ -34,9 +34,24 @@ impl Shape {
         page * PAGE_ROWS..self.rows.min((page + 1) * PAGE_ROWS)
     }
 
+    /// Where a series of pages lies in the payload.
+    pub fn page_bytes(self, pages: Range<usize>) -> Range<usize> {
+        let start_of = |page: usize| self.rows.min(page * PAGE_ROWS) * self.token_bytes;
+        start_of(pages.start)..start_of(pages.end)
+    }
+
     /// Where a row starts, for the plane that has `plane_offset` bytes of each token before it.
     pub fn row_offset(self, row: usize, plane_offset: usize, row_bytes: usize) -> usize {
         let page = self.page_rows(row / PAGE_ROWS);
         page.start * self.token_bytes + page.len() * plane_offset + (row - page.start) * row_bytes
     }
+}
+
+/// The first `bytes` bytes of a reusable buffer, which grows as needed. `None` if memory is short.
+pub fn staged(buffer: &mut Vec<u8>, bytes: usize) -> Option<&mut [u8]> {
+    if buffer.len() < bytes {
+        buffer.try_reserve_exact(bytes - buffer.len()).ok()?;
+        buffer.resize(bytes, 0);
+    }
+    Some(&mut buffer[..bytes])
 }

@@ -1,0 +1,37 @@
+//! The checksum of payloads and small records: XXH3-128, which runs at memory speed.
+
+use std::fs::File;
+use std::io::{self, Read};
+
+use twox_hash::XxHash3_128;
+
+/// A checksum, in little-endian order.
+pub type Checksum = [u8; 16];
+
+/// The checksum of some bytes.
+pub fn checksum(bytes: &[u8]) -> Checksum {
+    XxHash3_128::oneshot(bytes).to_le_bytes()
+}
+
+/// The checksum of the rest of a file.
+pub fn checksum_file(mut file: &File) -> io::Result<Checksum> {
+    let mut hasher = XxHash3_128::new();
+    let mut chunk = vec![0; 256 << 10];
+    loop {
+        match file.read(&mut chunk)? {
+            0 => return Ok(hasher.finish_128().to_le_bytes()),
+            read => hasher.write(&chunk[..read]),
+        }
+    }
+}
+
+/// A record followed by its checksum.
+pub(crate) fn seal(record: &[u8]) -> Vec<u8> {
+    [record, &checksum(record)].concat()
+}
+
+/// The record within what [`seal`] made, unless it was damaged since.
+pub(crate) fn unseal(sealed: &[u8]) -> Option<&[u8]> {
+    let (record, sum) = sealed.split_last_chunk()?;
+    (checksum(record) == *sum).then_some(record)
+}

@@ -1,0 +1,194 @@
+//! Keys: BLAKE3 chains that name a run of tokens together with everything before it.
+
+use std::fmt;
+
+use crate::FORMAT_VERSION;
+
+/// A token's number in the model's vocabulary.
+pub type Token = i32;
+
+/// Tokens per link of the chain. It is independent of the block size, so that processes with
+/// different block sizes share their blocks.
+const LINK_TOKENS: usize = 256;
+
+/// A BLAKE3 hash.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub [u8; 32]);
+
+impl Key {
+    fn extended(&self, tokens: &[Token]) -> Self {
+        Self(blake3::keyed_hash(&self.0, bytemuck::cast_slice(tokens)).into())
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&blake3::Hash::from(self.0).to_hex())
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self:.8}")
+    }
+}
+
+/// Makes a key from fields, so that no two lists of fields give the same one.
+#[derive(Clone)]
+pub struct KeyBuilder(blake3::Hasher);
+
+impl KeyBuilder {
+    /// Starts a key. Keys for different purposes or format versions never meet.
+    pub fn new(purpose: &str) -> Self {
+        let mut builder = Self(blake3::Hasher::new());
+        builder.bytes("kvkeep").number(FORMAT_VERSION.into()).bytes(purpose);
+        builder
+    }
+
+    /// Adds a field.
+    pub fn bytes(&mut self, field: impl AsRef<[u8]>) -> &mut Self {
+        let field = field.as_ref();
+        self.0.update(&(field.len() as u64).to_le_bytes()).update(field);
+        self
+    }
+
+    /// Adds a number.
+    pub fn number(&mut self, field: i64) -> &mut Self {
+        self.bytes(field.to_le_bytes())
+    }
+
+    /// The key of the fields so far.
+    pub fn finish(&self) -> Key {
+        Key(self.0.finalize().into())
+    }
+}
+
+/// Names the block that starts at a position of a prefix.
+///
+/// The key covers the block's *first* token and all before it. A lookup that has matched `n` tokens
+/// can thus name the one block that may hold token `n`, without listing anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BlockId {
+    /// The key of the tokens up to and including position `start`.
+    pub key: Key,
+    /// The position of the block's first token.
+    pub start: usize,
+}
+
+/// A sequence's tokens from position 0 on, with their chain of keys.
+#[derive(Clone, Debug)]
+pub struct Prefix {
+    tokens: Vec<Token>,
+    /// `links[i]` is the key of the first `i * LINK_TOKENS` tokens; `links[0]` is the root.
+    links: Vec<Key>,
+}
+
+impl Prefix {
+    /// An empty prefix. The root stands for all but the tokens that a row depends on.
+    pub fn new(root: Key) -> Self {
+        Self { tokens: Vec::new(), links: vec![root] }
+    }
+
+    /// The key that the chain starts from.
+    pub fn root(&self) -> Key {
+        self.links[0]
+    }
+
+    /// The tokens.
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    /// The number of tokens.
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// Whether there are no tokens.
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
+    /// Appends tokens.
+    pub fn extend(&mut self, tokens: &[Token]) {
+        self.tokens.extend_from_slice(tokens);
+        while self.links.len() * LINK_TOKENS <= self.len() {
+            self.links.push(self.key(self.links.len() * LINK_TOKENS));
+        }
+    }
+
+    /// Keeps at most `len` tokens.
+    pub fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        self.links.truncate(self.len() / LINK_TOKENS + 1);
+    }
+
+    /// The key of the first `len` tokens.
+    pub fn key(&self, len: usize) -> Key {
+        let Some(last) = len.checked_sub(1) else { return self.root() };
+        let link = last / LINK_TOKENS;
+        self.links[link].extended(&self.tokens[link * LINK_TOKENS..len])
+    }
+
+    /// The name of the block that would start at `start`.
+    pub fn block_at(&self, start: usize) -> BlockId {
+        BlockId { key: self.key(start + 1), start }
+    }
+
+    /// How many of `tokens` equal ours from position `start` on.
+    pub fn matching(&self, start: usize, tokens: &[Token]) -> usize {
+        self.tokens[start..].iter().zip(tokens).take_while(|(ours, theirs)| ours == theirs).count()
+    }
+
+    /// How many tokens the two prefixes have in common. Whole links are compared by their keys.
+    pub fn shared_len(&self, other: &Self) -> usize {
+        let links = self.links.iter().zip(&other.links).take_while(|(a, b)| a == b).count();
+        let Some(last) = links.checked_sub(1) else { return 0 };
+        let start = last * LINK_TOKENS;
+        start + self.matching(start, &other.tokens[start..])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn prefix(root: &str, tokens: impl IntoIterator<Item = Token>) -> Prefix {
+        let mut prefix = Prefix::new(KeyBuilder::new(root).finish());
+        prefix.extend(&Vec::from_iter(tokens));
+        prefix
+    }
+
+    #[test]
+    fn a_key_depends_on_the_root_and_on_every_token_before_it() {
+        let original = prefix("model", 0..700);
+        assert_ne!(original.key(700), prefix("other model", 0..700).key(700));
+        for changed in [0, 255, 256, 511, 699] {
+            let other = prefix("model", (0..700).map(|t| if t == changed { -1 } else { t }));
+            assert_eq!(original.key(changed as usize), other.key(changed as usize));
+            assert_ne!(original.key(700), other.key(700));
+            assert_eq!(original.shared_len(&other), changed as usize);
+        }
+    }
+
+    #[test]
+    fn keys_do_not_depend_on_how_the_prefix_grew() {
+        let mut grown = prefix("model", (0..300).chain(1000..1400));
+        grown.truncate(300);
+        (300..768).for_each(|token| grown.extend(&[token]));
+        let whole = prefix("model", 0..768);
+        assert!((0..=768).all(|len| grown.key(len) == whole.key(len)));
+        assert_eq!(grown.shared_len(&whole), 768);
+    }
+
+    #[test]
+    fn prefixes_of_different_roots_share_nothing() {
+        assert_eq!(prefix("a", 0..10).shared_len(&prefix("b", 0..10)), 0);
+    }
+
+    #[test]
+    fn fields_do_not_run_into_each_other() {
+        let key = |a: &str, b: &str| KeyBuilder::new("test").bytes(a).bytes(b).finish();
+        assert_ne!(key("ab", "c"), key("a", "bc"));
+    }
+}

@@ -1,0 +1,36 @@
+//! Spreads numbered tasks over a few short-lived threads.
+
+use std::num::NonZero;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+/// More threads than this do not get more out of memory or a disk.
+const MAX_THREADS: usize = 8;
+/// With less work than this, a thread costs more than it saves.
+const MIN_BYTES_PER_THREAD: usize = 4 << 20;
+
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+
+/// The results of `task(0)` to `task(count - 1)`, which together move about `bytes` bytes.
+pub(crate) fn map<T: Send>(count: usize, bytes: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let threads = count.min(bytes / MIN_BYTES_PER_THREAD).min(*CORES).min(MAX_THREADS);
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let claimed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        claimed.take_while(|&index| index < count).map(|index| (index, task(index))).collect()
+    };
+    let mut results = thread::scope(|scope| {
+        // A thread that cannot be started leaves its share to the others.
+        let spawn = |_| thread::Builder::new().name("kvkeep".into()).spawn_scoped(scope, work).ok();
+        let helpers: Vec<_> = (1..threads).filter_map(spawn).collect();
+        let mut results: Vec<(usize, T)> = work();
+        for helper in helpers {
+            results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        results
+    });
+    results.sort_unstable_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}

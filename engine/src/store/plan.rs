@@ -1,0 +1,58 @@
+//! Lookup: which block of which tier supplies which positions of a prefix.
+
+use std::ops::Range;
+
+use super::{Store, walk};
+use crate::{BlockId, Prefix};
+
+/// Where to get the rows of consecutive positions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// The positions that the pieces cover together.
+    pub positions: Range<usize>,
+    /// The pieces, in order.
+    pub pieces: Vec<Piece>,
+}
+
+/// The part of a plan that one block supplies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// The name of the block's tier.
+    pub tier: &'static str,
+    /// The block.
+    pub block: BlockId,
+    /// The positions to take from it.
+    pub positions: Range<usize>,
+}
+
+/// Where the last lookup for a sequence ended in each tier, so that a prompt that comes in many
+/// batches is not walked from its start for each. It is a hint: a stale one does no harm.
+#[derive(Clone, Debug, Default)]
+pub struct Cursor(Vec<usize>);
+
+impl Store {
+    /// Finds as many rows of `prefix` from position `from` on as the tiers hold.
+    pub fn plan(&self, prefix: &Prefix, from: usize, cursor: &mut Cursor) -> Plan {
+        let mut plan = Plan { positions: from..from, pieces: Vec::new() };
+        cursor.0.resize(self.tiers.len(), 0);
+        for (tier, hint) in self.tiers.iter().zip(&mut cursor.0) {
+            if plan.positions.end == prefix.len() {
+                break;
+            }
+            let walk_from = |start| walk(&**tier, prefix, start..prefix.len()).peekable();
+            let mut blocks = walk_from(if *hint <= from { *hint } else { 0 });
+            if *hint > 0 && blocks.peek().is_none() {
+                blocks = walk_from(0);
+            }
+            for (block, matched) in blocks {
+                *hint = block.start;
+                if matched.end > plan.positions.end {
+                    let positions = plan.positions.end..matched.end;
+                    plan.positions.end = matched.end;
+                    plan.pieces.push(Piece { tier: tier.name(), block, positions });
+                }
+            }
+        }
+        plan
+    }
+}

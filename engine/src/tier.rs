@@ -1,0 +1,93 @@
+//! The trait of the places that keep blocks.
+
+use std::collections::HashSet;
+use std::io;
+use std::ops::Range;
+use std::time::SystemTime;
+
+use crate::{BlockId, Key, Shape, Token};
+
+/// A place that keeps blocks within a budget.
+///
+/// The blocks of a tier form a radix tree. A block's parent is the one that holds the token before
+/// its first, at its end or in its middle, so that no row is kept twice.
+///
+/// A tier may be used from several threads. Blocks never change. A block comes back exactly as it
+/// was put, or not at all. To make room, a tier drops the blocks with the oldest visit first, and
+/// among those the ones that start latest: a child then goes before its parent.
+pub trait Tier: Send + Sync {
+    /// The tier's name in logs.
+    fn name(&self) -> &'static str;
+
+    /// The most bytes that it holds.
+    fn budget(&self) -> u64;
+
+    /// The block of this name, if there is one. This does not count as a use.
+    fn open(&self, id: BlockId) -> Option<Box<dyn OpenBlock>>;
+
+    /// Records that a block was used at `time`.
+    fn touch(&self, id: BlockId, time: SystemTime);
+
+    /// Keeps a block, as used at the visit's time. It never drops one on the visit's path.
+    fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put>;
+}
+
+/// A block that was found in a tier. It stays readable if the tier drops it.
+pub trait OpenBlock {
+    /// Its tokens: at least one.
+    fn tokens(&self) -> &[Token];
+
+    /// The layout of its payload.
+    fn shape(&self) -> Shape;
+
+    /// Some of its pages, verified. The tier may use `staging` to hold them. A block that turns out
+    /// to be damaged is logged and dropped, so that it can be put again.
+    fn read<'a>(&'a self, pages: Range<usize>, staging: &'a mut Vec<u8>) -> Option<&'a [u8]>;
+}
+
+/// A block on its way into a tier.
+#[derive(Clone, Copy, Debug)]
+pub struct Block<'a> {
+    /// The root of its chain of keys.
+    pub root: Key,
+    /// Its name.
+    pub id: BlockId,
+    /// Its tokens: at least one.
+    pub tokens: &'a [Token],
+    /// Their rows.
+    pub payload: &'a [u8],
+}
+
+impl Block<'_> {
+    /// The layout of the payload.
+    pub fn shape(&self) -> Shape {
+        Shape { rows: self.tokens.len(), token_bytes: self.payload.len() / self.tokens.len() }
+    }
+}
+
+/// One walk from the root of a tier's tree along a prefix.
+#[derive(Debug)]
+pub struct Visit {
+    /// When it began. All blocks on the path count as used then.
+    pub time: SystemTime,
+    /// The blocks passed so far.
+    pub path: HashSet<BlockId>,
+}
+
+impl Visit {
+    /// A visit that begins at `time`.
+    pub fn at(time: SystemTime) -> Self {
+        Self { time, path: HashSet::new() }
+    }
+}
+
+/// What became of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Put {
+    /// It is kept.
+    Stored,
+    /// Another block has its name. That one has the same first token, and may differ after it.
+    Taken,
+    /// It does not fit beside the visit's path.
+    Full,
+}
