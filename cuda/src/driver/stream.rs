@@ -1,0 +1,86 @@
+//! A queue of work for the GPU that neither waits for the host's streams nor holds them up.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::{Context, Current, Function, Result, check};
+
+/// A non-blocking stream.
+pub(crate) struct Stream {
+    handle: sys::CUstream,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver's handles may be used on any thread.
+unsafe impl Send for Stream {}
+
+impl Stream {
+    pub fn new(current: &Current) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: a context is current, and the output is a live pointer.
+        check("cuStreamCreate", unsafe { sys::cuStreamCreate(&mut handle, flags) })?;
+        Ok(Self { handle, context: current.context() })
+    }
+
+    /// Queues a copy to the GPU.
+    ///
+    /// # Safety
+    ///
+    /// `to` has room. Both sides stay alive and unchanged until [`Self::wait`] returns.
+    pub unsafe fn upload(&self, _: &Current, to: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller's guarantees are passed on.
+        check("cuMemcpyHtoDAsync", unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.handle)
+        })
+    }
+
+    /// Queues a copy from the GPU.
+    ///
+    /// # Safety
+    ///
+    /// `from` is long enough. Both sides stay alive and unused until [`Self::wait`] returns.
+    pub unsafe fn download(&self, _: &Current, to: &mut [u8], from: u64) -> Result<()> {
+        // SAFETY: the caller's guarantees are passed on.
+        check("cuMemcpyDtoHAsync", unsafe {
+            sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.handle)
+        })
+    }
+
+    /// Queues a kernel.
+    ///
+    /// # Safety
+    ///
+    /// The kernel's one parameter is laid out like `argument`, and what it touches with this grid
+    /// is its to touch until [`Self::wait`] returns.
+    pub unsafe fn launch(
+        &self,
+        _: &Current,
+        kernel: &Function,
+        (x, y): (u32, u32),
+        threads: u32,
+        mut argument: impl bytemuck::Pod,
+    ) -> Result<()> {
+        let (kernel, stream, none) = (kernel.handle, self.handle, ptr::null_mut());
+        let mut arguments = [(&raw mut argument).cast()];
+        // SAFETY: the driver copies the argument at once. The caller answers for the rest.
+        check("cuLaunchKernel", unsafe {
+            sys::cuLaunchKernel(kernel, x, y, 1, threads, 1, 1, 0, stream, &mut arguments[0], none)
+        })
+    }
+
+    /// Waits until all that was queued is done.
+    pub fn wait(&self, _: &Current) -> Result<()> {
+        // SAFETY: the stream is alive.
+        check("cuStreamSynchronize", unsafe { sys::cuStreamSynchronize(self.handle) })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and not used again.
+        self.context.destroy(|| unsafe { sys::cuStreamDestroy_v2(self.handle) });
+    }
+}
