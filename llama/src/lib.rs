@@ -1,1 +1,19 @@
 //! All that knows llama.cpp.
+//!
+//! From the bottom up: [`sys`] declares and finds its functions, `api` wraps them safely, `attach`
+//! examines a context when it is first seen, `session` tracks, restores and saves its sequences,
+//! and [`events`] is what the doors in `libkvkeep` call.
+
+mod api;
+mod attach;
+pub mod events;
+mod keeper;
+mod model;
+mod process;
+mod session;
+pub mod sys;
+mod watch;
+
+pub use api::{Batch, BatchBuilder, Context, Graph, Positions, SeqId, Tensor};
+pub use keeper::Mode;
+pub use session::Edit;

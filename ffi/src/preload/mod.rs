@@ -1,0 +1,47 @@
+//! The door for `LD_PRELOAD`: functions of llama.cpp and ggml, defined again.
+//!
+//! # Safety
+//!
+//! A hook is called in the place of the real function, so its arguments meet that one's contract.
+//! That is the reason behind every unsafe operation in a hook's body.
+
+/// Defines hooks. In each body, the first name is a closure that calls the real function with the
+/// hook's own arguments, or with others after `with`.
+///
+/// `declared` has the compiler check the signatures against llama.cpp's header. `undeclared` is for
+/// C++ functions, for those that the header has dropped, and for those that take a struct whose
+/// size changes between versions.
+macro_rules! hooks {
+    (declared { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?
+        = |$real:ident $(with $again:ident)?| $body:expr;)* }) => {
+        $(const _: unsafe extern "C-unwind" fn($($type),*) $(-> $result)? =
+            kvkeep_llama::sys::bindings::$name;)*
+        hooks!(undeclared { $(fn $name($($argument: $type),*) $(-> $result)?
+            = |$real $(with $again)?| $body;)* });
+    };
+    (undeclared { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?
+        = |$real:ident $(with $again:ident)?| $body:expr;)* }) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unsafe_op_in_unsafe_fn)]
+        unsafe extern "C-unwind" fn $name($($argument: $type),*) $(-> $result)? {
+            let $real = |$($again)?| {
+                kvkeep_llama::call_real!(stringify!($name), ($($argument: $type),*) $(-> $result)?)
+            };
+            $body
+        }
+    )*};
+}
+
+mod batches;
+mod inner;
+mod lifetime;
+mod memory;
+mod modes;
+mod outputs;
+mod states;
+
+/// Stands for a struct of parameters that is passed by value. Its fields change between versions,
+/// so none is read; forwarding more bytes of the caller's stack than it has does no harm.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct OpaqueParams([std::mem::MaybeUninit<u64>; 64]);

@@ -1,0 +1,33 @@
+//! Reading outputs. Restored tokens leave the batch, which moves the indices of those behind them.
+
+use kvkeep_llama::sys::bindings::{llama_context, llama_sampler};
+use kvkeep_llama::{Context, events};
+
+macro_rules! getters {
+    ($(fn $name:ident() -> $result:ty;)*) => {
+        hooks!(declared {$(
+            fn $name(ctx: *mut llama_context, index: i32) -> $result
+                = |real with index| events::output(Context::from_raw(ctx), index, real);
+        )*});
+    };
+}
+
+getters! {
+    fn llama_get_logits_ith() -> *mut f32;
+    fn llama_get_embeddings_ith() -> *mut f32;
+    fn llama_get_sampled_token_ith() -> i32;
+    fn llama_get_sampled_probs_ith() -> *mut f32;
+    fn llama_get_sampled_probs_count_ith() -> u32;
+    fn llama_get_sampled_logits_ith() -> *mut f32;
+    fn llama_get_sampled_logits_count_ith() -> u32;
+    fn llama_get_sampled_candidates_ith() -> *mut i32;
+    fn llama_get_sampled_candidates_count_ith() -> u32;
+}
+
+hooks!(declared {
+    // It calls the getters, but not through us in every build.
+    fn llama_sampler_sample(sampler: *mut llama_sampler, ctx: *mut llama_context, index: i32) -> i32
+        = |real with index| events::output(Context::from_raw(ctx), index, real);
+    fn llama_get_logits(ctx: *mut llama_context) -> *mut f32 = |real| events::wait(real);
+    fn llama_synchronize(ctx: *mut llama_context) = |real| events::wait(real);
+});

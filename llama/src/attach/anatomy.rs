@@ -1,0 +1,105 @@
+//! Reads a context's planes, and what it computes, from one of its graphs.
+
+use kvkeep_engine::Key;
+use kvkeep_engine::kernels::Layout;
+
+use super::{Streams, signature};
+use crate::api::{Graph, Tensor, TensorId};
+use crate::watch::{is_cache_write, placements};
+
+/// What a graph shows of its context.
+pub struct Anatomy {
+    /// All layers' keys, then all layers' values: the order of a page, and of llama.cpp's states.
+    pub planes: Vec<CacheTensor>,
+    pub streams: Streams,
+    pub signature: Key,
+}
+
+/// One layer's keys or values.
+pub struct CacheTensor {
+    pub tensor: TensorId,
+    pub name: String,
+    pub element_type: &'static str,
+    pub row_bytes: usize,
+    pub layout: Layout,
+    pub address: usize,
+    pub bytes: usize,
+    pub buffer: String,
+    pub in_host_memory: bool,
+}
+
+const UNKNOWN_LAYOUT: &str = "the KV cache has an unknown layout";
+
+impl Anatomy {
+    pub fn of(graph: Graph<'_>) -> Result<Self, &'static str> {
+        let mut writes: Vec<_> = graph.nodes().filter(|n| is_cache_write(*n, "cache_")).collect();
+        writes.sort_by_key(|write| kind_and_layer(write.owner().name()));
+        writes.dedup_by_key(|write| write.owner().id());
+        let first = *writes.first().ok_or(UNKNOWN_LAYOUT)?;
+        let [_, cells, count, _] = first.owner().extents();
+        let streams = Streams { count, cells };
+        let planes: Option<_> =
+            writes.iter().map(|write| CacheTensor::of(*write, streams)).collect();
+        match is_causal(graph, first, streams) {
+            Some(true) => {}
+            Some(false) => return Err("attention is not causal"),
+            None => return Err("the graph's inputs cannot be read"),
+        }
+        Ok(Self { planes: planes.ok_or(UNKNOWN_LAYOUT)?, streams, signature: signature::of(graph) })
+    }
+}
+
+impl CacheTensor {
+    fn of(write: Tensor<'_>, streams: Streams) -> Option<Self> {
+        let tensor = write.owner();
+        kind_and_layer(tensor.name())?;
+        let [width, cells, count, 1] = tensor.extents() else { return None };
+        let [element_bytes, row_stride, stream_bytes, _] = tensor.strides();
+        if (cells, count) != (streams.cells, streams.count) || stream_bytes != cells * row_stride {
+            return None;
+        }
+        // Transposed values are written one element at a time, and padded to the widest layer.
+        let (row_bytes, layout) = if write.extents()[0] == width {
+            (row_stride, Layout::Rows)
+        } else if matches!(element_bytes, 2 | 4) {
+            let values = write.source(0)?.owner();
+            let width =
+                if values.operation() == "PAD" { values.source(0)?.extents()[0] } else { width };
+            let layout = Layout::Transposed { element_bytes, stream_cells: cells, stream_bytes };
+            (width * element_bytes, layout)
+        } else {
+            return None;
+        };
+        Some(Self {
+            tensor: tensor.id(),
+            name: tensor.name().into(),
+            element_type: tensor.element_type(),
+            row_bytes,
+            layout,
+            address: tensor.address(),
+            bytes: tensor.bytes(),
+            buffer: tensor.buffer_name().into(),
+            in_host_memory: tensor.in_host_memory(),
+        })
+    }
+}
+
+/// `cache_v_l12` is `("v", 12)`.
+fn kind_and_layer(name: &str) -> Option<(&str, u32)> {
+    let (kind, layer) = name.strip_prefix("cache_")?.split_once("_l")?;
+    Some((kind, layer.parse().ok()?)).filter(|_| matches!(kind, "k" | "v"))
+}
+
+/// Whether the mask hides the graph's second token from its first.
+fn is_causal(graph: Graph<'_>, write: Tensor<'_>, streams: Streams) -> Option<bool> {
+    // With one token at a time, none can see a later one.
+    let Some((_, second)) = placements(graph, write)?.nth(1) else { return Some(true) };
+    let (mask, bytes) = graph.input(graph.nodes().find_map(signature::attention_mask)?)?;
+    let minus_infinity: &[u8] = match mask.element_type() {
+        "f32" => &f32::NEG_INFINITY.to_ne_bytes(),
+        "f16" => &0xfc00_u16.to_ne_bytes(),
+        _ => return None,
+    };
+    let mut first_row = bytes.chunks_exact(minus_infinity.len());
+    Some(first_row.nth(second.index() % streams.cells)? == minus_infinity)
+}

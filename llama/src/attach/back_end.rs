@@ -1,0 +1,83 @@
+//! Chooses the kernels for each plane.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kvkeep_engine::kernels::{self, KernelError, Kernels, Layout, Plane};
+use kvkeep_engine::{KvCache, PlaneGroup};
+
+use super::anatomy::{Anatomy, CacheTensor};
+use crate::api::TensorCalls;
+
+/// A way to reach all planes.
+pub struct Route {
+    pub cache: KvCache,
+    pub calls_ggml: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum BackEnd {
+    Host,
+    Cuda(usize),
+    Ggml,
+}
+
+/// Our own kernels wherever they reach.
+pub fn fastest(anatomy: &Anatomy) -> Result<Route, KernelError> {
+    route(anatomy, |plane| {
+        // The driver is only asked if llama.cpp has loaded it. Layers may lie on several devices.
+        let on_cuda = plane.buffer.strip_prefix("CUDA").is_some_and(|n| n.parse::<u32>().is_ok());
+        match on_cuda.then(|| kvkeep_cuda::device_of(plane.address, plane.bytes)).flatten() {
+            Some(device) => BackEnd::Cuda(device),
+            None if plane.in_host_memory => BackEnd::Host,
+            None => BackEnd::Ggml,
+        }
+    })
+}
+
+/// ggml's tensor calls for every plane.
+pub fn through_ggml(anatomy: &Anatomy) -> Result<Route, KernelError> {
+    // With `-sm tensor`, ggml aborts on any access but whole rows of a tensor with one stream.
+    let is_split = |plane: &CacheTensor| plane.buffer.starts_with("Meta");
+    let is_plain = |plane: &CacheTensor| anatomy.streams.count == 1 && plane.layout == Layout::Rows;
+    if anatomy.planes.iter().any(|plane| is_split(plane) && !is_plain(plane)) {
+        let problem = "a KV cache that is split by tensor needs --kv-unified and flash attention";
+        return Err(KernelError(problem.into()));
+    }
+    route(anatomy, |_| BackEnd::Ggml)
+}
+
+fn route(
+    anatomy: &Anatomy,
+    choose: impl Fn(&CacheTensor) -> BackEnd,
+) -> Result<Route, KernelError> {
+    let cells = anatomy.streams.count * anatomy.streams.cells;
+    let mut planes = BTreeMap::<BackEnd, Vec<Plane>>::new();
+    let mut offset = 0;
+    for tensor @ &CacheTensor { row_bytes, layout, .. } in &anatomy.planes {
+        let back_end = choose(tensor);
+        let address = if back_end == BackEnd::Ggml { tensor.tensor.0 } else { tensor.address };
+        planes.entry(back_end).or_default().push(Plane {
+            address,
+            cells,
+            row_bytes,
+            offset,
+            layout,
+        });
+        offset += row_bytes;
+    }
+    let calls_ggml = planes.contains_key(&BackEnd::Ggml);
+    let group = |(back_end, planes)| {
+        let kernels: Arc<dyn Kernels> = match back_end {
+            BackEnd::Host => kernels::for_host(),
+            BackEnd::Cuda(device) => kvkeep_cuda::kernels(device)?,
+            BackEnd::Ggml => Arc::new(TensorCalls::new()),
+        };
+        Ok(PlaneGroup { kernels, planes, in_host_memory: back_end == BackEnd::Host })
+    };
+    let groups = planes.into_iter().map(group).collect::<Result<_, KernelError>>()?;
+    // SAFETY: the planes are the context's own tensors, which live until it is freed, and its
+    // session is closed before that. The session gathers only cells that are computed and not
+    // about to move, and scatters only to cells that it has just reserved.
+    Ok(Route { cache: unsafe { KvCache::new(groups) }, calls_ggml })
+}

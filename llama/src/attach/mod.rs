@@ -1,0 +1,148 @@
+//! Examines a context when it is first seen, and decides whether and how it is cached.
+
+mod anatomy;
+mod back_end;
+mod root;
+mod self_test;
+mod signature;
+
+use std::sync::Arc;
+
+use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::{Key, KvCache};
+
+pub use self::anatomy::Anatomy;
+use self::back_end::Route;
+use crate::api::{Context, Entry, SeqId, TensorId};
+use crate::model::{self, Model};
+use crate::process::Process;
+use crate::watch::{Purpose, Watch};
+
+/// The tokens in the graph that is examined. Its signature depends on their number.
+const PROBE_TOKENS: usize = 2;
+/// The tokens that the self-test adds, so that kernels meet whole tiles and a remainder.
+const SELF_TEST_TOKENS: usize = 35;
+
+/// All that a session needs to know of its context.
+pub struct Attachment {
+    pub context: Context,
+    pub model: Arc<Model>,
+    /// The key of all that a row depends on, but for the tokens.
+    pub root: Key,
+    pub cache: KvCache,
+    /// Whether copies call ggml, and so must wait until the host is outside llama.cpp.
+    pub calls_ggml: bool,
+    pub streams: Streams,
+    /// The first layer's keys and the size of their rows. Writes to them show where a loaded
+    /// state goes.
+    pub first_plane: (TensorId, usize),
+}
+
+/// How a KV cache's cells are divided. A unified cache is one stream; otherwise sequence `n` has
+/// stream `n` to itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Streams {
+    pub count: usize,
+    pub cells: usize,
+}
+
+/// Why a context is not cached.
+pub enum Refusal {
+    /// It has no room for a probe just now.
+    NotYet,
+    /// For this reason.
+    Never(String),
+}
+
+impl<T: Into<String>> From<T> for Refusal {
+    fn from(reason: T) -> Self {
+        Self::Never(reason.into())
+    }
+}
+
+/// Probes a context. It is left as it was found, but for the outputs of its last decode.
+pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal> {
+    check_kind(context)?;
+    let model = model::find(context.model())
+        .ok_or("the model was not loaded from files that could be identified")?;
+    // The last sequence shows whether we understand streams.
+    let free = context.sequences().rev().find(|&seq| context.next_position(seq) == 0);
+    let probe = Probe { context, seq: free.ok_or(Refusal::NotYet)? };
+
+    let (anatomy, cells) = probe.reserve()?;
+    let route = self_test::choose_route(&probe, &anatomy, cells)?;
+    let root = root::key(process, &model, &anatomy)?;
+    let Route { cache, calls_ggml } = route;
+    let first_plane = (anatomy.planes[0].tensor, anatomy.planes[0].row_bytes);
+    Ok(Attachment {
+        context,
+        model,
+        root,
+        cache,
+        calls_ggml,
+        streams: anatomy.streams,
+        first_plane,
+    })
+}
+
+/// Refuses all that is not a plain KV cache of a decoder.
+fn check_kind(context: Context) -> Result<(), String> {
+    if let Some(name) = crate::sys::real::first_missing() {
+        return Err(format!("this llama.cpp has no function {name}"));
+    }
+    if context.pools() || context.memory() == 0 {
+        return Err("the context computes embeddings".into());
+    }
+    if context.has_encoder() {
+        return Err("the model has an encoder".into());
+    }
+    let kind = match context.memory_class() {
+        Some("llama_kv_cache" | "llama_kv_cache_unified") => return Ok(()),
+        None => return Err("this llama.cpp was built without RTTI".into()),
+        Some(class) if class.contains("hybrid") => "hybrid models are",
+        Some(class) if class.contains("recurrent") => "recurrent models are",
+        Some(class) if class.contains("iswa") => "sliding-window models are",
+        Some(class) => &format!("memory of the class {class} is"),
+    };
+    Err(format!("{kind} not supported yet"))
+}
+
+/// A free sequence, borrowed for a few ghost tokens.
+struct Probe {
+    context: Context,
+    seq: SeqId,
+}
+
+impl Probe {
+    /// Reserves some cells, and returns them by position with what the graph showed.
+    fn reserve(&self) -> Result<(Anatomy, Vec<Cell>), Refusal> {
+        let ghost = |start, count: usize| {
+            let entries =
+                Entry::silent(self.seq, start, &vec![0; count.min(self.context.batch_size())]);
+            Watch::new(Purpose::Probe).during(|| self.context.decode(&entries))
+        };
+        let (status, first) = ghost(0, PROBE_TOKENS);
+        match status {
+            0 => {}
+            1 => return Err(Refusal::NotYet),
+            _ => return Err(format!("a trial decode failed with code {status}").into()),
+        }
+        let anatomy =
+            first.anatomy.ok_or("the graphs of this llama.cpp cannot be seen or read")??;
+        let (_, more) = ghost(first.placed.len(), SELF_TEST_TOKENS);
+        if first.has_eval_callback || more.has_eval_callback {
+            return Err("the program inspects graphs as they run".into());
+        }
+        if first.fetched_results {
+            return Err("the context computes embeddings or hidden states".into());
+        }
+        self.context.synchronize();
+        Ok((anatomy, first.placed.iter().chain(&more.placed).map(|(_, cell)| *cell).collect()))
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        self.context.remove_from(self.seq, 0);
+    }
+}

@@ -1,0 +1,50 @@
+//! The root of a context's keys: all that its rows depend on, but for the tokens.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use kvkeep_engine::folder::Folder;
+use kvkeep_engine::{Key, KeyBuilder, WatchedFile};
+
+use super::Anatomy;
+use crate::api;
+use crate::model::Model;
+use crate::process::Process;
+
+pub fn key(process: &Process, model: &Model, anatomy: &Anatomy) -> Result<Key, String> {
+    let folder = process.store.folder();
+    let model = model.identity(folder).map_err(|e| format!("cannot identify the model: {e}"))?;
+    let build = build(folder).map_err(|e| format!("cannot identify this llama.cpp: {e}"))?;
+
+    let mut key = KeyBuilder::new("rows");
+    key.bytes(&process.config.namespace).bytes(model.0).bytes(build).bytes(anatomy.signature.0);
+    key.number(anatomy.planes.len() as i64);
+    for plane in &anatomy.planes {
+        key.bytes(&plane.name).bytes(plane.element_type).number(plane.row_bytes as i64);
+    }
+    for value in metadata_overrides(env::args_os()) {
+        key.bytes(value.as_bytes());
+    }
+    Ok(key.finish())
+}
+
+/// llama.cpp's commit, or the content of its library if it was built from anything else.
+fn build(folder: &Folder) -> io::Result<Vec<u8>> {
+    if let Some(version) = api::source_version() {
+        return Ok(version.into());
+    }
+    let library = File::open(api::library().ok_or(io::ErrorKind::NotFound)?)?;
+    Ok(WatchedFile::new(library)?.identity(folder)?.0.into())
+}
+
+/// A few overrides change only the values of a graph's inputs, such as an attention temperature,
+/// and so escape its signature. llama.cpp has no call that lists them, but its programs take them
+/// from this flag alone.
+fn metadata_overrides(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let arguments: Vec<_> = arguments.collect();
+    let is_override = |pair: &&[OsString]| pair[0] == "--override-kv" || pair[0] == "--override_kv";
+    arguments.windows(2).filter(is_override).map(|pair| pair[1].clone()).collect()
+}

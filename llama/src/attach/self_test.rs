@@ -1,0 +1,107 @@
+//! Checks our way of moving rows against llama.cpp's own state API, on a probe's cells.
+
+use kvkeep_engine::KvCache;
+use kvkeep_engine::kernels::{Cell, KernelError, Layout};
+
+use super::back_end::{self, Route};
+use super::{Anatomy, Probe};
+use crate::session::positions_in_state;
+
+/// The most that a state holds beside its rows: once, for each cell, and before each plane.
+const STATE_HEADER_BYTES: usize = 2048;
+const CELL_HEADER_BYTES: usize = 64;
+const PLANE_HEADER_BYTES: usize = 32;
+
+/// The fastest route that moves rows as llama.cpp does. `cells` are the probe's, by position.
+pub(super) fn choose_route(
+    probe: &Probe,
+    anatomy: &Anatomy,
+    cells: Vec<Cell>,
+) -> Result<Route, String> {
+    let mut positions: Vec<i32> = (0..cells.len() as i32).collect();
+    positions.sort_by_key(|&position| cells[position as usize]);
+    let cells: Vec<Cell> = positions.iter().map(|&position| cells[position as usize]).collect();
+    let test = SelfTest { probe, anatomy, cells: &cells };
+
+    let ggml = back_end::through_ggml(anatomy).map_err(|error| error.0)?;
+    let failed = |error| format!("the self-test failed: {error}");
+    test.check_state(&ggml.cache, &positions).map_err(failed)?;
+    let mut original = vec![0; ggml.cache.shape(cells.len()).bytes()];
+    ggml.cache.gather(&cells, &mut original).map_err(failed)?;
+
+    let outcome = test.round_trip(&ggml.cache, 1).map(|()| {
+        let fastest = back_end::fastest(anatomy)?;
+        test.round_trip(&fastest.cache, 2).map(|()| fastest)
+    });
+    // Attention reads free cells too, so leave nothing strange in them.
+    ggml.cache.scatter(&cells, &original, 0).map_err(failed)?;
+    Ok(outcome.map_err(failed)?.unwrap_or_else(|error: KernelError| {
+        log::warn!("our kernels failed their self-test, so ggml moves the rows: {error}");
+        ggml
+    }))
+}
+
+struct SelfTest<'a> {
+    probe: &'a Probe,
+    anatomy: &'a Anatomy,
+    /// In ascending order, as a state lists them.
+    cells: &'a [Cell],
+}
+
+impl SelfTest<'_> {
+    /// Before anything is written: the sequence's state is these cells' rows and nothing else.
+    fn check_state(&self, cache: &KvCache, positions: &[i32]) -> Result<(), KernelError> {
+        let state = self.probe.context.state_of(self.probe.seq);
+        let rows = cache.shape(self.cells.len()).bytes();
+        let headers = self.first_gap() + self.anatomy.planes.len() * PLANE_HEADER_BYTES;
+        let is_sized = rows > 0 && (rows..=rows + headers).contains(&state.len());
+        ensure(is_sized, "llama.cpp's state is not the size of the rows")?;
+        let listed = positions_in_state(&state, self.anatomy.streams, positions.len());
+        ensure(listed.is_none_or(|listed| listed == positions), "tokens are in other cells")
+    }
+
+    /// What is scattered shows in llama.cpp's state, and is gathered again.
+    fn round_trip(&self, cache: &KvCache, seed: u64) -> Result<(), KernelError> {
+        let mut pattern = vec![0; cache.shape(self.cells.len()).bytes()];
+        fastrand::Rng::with_seed(seed).fill(&mut pattern);
+        // These are finite numbers in every type, should a broken kernel put them anywhere else.
+        pattern.iter_mut().for_each(|byte| *byte &= 0x3f);
+
+        cache.scatter(self.cells, &pattern, 0)?;
+        ensure(self.state_shows(cache, &pattern), "llama.cpp's state lacks the scattered rows")?;
+        let mut gathered = vec![0; pattern.len()];
+        cache.gather(self.cells, &mut gathered)?;
+        ensure(gathered == pattern, "the gathered rows are not those in llama.cpp's state")
+    }
+
+    /// The headers differ between versions, so each plane is looked for shortly after the last.
+    fn state_shows(&self, cache: &KvCache, payload: &[u8]) -> bool {
+        let state = self.probe.context.state_of(self.probe.seq);
+        let shape = cache.shape(self.cells.len());
+        let (mut rest, mut max_gap, mut offset) = (&state[..], self.first_gap(), 0);
+        self.anatomy.planes.iter().all(|plane| {
+            let piece = match plane.layout {
+                Layout::Rows => plane.row_bytes,
+                Layout::Transposed { element_bytes, .. } => element_bytes,
+            };
+            let mut expected = Vec::with_capacity(shape.rows * plane.row_bytes);
+            for within_row in (0..plane.row_bytes).step_by(piece) {
+                for row in 0..shape.rows {
+                    let start = shape.row_offset(row, offset, plane.row_bytes) + within_row;
+                    expected.extend_from_slice(&payload[start..start + piece]);
+                }
+            }
+            let found = (0..=max_gap).find_map(|gap| rest.get(gap..)?.strip_prefix(&expected[..]));
+            (max_gap, offset) = (PLANE_HEADER_BYTES, offset + plane.row_bytes);
+            found.inspect(|behind| rest = behind).is_some()
+        })
+    }
+
+    fn first_gap(&self) -> usize {
+        STATE_HEADER_BYTES + self.cells.len() * CELL_HEADER_BYTES
+    }
+}
+
+fn ensure(holds: bool, problem: &str) -> Result<(), KernelError> {
+    if holds { Ok(()) } else { Err(KernelError(problem.into())) }
+}

@@ -1,0 +1,204 @@
+//! What a door reports: one function for each kind of call that the host makes to llama.cpp.
+//!
+//! Each takes the real call as a closure, and returns its result.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use kvkeep_engine::WatchedFile;
+use parking_lot::{Mutex, RwLock};
+
+use crate::api::{Batch, Context, Graph, SeqId, Tensor};
+use crate::keeper::{Keeper, Mode};
+use crate::model;
+use crate::process::{GATE, contain};
+use crate::session::Edit;
+pub use crate::session::State;
+use crate::watch::{self, Outermost, Watch};
+
+struct Attached {
+    context: Context,
+    memory: usize,
+    keeper: Arc<Mutex<Keeper>>,
+}
+
+static KEEPERS: RwLock<Vec<Attached>> = RwLock::new(Vec::new());
+
+fn find(matches: impl Fn(&Attached) -> bool) -> Option<Arc<Mutex<Keeper>>> {
+    KEEPERS.read().iter().find(|attached| matches(attached)).map(|found| Arc::clone(&found.keeper))
+}
+
+fn keeper_of(context: Context) -> Arc<Mutex<Keeper>> {
+    find(|attached| attached.context == context).unwrap_or_else(|| {
+        let keeper = Arc::new(Mutex::new(Keeper::new(context)));
+        let attached = Attached { context, memory: context.memory(), keeper: Arc::clone(&keeper) };
+        KEEPERS.write().push(attached);
+        keeper
+    })
+}
+
+/// Runs the body of a hook under the keeper's lock and the gate. It gets no keeper if the call
+/// comes from llama.cpp itself, inside another hook.
+fn hook<T>(
+    keeper: impl FnOnce() -> Option<Arc<Mutex<Keeper>>>,
+    body: impl FnOnce(Option<&mut Keeper>) -> T,
+) -> T {
+    let Some(_outermost) = Outermost::enter() else { return body(None) };
+    let keeper = keeper();
+    let mut keeper = keeper.as_deref().map(Mutex::lock);
+    let _gate = GATE.read();
+    body(keeper.as_deref_mut())
+}
+
+fn on<T>(context: Option<Context>, body: impl FnOnce(Option<&mut Keeper>) -> T) -> T {
+    hook(|| context.map(keeper_of), body)
+}
+
+/// Tells the keeper something, and then runs the real call.
+fn tell<T>(
+    context: Option<Context>,
+    news: impl FnOnce(&mut Keeper),
+    real: impl FnOnce() -> T,
+) -> T {
+    on(context, |keeper| {
+        keeper.map(news);
+        real()
+    })
+}
+
+/// The host loads a model.
+pub fn load_model<M>(real: impl FnOnce() -> *mut M) -> *mut M {
+    let Some(_outermost) = Outermost::enter() else { return real() };
+    let (model, seen) = Watch::default().during(real);
+    contain(|| model::register(model.addr(), seen.files));
+    model
+}
+
+/// The host is about to free the model at this address.
+pub fn free_model(address: usize) {
+    model::forget(address);
+}
+
+/// The host is about to free a context. This returns once its rows are saved.
+pub fn free(context: Option<Context>) {
+    if let Some(keeper) = find(|attached| Some(attached.context) == context) {
+        keeper.lock().finish();
+        KEEPERS.write().retain(|attached| Some(attached.context) != context);
+    }
+}
+
+/// The host decodes a batch.
+pub fn decode(
+    context: Option<Context>,
+    batch: impl FnOnce(Context) -> Batch,
+    real: impl FnOnce() -> i32,
+) -> i32 {
+    on(context, |keeper| match keeper.zip(context) {
+        Some((keeper, context)) => keeper.decode(|| batch(context), real),
+        None => real(),
+    })
+}
+
+/// The host encodes a batch, which leaves the memory alone but replaces the outputs.
+pub fn encode(context: Option<Context>, real: impl FnOnce() -> i32) -> i32 {
+    tell(context, Keeper::forget_outputs, real)
+}
+
+/// The host asks for the output at an index of its last batch. `real` gets llama.cpp's index.
+pub fn output<T>(context: Option<Context>, index: i32, real: impl FnOnce(i32) -> T) -> T {
+    on(context, |keeper| real(keeper.map_or(index, |keeper| keeper.output_index(index))))
+}
+
+/// The host makes a call that waits for the device, and changes nothing that we track.
+pub fn wait<T>(real: impl FnOnce() -> T) -> T {
+    hook(|| None, |_| real())
+}
+
+/// The host turns a mode on or off.
+pub fn set_mode<T>(context: Option<Context>, mode: Mode, on: bool, real: impl FnOnce() -> T) -> T {
+    tell(context, |keeper| keeper.set_mode(mode, on), real)
+}
+
+/// The host changes the memory at this address.
+pub fn edit<T>(memory: usize, edit: Edit, real: impl FnOnce() -> T) -> T {
+    let owner = || find(|attached| attached.memory == memory);
+    hook(owner, |keeper| {
+        if let Some(keeper) = keeper {
+            keeper.edit(edit);
+        }
+        real()
+    })
+}
+
+/// The host loads the state of a whole context.
+pub fn load_all<T>(context: Option<Context>, real: impl FnOnce() -> T) -> T {
+    let forget = |keeper: &mut Keeper| {
+        keeper.edit(Edit::CLEAR);
+        keeper.forget_outputs();
+    };
+    tell(context, forget, real)
+}
+
+/// The host saves a sequence. `real` also returns the state, if it is whole and can be read.
+pub fn save<'a, T>(
+    context: Option<Context>,
+    seq: SeqId,
+    real: impl FnOnce() -> (T, Option<State<'a>>),
+) -> T {
+    on(context, |keeper| {
+        let (result, state) = real();
+        if let Some((keeper, state)) = keeper.zip(state) {
+            keeper.saved(seq, state);
+        }
+        result
+    })
+}
+
+/// The host loads a sequence. `real` also returns the state, if it is whole and can be read.
+pub fn load<'a, T>(
+    context: Option<Context>,
+    seq: SeqId,
+    real: impl FnOnce() -> (T, Option<State<'a>>),
+) -> T {
+    on(context, |keeper| match keeper {
+        Some(keeper) => keeper.load(seq, real),
+        None => real().0,
+    })
+}
+
+/// What llama.cpp does inside the calls above. These only look, or say what to skip.
+pub mod inner {
+    use super::*;
+
+    /// It is about to compute a graph. False if it must not.
+    pub fn should_compute(graph: Option<Graph<'_>>) -> bool {
+        let skips =
+            |watch: &mut Watch| contain(|| Some(watch.see_graph(graph?) && watch.is_ghost()));
+        watch::report(skips) != Some(Some(Some(true)))
+    }
+
+    /// It is about to fill an attention mask. False if nothing is going to read it.
+    pub fn should_fill_mask() -> bool {
+        watch::report(|watch| watch.skips_mask()) != Some(true)
+    }
+
+    /// It fetches bytes of a graph's result.
+    pub fn fetches_result(bytes: usize) {
+        watch::report(|watch| watch.fetched_results |= bytes > 0);
+    }
+
+    /// It installs the host's callback for graphs, or none.
+    pub fn sets_eval_callback(present: bool) {
+        watch::report(|watch| watch.has_eval_callback |= present);
+    }
+
+    /// It sets bytes of a tensor.
+    pub fn sets_tensor(tensor: Option<Tensor<'_>>, offset: usize, size: usize) {
+        watch::report(|watch| tensor.map(|tensor| watch.see_write(tensor, offset, size)));
+    }
+
+    /// It has opened a file, of which `duplicate` makes a second handle.
+    pub fn opened(duplicate: impl FnOnce() -> std::io::Result<File>) {
+        watch::report(|watch| watch.files.push(duplicate().and_then(WatchedFile::new).ok()));
+    }
+}

@@ -1,0 +1,221 @@
+//! The one object that is attached to each context, and makes every decision about it.
+
+use std::collections::BTreeSet;
+use std::mem;
+
+use crate::api::{Batch, Context, SeqId};
+use crate::attach::{self, Refusal};
+use crate::model;
+use crate::process::{self, contain};
+use crate::session::{Decode, Edit, Session, Skipped, State};
+use crate::watch::{Purpose, Watch};
+
+/// A setting under which a context's rows or results are not those of its tokens alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mode {
+    /// A warm-up, in which every expert runs.
+    Warmup,
+    /// A LoRA adapter with a scale other than 0.
+    Lora,
+    /// A control vector.
+    ControlVector,
+    /// Embeddings are computed.
+    Embeddings,
+    /// Tokens see later ones.
+    NonCausal,
+    /// Hidden states are exported, for a draft head.
+    HiddenStates,
+    /// The weights are being trained.
+    Training,
+}
+
+impl Mode {
+    /// What the log says while it is on.
+    fn reason(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Warmup => return None,
+            Self::Lora => "LoRA adapters are not supported yet",
+            Self::ControlVector => "control vectors are not supported yet",
+            Self::Embeddings => "the context computes embeddings",
+            Self::NonCausal => "attention is not causal",
+            Self::HiddenStates => "the context exports hidden states",
+            Self::Training => "the model is being trained",
+        })
+    }
+}
+
+enum Phase {
+    /// No plain batch has come yet.
+    Waiting,
+    Caching(Session),
+    Passing,
+}
+
+/// Its methods run inside the host's calls, and none of them lets a panic out.
+pub struct Keeper {
+    context: Context,
+    phase: Phase,
+    modes: BTreeSet<Mode>,
+    skipped: Skipped,
+    logged: BTreeSet<String>,
+}
+
+impl Keeper {
+    pub fn new(context: Context) -> Self {
+        let (modes, skipped, logged) = Default::default();
+        Self { context, phase: Phase::Waiting, modes, skipped, logged }
+    }
+
+    pub fn set_mode(&mut self, mode: Mode, on: bool) {
+        if on {
+            self.modes.insert(mode);
+        } else {
+            self.modes.remove(&mode);
+        }
+        if mode == Mode::Training {
+            model::forget(self.context.model());
+        }
+    }
+
+    /// The index that llama.cpp knows for one of the host's last batch.
+    pub fn output_index(&self, index: i32) -> i32 {
+        self.skipped.translate(index)
+    }
+
+    /// The host's last batch is one that we did not shorten.
+    pub fn forget_outputs(&mut self) {
+        self.skipped = Skipped::default();
+    }
+
+    /// Restores what it can of a batch and computes the rest. `real` decodes the host's own batch.
+    pub fn decode(&mut self, batch: impl FnOnce() -> Batch, real: impl FnOnce() -> i32) -> i32 {
+        self.forget_outputs();
+        let Some(mut decode) = self.begin(batch) else { return real() };
+        let restored = self.with_session(|session| {
+            session.restore(&mut decode).map(|()| (decode.rest(), decode.skipped()))
+        });
+        let Some((rest, skipped)) = restored else {
+            decode.take_back(self.context);
+            return real();
+        };
+
+        // Outside `contain`: a C++ exception must reach the host as it would without us.
+        let (status, seen) = Watch::new(Purpose::Observe).during(|| match rest.as_deref() {
+            None => real(),
+            Some([]) => 0,
+            Some(rest) => self.context.decode(rest),
+        });
+        if status == 0 {
+            self.skipped = skipped;
+        } else {
+            decode.take_back(self.context);
+        }
+        self.with_session(|session| session.end(decode, (status == 0).then_some(&seen.placed)));
+        status
+    }
+
+    /// To be called before the host changes the memory.
+    pub fn edit(&mut self, edit: Edit) {
+        self.with_session(|session| {
+            session.edit(edit);
+            Ok(())
+        });
+    }
+
+    pub fn saved(&mut self, seq: SeqId, state: State<'_>) {
+        self.with_session(|session| {
+            session.saved(seq, state);
+            Ok(())
+        });
+    }
+
+    /// Runs a call that loads a sequence, and says what state it loaded, if that is known.
+    pub fn load<'a, T>(&mut self, seq: SeqId, real: impl FnOnce() -> (T, Option<State<'a>>)) -> T {
+        let watch = self.with_session(|session| Ok(session.before_load(seq)));
+        let ((result, state), seen) = watch.unwrap_or_default().during(real);
+        if let Some(state) = state.filter(|_| !seen.written.is_empty())
+            && self.with_session(|session| Ok(session.loaded(seq, state, &seen))) == Some(false)
+        {
+            self.log_once("a sequence that was loaded from a state of unknown origin");
+        }
+        result
+    }
+
+    /// Saves what is left. The caller must not hold the gate.
+    pub fn finish(&mut self) {
+        if let Phase::Caching(session) = mem::replace(&mut self.phase, Phase::Passing) {
+            contain(|| session.finish());
+        }
+    }
+
+    fn begin(&mut self, batch: impl FnOnce() -> Batch) -> Option<Decode> {
+        if matches!(self.phase, Phase::Passing) {
+            return None;
+        }
+        let prepared = contain(|| {
+            let batch = batch();
+            let plain = self.is_plain(&batch);
+            if plain && matches!(self.phase, Phase::Waiting) && !batch.entries.is_empty() {
+                self.attach();
+            }
+            (batch, plain)
+        });
+        let Some((batch, plain)) = prepared else {
+            self.phase = Phase::Passing;
+            return None;
+        };
+        self.with_session(|session| Ok(session.begin(batch, plain)))
+    }
+
+    /// Whether a batch's rows depend on its tokens alone. If not, the log says why.
+    fn is_plain(&mut self, batch: &Batch) -> bool {
+        let reason = match self.modes.first() {
+            Some(mode) => mode.reason(),
+            None if batch.has_embeddings => Some("images and audio are not supported yet"),
+            None if batch.shares_tokens => Some("tokens that belong to several sequences"),
+            None => return true,
+        };
+        reason.inspect(|reason| self.log_once(reason));
+        false
+    }
+
+    fn attach(&mut self) {
+        self.phase = Phase::Passing;
+        let Some(process) = process::get() else { return };
+        let started = attach::attach(self.context, process).and_then(|attachment| {
+            let (back_ends, bytes) = (attachment.cache.back_ends(), attachment.cache.token_bytes());
+            let session = Session::start(attachment, &process.store)
+                .map_err(|error| format!("cannot start a thread: {error}"))?;
+            let dir = process.config.dir.display();
+            log::info!("caching in {dir} ({bytes} bytes a token, moved by {back_ends})");
+            Ok(session)
+        });
+        match started {
+            Ok(session) => self.phase = Phase::Caching(session),
+            Err(Refusal::NotYet) => self.phase = Phase::Waiting,
+            Err(Refusal::Never(reason)) => self.log_once(&reason),
+        }
+    }
+
+    /// Runs a step of the session, if there is one. An error or a panic ends the session.
+    fn with_session<T>(
+        &mut self,
+        step: impl FnOnce(&mut Session) -> Result<T, String>,
+    ) -> Option<T> {
+        let Phase::Caching(session) = &mut self.phase else { return None };
+        let result = contain(|| step(session)).unwrap_or_else(|| Err("an internal error".into()));
+        result
+            .inspect_err(|reason| {
+                self.phase = Phase::Passing;
+                self.log_once(reason);
+            })
+            .ok()
+    }
+
+    fn log_once(&mut self, reason: &str) {
+        if !self.logged.contains(reason) {
+            self.logged.insert(reason.into());
+            log::info!("passing through: {reason}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The loaded models, each known by the files that llama.cpp opened for it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kvkeep_engine::folder::Folder;
+use kvkeep_engine::{Key, KeyBuilder, WatchedFile};
+use parking_lot::Mutex;
+
+static MODELS: Mutex<BTreeMap<usize, Arc<Model>>> = Mutex::new(BTreeMap::new());
+
+/// A model's files, in the order in which they were first opened.
+pub struct Model {
+    files: Vec<WatchedFile>,
+}
+
+/// Records the files of the model at `address`. If any of them escaped us, it stays unknown.
+pub fn register(address: usize, opened: Vec<Option<WatchedFile>>) {
+    forget(address);
+    let mut files: Vec<WatchedFile> = Vec::new();
+    for file in opened {
+        let Some(file) = file else { return };
+        if !files.iter().any(|known| known.is_same_file(&file)) {
+            files.push(file);
+        }
+    }
+    if address != 0 && !files.is_empty() {
+        MODELS.lock().insert(address, Arc::new(Model { files }));
+    }
+}
+
+pub fn forget(address: usize) {
+    MODELS.lock().remove(&address);
+}
+
+pub fn find(address: usize) -> Option<Arc<Model>> {
+    MODELS.lock().get(&address).cloned()
+}
+
+impl Model {
+    /// The key of all its files' content.
+    pub fn identity(&self, folder: &Folder) -> std::io::Result<Key> {
+        let mut key = KeyBuilder::new("model");
+        for file in &self.files {
+            key.bytes(file.identity(folder)?.0);
+        }
+        Ok(key.finish())
+    }
+
+    /// Weights are mapped, so a write to a file changes the model that is running.
+    pub fn was_written(&self) -> bool {
+        self.files.iter().any(WatchedFile::was_written)
+    }
+}

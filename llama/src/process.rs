@@ -1,0 +1,72 @@
+//! What all contexts of a process share: the settings, the store, the log and the gate.
+
+use std::io::{self, Write};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{LazyLock, Once};
+
+use kvkeep_engine::Store;
+use kvkeep_engine::config::Config;
+use parking_lot::RwLock;
+
+/// The host holds this shared while it is inside llama.cpp. A saver that has to call llama.cpp or
+/// ggml holds it alone. It is one for the process, since contexts share their devices.
+pub static GATE: RwLock<()> = RwLock::new(());
+
+/// A process that caches.
+pub struct Process {
+    pub config: Config,
+    pub store: Store,
+}
+
+/// The process's cache, which is opened on first use. If there is none, the log says why, once.
+pub fn get() -> Option<&'static Process> {
+    static PROCESS: LazyLock<Option<Process>> = LazyLock::new(|| {
+        open().inspect_err(|problem| log::warn!("{problem}; running uncached")).ok()
+    });
+    PROCESS.as_ref()
+}
+
+fn open() -> Result<Process, String> {
+    let config = Config::from_env().map_err(|error| error.to_string())?;
+    if config.disk == 0 && config.ram == 0 {
+        return Err("the budgets of both --disk and --ram are 0".into());
+    }
+    let store = Store::open(&config).map_err(|error| {
+        format!("cannot use the cache folder {}: {error}", config.dir.display())
+    })?;
+    Ok(Process { config, store })
+}
+
+/// Runs our own code so that a panic ends here, as a line in the log.
+pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+    static START_LOG: Once = Once::new();
+    START_LOG.call_once(|| {
+        // libkvkeep has its own copy of `log` and of `std`, so the host's are not affected.
+        if log::set_logger(&StandardError).is_ok() {
+            log::set_max_level(log::LevelFilter::Info);
+            panic::set_hook(Box::new(|panic| {
+                log::warn!(
+                    "internal error, please report it: {}",
+                    panic.to_string().replace('\n', " ")
+                );
+            }));
+        }
+    });
+    panic::catch_unwind(AssertUnwindSafe(work)).ok()
+}
+
+struct StandardError;
+
+impl log::Log for StandardError {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        let level = if record.level() <= log::Level::Warn { "warning: " } else { "" };
+        // One write, so that the line does not mix with the host's own.
+        let _ = io::stderr().write_all(format!("kvkeep: {level}{}\n", record.args()).as_bytes());
+    }
+
+    fn flush(&self) {}
+}

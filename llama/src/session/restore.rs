@@ -1,0 +1,204 @@
+//! Restores the start of a run: look it up, reserve cells with a ghost decode, and fill them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvkeep_engine::kernels::{Cell, KernelError};
+use kvkeep_engine::{Plan, Prefix, staged};
+
+use super::decode::Run;
+use super::sequence::MIN_TOKENS;
+use super::tracker::{Spill, Tracker};
+use super::{Decode, Session};
+use crate::api::Entry;
+use crate::watch::{Purpose, Watch};
+
+/// How much goes from cell to cell at a time.
+const LIVE_COPY_BYTES: usize = 8 << 20;
+
+/// What was restored of a prompt.
+#[derive(Clone, Debug, Default)]
+pub struct Hit {
+    /// The tokens that came from tiers. They precede those that came from slots.
+    pub from_tiers: usize,
+    tokens: usize,
+    sources: Vec<&'static str>,
+    time: Duration,
+}
+
+impl Hit {
+    pub fn add(&mut self, more: &Self) {
+        self.tokens += more.tokens;
+        self.time += more.time;
+        more.sources.iter().for_each(|source| self.add_source(source));
+    }
+
+    pub fn log(&self, seq: impl std::fmt::Display, prompt_tokens: usize, token_bytes: usize) {
+        let (tokens, sources) = (self.tokens, self.sources.join("+"));
+        let (ms, bytes) = (self.time.as_secs_f64() * 1e3, tokens * token_bytes);
+        log::info!(
+            "restored {tokens} of {prompt_tokens} tokens from {sources} in {ms:.1} ms \
+             ({bytes} bytes, sequence {seq})"
+        );
+    }
+
+    fn add_source(&mut self, source: &'static str) {
+        if !self.sources.contains(&source) {
+            self.sources.push(source);
+        }
+    }
+}
+
+/// Rows that are still with this context, and may not have reached a tier.
+enum Nearby {
+    /// Another sequence's cells for the positions.
+    Live(Vec<Cell>),
+    Spill(Arc<Spill>),
+}
+
+/// Where all of a run's restorable rows are.
+struct Found {
+    prefix: Prefix,
+    plan: Plan,
+    nearby: Vec<(Range<usize>, Nearby)>,
+}
+
+impl Found {
+    fn end(&self) -> usize {
+        self.nearby.last().map_or(self.plan.positions.end, |(positions, _)| positions.end)
+    }
+}
+
+impl Session {
+    /// Restores what it can of each run. An error says why this context must not be cached.
+    pub fn restore(&self, decode: &mut Decode) -> Result<(), String> {
+        for run in &mut decode.runs {
+            if run.silent == 0 || run.start + run.tokens.len() < MIN_TOKENS {
+                continue;
+            }
+            if self.shared.attachment.model.was_written() {
+                return Err("the model's file was written while it is loaded".into());
+            }
+            let began = Instant::now();
+            let found = self.find(run);
+            if found.end() > run.start {
+                let mut cells = self.reserve(run, found.end() - run.start)?;
+                cells.truncate(if cells.is_empty() { 0 } else { self.fill(run, &found, &cells) });
+                if run.start + cells.len() < found.end() {
+                    self.shared.attachment.context.remove_from(run.seq, run.start + cells.len());
+                }
+                (run.hit.tokens, run.hit.time) = (cells.len(), began.elapsed());
+                run.restored = cells;
+            }
+        }
+        Ok(())
+    }
+
+    fn find(&self, run: &Run) -> Found {
+        let mut tracker = self.shared.tracker.lock();
+        // Taken before the tiers are asked, since a spill leaves the queue once a tier has it.
+        let spills = Vec::from_iter(tracker.spills.iter().cloned());
+        let sequence = tracker.sequence(run.seq);
+        let (mut prefix, mut cursor) = (sequence.prefix.clone(), sequence.cursor.clone());
+        drop(tracker);
+
+        prefix.extend(&run.tokens[..run.silent]);
+        let plan = self.shared.store.plan(&prefix, run.start, &mut cursor);
+        let mut found = Found { prefix, plan, nearby: Vec::new() };
+
+        let mut tracker = self.shared.tracker.lock();
+        tracker.sequence(run.seq).cursor = cursor;
+        while let Some(piece) = nearby(&tracker, &spills, &found.prefix, found.end()) {
+            found.nearby.push(piece);
+        }
+        found
+    }
+
+    /// Has llama.cpp book cells for a run's first tokens without computing them. A cache that has
+    /// too few gives none, and the real decode then fails as it would without us.
+    fn reserve(&self, run: &mut Run, count: usize) -> Result<Vec<Cell>, String> {
+        let context = self.shared.attachment.context;
+        let entries = Entry::silent(run.seq, run.start, &run.tokens[..count]);
+        // If the sequence goes on with rows that we do not know, the batch is the host's mistake.
+        let is_valid = context.sequences().any(|seq| seq == run.seq);
+        if !is_valid || context.next_position(run.seq) != run.start as i32 {
+            return Ok(Vec::new());
+        }
+        run.reserved = true;
+        let (status, seen) = Watch::new(Purpose::Ghost).during(|| context.decode(&entries));
+        if status != 0 {
+            return Ok(Vec::new());
+        }
+        if seen.fetched_results {
+            return Err("the context exports hidden states".into());
+        }
+        let (tokens, cells): (Vec<_>, Vec<_>) = seen.placed.into_iter().unzip();
+        if tokens != run.tokens[..count] {
+            return Err("the graphs do not show which cells were reserved".into());
+        }
+        // A device may still be computing, or shifting keys in the very cells that we are to fill.
+        self.shared.tracker.lock().synchronize(&self.shared.attachment);
+        Ok(cells)
+    }
+
+    /// Returns how many of the cells were filled.
+    fn fill(&self, run: &mut Run, found: &Found, cells: &[Cell]) -> usize {
+        let Found { prefix, plan, nearby } = found;
+        let cache = &self.shared.attachment.cache;
+        let mut end = self.shared.store.restore(plan, prefix, cache, cells);
+        run.hit.from_tiers = end - run.start;
+        let used = plan.pieces.iter().filter(|piece| piece.positions.start < end);
+        used.for_each(|piece| run.hit.add_source(piece.tier));
+
+        for (positions, source) in nearby {
+            if positions.start != end {
+                break;
+            }
+            let targets = &cells[positions.start - run.start..positions.end - run.start];
+            if let Err(error) = self.copy(source, positions.start, targets) {
+                log::warn!("cannot restore rows, so they are computed: {error}");
+                break;
+            }
+            run.hit.add_source("slot");
+            end = positions.end;
+        }
+        end - run.start
+    }
+
+    fn copy(&self, source: &Nearby, start: usize, targets: &[Cell]) -> Result<(), KernelError> {
+        let cache = &self.shared.attachment.cache;
+        let cells = match source {
+            Nearby::Spill(spill) => {
+                return cache.scatter(targets, &spill.payload, start - spill.start);
+            }
+            Nearby::Live(cells) => cells,
+        };
+        let step = cache.rows_within(LIVE_COPY_BYTES);
+        self.shared.store.with_staging(|staging| {
+            cells.chunks(step).zip(targets.chunks(step)).try_for_each(|(from, to)| {
+                let payload = staged(staging, cache.shape(from.len()).bytes());
+                let payload = payload.ok_or_else(|| KernelError("out of memory".into()))?;
+                cache.gather(from, payload).and_then(|()| cache.scatter(to, payload, 0))
+            })
+        })
+    }
+}
+
+/// The live sequence or spill that continues `prefix` furthest from position `from`.
+fn nearby(
+    tracker: &Tracker,
+    spills: &[Arc<Spill>],
+    prefix: &Prefix,
+    from: usize,
+) -> Option<(Range<usize>, Nearby)> {
+    let live = tracker.sequences.values().filter(|sequence| !sequence.moving);
+    let live = live.map(|s| (s.prefix.shared_len(prefix), s)).max_by_key(|(end, _)| *end);
+    if let Some((end, sequence)) = live.filter(|(end, _)| *end > from) {
+        return Some((from..end, Nearby::Live(sequence.cells[from..end].into())));
+    }
+    let spills = spills.iter().filter(|spill| spill.start <= from);
+    let (end, spill) =
+        spills.map(|s| (s.prefix.shared_len(prefix), s)).max_by_key(|(end, _)| *end)?;
+    (end > from).then(|| (from..end, Nearby::Spill(Arc::clone(spill))))
+}

@@ -1,0 +1,195 @@
+//! The thread that saves a context's rows, straight from their cells, while inference goes on.
+
+use std::mem::{self, MaybeUninit};
+use std::ops::Range;
+use std::sync::{Arc, Once, Weak};
+use std::time::Duration;
+use std::{io, process, ptr, thread};
+
+use kvkeep_engine::Prefix;
+use kvkeep_engine::folder::Counters;
+use parking_lot::Mutex;
+
+use super::Shared;
+use super::sequence::{IDLE, Sequence};
+use super::tracker::{Spill, Tracker, copy_out};
+use crate::api::SeqId;
+use crate::process::{GATE, contain};
+
+/// How much of one sequence is saved before the others get their turn.
+const TURN_BYTES: usize = 128 << 20;
+/// A flush gives up when the saver makes no step for this long.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The sessions to flush at exit, with the process that started each: a forked child has no savers.
+static SESSIONS: Mutex<Vec<(u32, Weak<Shared>)>> = Mutex::new(Vec::new());
+
+enum Job {
+    Count(Counters),
+    Spill(Arc<Spill>),
+    Live {
+        seq: SeqId,
+        prefix: Prefix,
+        from: usize,
+    },
+    /// A prompt was abandoned half-way, so nobody else is going to wait for the device.
+    Synchronize,
+}
+
+pub(super) fn spawn(shared: &Arc<Shared>) -> io::Result<()> {
+    let ours = Arc::clone(shared);
+    thread::Builder::new().name("kvkeep-saver".into()).spawn(move || {
+        block_signals();
+        contain(|| run(&ours));
+        ours.tracker.lock().closed = true;
+        ours.changed.notify_all();
+    })?;
+    let mut sessions = SESSIONS.lock();
+    sessions.retain(|(_, session)| session.strong_count() > 0);
+    sessions.push((process::id(), Arc::downgrade(shared)));
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the handler takes no arguments and does not unwind.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_all) });
+    Ok(())
+}
+
+/// Waits until nothing is left to save, or the saver is stuck.
+pub(super) fn flush(shared: &Shared) {
+    // `exit` may be called by a signal handler, on top of a hook that holds the lock.
+    let Some(mut tracker) = shared.tracker.try_lock_for(PATIENCE) else { return };
+    for seq in Vec::from_iter(tracker.hits.keys().copied()) {
+        tracker.end_prompt(seq, &shared.attachment);
+    }
+    tracker.flushing = true;
+    shared.changed.notify_all();
+    while tracker.flushing && !tracker.closed {
+        let steps = tracker.saver_steps;
+        let timed_out = shared.changed.wait_for(&mut tracker, PATIENCE).timed_out();
+        if timed_out && tracker.saver_steps == steps {
+            log::warn!("writing to the cache is stuck, so the last rows are not kept");
+            break;
+        }
+    }
+    tracker.closed = true;
+}
+
+/// Not every program frees its contexts.
+extern "C" fn flush_all() {
+    contain(|| {
+        let sessions = SESSIONS.try_lock().map(|sessions| sessions.clone()).unwrap_or_default();
+        let ours = sessions.iter().filter(|(owner, _)| *owner == process::id());
+        ours.filter_map(|(_, session)| session.upgrade()).for_each(|session| flush(&session));
+    });
+}
+
+/// The host's handlers expect the host's threads, and a file size limit must not end the process.
+fn block_signals() {
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: the first call fills the set that the second reads.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), ptr::null_mut());
+    }
+}
+
+fn run(shared: &Shared) {
+    let (store, cache) = (shared.store, &shared.attachment.cache);
+    let mut staging = Vec::new();
+    store.trim();
+    while let Some(job) = next_job(shared) {
+        match job {
+            Job::Count(counters) => store.count(counters),
+            Job::Spill(spill) => {
+                let Spill { prefix, start, payload } = &*spill;
+                store.save(prefix, *start..prefix.len(), cache, &mut staging, |positions, rows| {
+                    shared.tracker.lock().saver_steps += 1;
+                    cache.slice(payload, positions.start - start..positions.end - start, rows);
+                    true
+                });
+                shared.tracker.lock().spills.pop_front();
+            }
+            Job::Live { seq, prefix, from } => {
+                store.save(&prefix, from..prefix.len(), cache, &mut staging, |positions, rows| {
+                    copy_live(shared, seq, &prefix, positions, rows)
+                });
+                let mut tracker = shared.tracker.lock();
+                let sequence = tracker.sequence(seq);
+                sequence.saved = sequence.saved.max(sequence.prefix.shared_len(&prefix));
+            }
+            Job::Synchronize => {
+                let _gate = GATE.write();
+                let mut tracker = shared.tracker.lock();
+                if !tracker.closed {
+                    tracker.synchronize(&shared.attachment);
+                }
+            }
+        }
+    }
+}
+
+/// Sleeps until there is work. `None` once the session is closed.
+fn next_job(shared: &Shared) -> Option<Job> {
+    let mut tracker = shared.tracker.lock();
+    tracker.saver_steps += 1;
+    while !tracker.closed {
+        if let Some(job) = find_job(shared, &mut tracker) {
+            return Some(job);
+        }
+        if mem::take(&mut tracker.flushing) {
+            shared.changed.notify_all();
+        }
+        // While tokens are generated we look by ourselves, which spares each of them a wake-up.
+        tracker.saver_asleep = !tracker.sequences.values().any(Sequence::has_unsaved_rows);
+        if tracker.saver_asleep {
+            shared.changed.wait(&mut tracker);
+        } else {
+            shared.changed.wait_for(&mut tracker, IDLE / 2);
+        }
+        tracker.saver_asleep = false;
+    }
+    None
+}
+
+fn find_job(shared: &Shared, tracker: &mut Tracker) -> Option<Job> {
+    if tracker.counters != Counters::default() {
+        return Some(Job::Count(mem::take(&mut tracker.counters)));
+    }
+    // Spills come first, as they may be the parents of live rows.
+    if let Some(spill) = tracker.spills.front() {
+        return Some(Job::Spill(Arc::clone(spill)));
+    }
+    let (block_size, flushing) = (shared.store.block_size(), tracker.flushing);
+    let due = |(seq, sequence): (&SeqId, &Sequence)| {
+        sequence.due(block_size, flushing).map(|end| (end - sequence.saved, end, *seq))
+    };
+    // The least work first, so that a short reply does not wait behind a long prompt.
+    if let Some((_, end, seq)) = tracker.sequences.iter().filter_map(due).min() {
+        let sequence = &tracker.sequences[&seq];
+        let turn = sequence.saved + shared.attachment.cache.rows_within(TURN_BYTES);
+        let mut prefix = sequence.prefix.clone();
+        prefix.truncate(end.min(turn.next_multiple_of(block_size)));
+        return Some(Job::Live { seq, prefix, from: sequence.offered_from() });
+    }
+    let abandoned = |s: &Sequence| s.has_unsaved_rows() && (flushing || s.is_idle());
+    tracker.sequences.values().any(abandoned).then_some(Job::Synchronize)
+}
+
+/// Holding the lock keeps the host from freeing the cells. It waits for one block at most.
+fn copy_live(
+    shared: &Shared,
+    seq: SeqId,
+    prefix: &Prefix,
+    positions: Range<usize>,
+    payload: &mut [u8],
+) -> bool {
+    let _gate = shared.attachment.calls_ggml.then(|| GATE.write());
+    let mut tracker = shared.tracker.lock();
+    tracker.saver_steps += 1;
+    let closed = tracker.closed;
+    let sequence = tracker.sequence(seq);
+    let intact = sequence.computed.min(sequence.prefix.shared_len(prefix)) >= positions.end;
+    !closed
+        && intact
+        && !sequence.moving
+        && copy_out(&shared.attachment, &sequence.cells[positions], payload)
+}

@@ -1,0 +1,129 @@
+//! What we know of one sequence, and when its rows are due to be saved.
+
+use std::time::{Duration, Instant};
+
+use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::{Cursor, Key, Prefix, Token};
+
+/// Shorter sequences are left alone: llama.cpp's programs decode two tokens to test a context.
+pub const MIN_TOKENS: usize = 3;
+/// There is no call for the end of a request. A sequence that rests this long has reached it.
+pub const IDLE: Duration = Duration::from_millis(100);
+/// A draft model ends a "prompt" every few tokens, which must not make a file each time.
+const URGENT_SAVE_INTERVAL: Duration = Duration::from_millis(250);
+/// Removing no more than this from the end of generated text is taken for rejecting a draft.
+const MAX_DRAFT_TOKENS: usize = 64;
+
+/// One sequence of a context.
+#[derive(Clone)]
+pub struct Sequence {
+    /// The rows at these positions are exactly those of these tokens. The sequence may go on with
+    /// rows that are not, and then grows no further here until the host removes those.
+    pub prefix: Prefix,
+    /// The cell of each of those positions.
+    pub cells: Vec<Cell>,
+    /// Rows up to here are computed. A GPU may still be at work on the others.
+    pub computed: usize,
+    /// Rows up to here have been offered to the tiers.
+    pub saved: usize,
+    /// Whether llama.cpp is going to rewrite its rows when the next decode begins.
+    pub moving: bool,
+    /// Whether another sequence may have some of its cells.
+    pub shares_cells: bool,
+    /// Whether it is in the batch that is being decoded.
+    pub busy: bool,
+    pub cursor: Cursor,
+    /// Where the latest prompt ends, so far.
+    prompt_end: usize,
+    /// Whether that prompt has had its output.
+    generating: bool,
+    /// Rows up to here are saved without waiting for their block to fill, and since when.
+    urgent: Option<(usize, Instant)>,
+    grown: Instant,
+}
+
+impl Sequence {
+    pub fn new(root: Key) -> Self {
+        Self::loaded(Prefix::new(root), Vec::new())
+    }
+
+    /// A sequence that the host loaded from a state, whose rows were saved when it was live.
+    pub fn loaded(prefix: Prefix, cells: Vec<Cell>) -> Self {
+        Self {
+            computed: prefix.len(),
+            saved: prefix.len(),
+            prompt_end: prefix.len(),
+            prefix,
+            cells,
+            moving: false,
+            shares_cells: false,
+            busy: false,
+            cursor: Cursor::default(),
+            generating: false,
+            urgent: None,
+            grown: Instant::now(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.prefix.len()
+    }
+
+    /// Appends decoded tokens, of which `outputs` wanted output. True if they are part of a prompt.
+    pub fn append(&mut self, tokens: &[Token], cells: &[Cell], outputs: usize) -> bool {
+        self.prefix.extend(tokens);
+        self.cells.extend_from_slice(cells);
+        self.grown = Instant::now();
+        if self.generating && outputs == tokens.len() {
+            return false;
+        }
+        (self.prompt_end, self.generating) = (self.len(), outputs > 0);
+        if self.generating && self.urgent.is_none_or(|(_, at)| at.elapsed() > URGENT_SAVE_INTERVAL)
+        {
+            self.urgent = Some((self.len(), self.grown));
+        }
+        true
+    }
+
+    /// Forgets all from position `len` on.
+    pub fn truncate(&mut self, len: usize) {
+        if len >= self.len() {
+            return;
+        }
+        self.prefix.truncate(len);
+        self.cells.truncate(len);
+        self.generating &= len > self.prompt_end;
+        self.urgent = self.urgent.map(|(end, at)| (end.min(len), at)).filter(|_| len > 0);
+        for mark in [&mut self.computed, &mut self.saved, &mut self.prompt_end] {
+            *mark = len.min(*mark);
+        }
+    }
+
+    /// Whether cutting at `len` only drops the guesses of speculative decoding.
+    pub fn is_draft_from(&self, len: usize) -> bool {
+        len > self.prompt_end && self.len() - len <= MAX_DRAFT_TOKENS
+    }
+
+    pub fn has_unsaved_rows(&self) -> bool {
+        self.saved < self.len() && self.len() >= MIN_TOKENS && !self.moving
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.busy && self.grown.elapsed() >= IDLE
+    }
+
+    /// The position up to which rows should be saved now, if that is further than they are.
+    pub fn due(&self, block_size: usize, flushing: bool) -> Option<usize> {
+        let whole_blocks = self.computed / block_size * block_size;
+        let urgent = self.urgent.map_or(0, |(end, _)| end.min(self.computed));
+        let end = if flushing || self.is_idle() { self.computed } else { whole_blocks.max(urgent) };
+        (self.has_unsaved_rows() && end > self.saved).then_some(end)
+    }
+
+    /// The first position that the next save offers. A prompt offers all its rows, which refills a
+    /// tier that has dropped some. Generation does not: two sequences that do not fit a tier
+    /// together would otherwise rewrite it for every block.
+    pub fn offered_from(&self) -> usize {
+        if self.saved < self.prompt_end { 0 } else { self.saved }
+    }
+}

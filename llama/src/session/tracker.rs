@@ -1,0 +1,211 @@
+//! Follows the host's changes to a context's memory, and rescues rows before they are lost.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvkeep_engine::folder::Counters;
+use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::{Key, Prefix, staged};
+
+use super::restore::Hit;
+use super::sequence::Sequence;
+use crate::api::{Positions, SeqId};
+use crate::attach::Attachment;
+
+/// The most memory that spills take. Beyond it rows are lost, as inference never waits for a write.
+const MAX_SPILL_BYTES: usize = 512 << 20;
+
+/// A change that the host is about to make to a context's memory.
+#[derive(Clone, Copy, Debug)]
+pub enum Edit {
+    /// Removes positions of a sequence, or of all if its number is negative.
+    Remove(SeqId, Positions),
+    /// Removes all sequences but this one.
+    Keep(SeqId),
+    /// Adds positions of the first sequence to the second.
+    Copy(SeqId, SeqId, Positions),
+    /// Adds a number to positions.
+    Shift(SeqId, Positions, i32),
+    /// Divides positions by a number.
+    Divide(SeqId, Positions, i32),
+}
+
+impl Edit {
+    /// Removes or replaces everything.
+    pub const CLEAR: Self = Self::Remove(SeqId(-1), Positions::ALL);
+}
+
+/// Rows that were copied out because their cells were needed before the saver got to them.
+pub struct Spill {
+    /// It ends where the rows do.
+    pub prefix: Prefix,
+    pub start: usize,
+    pub payload: Vec<u8>,
+}
+
+/// The state that the host's thread and the saver share.
+pub struct Tracker {
+    root: Key,
+    pub sequences: BTreeMap<SeqId, Sequence>,
+    /// The oldest first. One stays here until it is written, so that lookups see it throughout.
+    pub spills: VecDeque<Arc<Spill>>,
+    /// What has been restored of prompts that have not ended yet.
+    pub hits: BTreeMap<SeqId, Hit>,
+    /// Not yet added to the folder's.
+    pub counters: Counters,
+    /// Whether the saver sleeps until it is notified.
+    pub saver_asleep: bool,
+    /// Counts the saver's steps, so that a flush can tell slow from stuck.
+    pub saver_steps: u64,
+    /// Set by a flush, and cleared by the saver once nothing is left.
+    pub flushing: bool,
+    /// Once this is set, the context may be gone.
+    pub closed: bool,
+}
+
+impl Tracker {
+    pub fn new(root: Key) -> Self {
+        Self {
+            root,
+            sequences: BTreeMap::new(),
+            spills: VecDeque::new(),
+            hits: BTreeMap::new(),
+            counters: Counters::default(),
+            saver_asleep: false,
+            saver_steps: 0,
+            flushing: false,
+            closed: false,
+        }
+    }
+
+    pub fn sequence(&mut self, seq: SeqId) -> &mut Sequence {
+        self.sequences.entry(seq).or_insert_with(|| Sequence::new(self.root))
+    }
+
+    /// Waits for all that was decoded. The caller holds the gate.
+    pub fn synchronize(&mut self, attachment: &Attachment) {
+        attachment.context.synchronize();
+        self.sequences.values_mut().for_each(|sequence| sequence.computed = sequence.len());
+    }
+
+    /// Logs and counts a sequence's hit, if it has one, now that its prompt has ended.
+    pub fn end_prompt(&mut self, seq: SeqId, attachment: &Attachment) {
+        if let Some(hit) = self.hits.remove(&seq) {
+            hit.log(seq, self.sequence(seq).len(), attachment.cache.token_bytes());
+            self.counters.hits += 1;
+        }
+    }
+
+    /// Follows an edit. True if that left work for the saver.
+    pub fn apply(&mut self, edit: Edit, attachment: &Attachment) -> bool {
+        match edit {
+            Edit::Remove(_, at) | Edit::Shift(_, at, _) | Edit::Divide(_, at, _)
+                if at.range().is_empty() => {}
+            Edit::Shift(_, _, 0) | Edit::Divide(_, _, 1) => {}
+            Edit::Remove(seq, at) => {
+                self.cut_each(|id, _| seq.0 < 0 || id == seq, at.range().start, attachment);
+            }
+            Edit::Keep(seq) => self.cut_each(|id, _| id != seq, 0, attachment),
+            Edit::Copy(from, to, _) if from == to => {}
+            Edit::Copy(from, to, at) => self.copy(from, to, at.range(), attachment),
+            Edit::Shift(seq, at, delta) => {
+                let lowest = at.range().start.saturating_add_signed(delta.min(0) as isize);
+                self.shift(seq, lowest, attachment);
+            }
+            Edit::Divide(seq, at, divisor) => {
+                self.shift(seq, at.range().start / divisor.max(1) as usize, attachment);
+            }
+        }
+        !self.spills.is_empty() || self.counters != Counters::default()
+    }
+
+    /// A sequence's rows stop being known from position `len` on.
+    pub fn cut(&mut self, seq: SeqId, len: usize, attachment: &Attachment) {
+        let sequence = self.sequence(seq);
+        if len >= sequence.len() {
+            return;
+        }
+        if !sequence.is_draft_from(len) {
+            self.spill(seq, attachment);
+        }
+        self.end_prompt(seq, attachment);
+        self.sequence(seq).truncate(len);
+    }
+
+    fn cut_each(
+        &mut self,
+        chosen: impl Fn(SeqId, &Sequence) -> bool,
+        len: usize,
+        attachment: &Attachment,
+    ) {
+        let all = self.sequences.iter();
+        let ids: Vec<_> = all.filter(|(id, s)| chosen(**id, s)).map(|(id, _)| *id).collect();
+        ids.into_iter().for_each(|id| self.cut(id, len, attachment));
+    }
+
+    /// Shifted rows are not those that llama.cpp would compute at their new positions.
+    fn shift(&mut self, seq: SeqId, lowest: usize, attachment: &Attachment) {
+        // A cell has one position, whichever sequences it is in.
+        let shares = self.sequence(seq).shares_cells;
+        self.cut_each(|id, other| id == seq || shares && other.shares_cells, lowest, attachment);
+        // The next decode rewrites all keys in place, also those that stay where they are.
+        for id in Vec::from_iter(self.sequences.keys().copied()) {
+            self.spill(id, attachment);
+            self.sequence(id).moving = true;
+        }
+    }
+
+    fn copy(&mut self, from: SeqId, to: SeqId, positions: Range<usize>, attachment: &Attachment) {
+        let streams = attachment.streams;
+        if streams.count > 1 {
+            // llama.cpp replaces the whole stream, and copies its rows at the next decode.
+            self.cut(to, 0, attachment);
+            let mut copy = self.sequence(from).clone();
+            copy.moving = true;
+            let first = to.0.cast_unsigned().wrapping_mul(streams.cells as u32);
+            let moved =
+                |cell: &mut Cell| cell.0 = first.wrapping_add(cell.0 % streams.cells as u32);
+            copy.cells.iter_mut().for_each(moved);
+            *self.sequence(to) = copy;
+            return;
+        }
+        self.sequence(from).shares_cells = true;
+        if positions.start == 0 && attachment.context.next_position(to) == 0 {
+            let mut copy = self.sequence(from).clone();
+            copy.truncate(positions.end);
+            *self.sequence(to) = copy;
+        } else {
+            self.cut(to, positions.start, attachment);
+            self.sequence(to).shares_cells = true;
+        }
+    }
+
+    /// Copies out as many of a sequence's unsaved rows as there is room for.
+    fn spill(&mut self, seq: SeqId, attachment: &Attachment) {
+        if self.closed || !self.sequence(seq).has_unsaved_rows() {
+            return;
+        }
+        self.synchronize(attachment);
+        let cache = &attachment.cache;
+        let used: usize = self.spills.iter().map(|spill| spill.payload.len()).sum();
+        let sequence = self.sequence(seq);
+        let start = sequence.saved;
+        let end = sequence.len().min(start + (MAX_SPILL_BYTES - used) / cache.token_bytes());
+
+        let mut payload = Vec::new();
+        let Some(rows) = staged(&mut payload, cache.shape(end - start).bytes()) else { return };
+        if start < end && copy_out(attachment, &sequence.cells[start..end], rows) {
+            sequence.saved = end;
+            let mut prefix = sequence.prefix.clone();
+            prefix.truncate(end);
+            self.spills.push_back(Arc::new(Spill { prefix, start, payload }));
+        }
+    }
+}
+
+/// Gathers rows that are to be saved. False if they cannot be had, or cannot be trusted.
+pub fn copy_out(attachment: &Attachment, cells: &[Cell], payload: &mut [u8]) -> bool {
+    let log = |error| log::warn!("cannot copy rows out, so they are not kept: {error}");
+    !attachment.model.was_written() && attachment.cache.gather(cells, payload).map_err(log).is_ok()
+}

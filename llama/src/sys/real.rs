@@ -1,0 +1,84 @@
+//! The functions of llama.cpp and ggml that we call. Calls from here never meet our own hooks.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::NonNull;
+
+use super::Symbol;
+use super::bindings::{self, *};
+
+macro_rules! declared {
+    ($list:ident { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?;)* }) => {
+        static $list: &[(&str, fn() -> Option<NonNull<c_void>>)] = &[$((stringify!($name), || {
+            static SYMBOL: Symbol = Symbol::new(concat!(stringify!($name), "\0"));
+            SYMBOL.address()
+        })),*];
+        $(
+            // The compiler checks the signature against the header's.
+            const _: unsafe extern "C-unwind" fn($($type),*) $(-> $result)? = bindings::$name;
+
+            /// # Safety
+            ///
+            /// That of the C function.
+            pub unsafe fn $name($($argument: $type),*) $(-> $result)? {
+                // SAFETY: the signature is the header's, and the caller vouches for the arguments.
+                unsafe { crate::call_real!(stringify!($name), ($($argument: $type),*) $(-> $result)?) }
+            }
+        )*
+    };
+}
+
+declared!(REQUIRED {
+    fn llama_decode(ctx: *mut llama_context, batch: llama_batch) -> i32;
+    fn llama_synchronize(ctx: *mut llama_context);
+    fn llama_get_model(ctx: *const llama_context) -> *const llama_model;
+    fn llama_get_memory(ctx: *const llama_context) -> llama_memory_t;
+    fn llama_n_batch(ctx: *const llama_context) -> u32;
+    fn llama_n_seq_max(ctx: *const llama_context) -> u32;
+    fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;
+    fn llama_model_has_encoder(model: *const llama_model) -> bool;
+    fn llama_memory_seq_pos_max(memory: llama_memory_t, seq: llama_seq_id) -> llama_pos;
+    fn llama_memory_seq_rm(
+        memory: llama_memory_t, seq: llama_seq_id, from: llama_pos, to: llama_pos,
+    ) -> bool;
+    fn llama_state_seq_get_size(ctx: *mut llama_context, seq: llama_seq_id) -> usize;
+    fn llama_state_seq_get_data(
+        ctx: *mut llama_context, state: *mut u8, size: usize, seq: llama_seq_id,
+    ) -> usize;
+    fn ggml_graph_n_nodes(graph: *mut ggml_cgraph) -> c_int;
+    fn ggml_graph_node(graph: *mut ggml_cgraph, index: c_int) -> *mut ggml_tensor;
+    fn ggml_graph_get_tensor(graph: *const ggml_cgraph, name: *const c_char) -> *mut ggml_tensor;
+    fn ggml_op_name(op: ggml_op) -> *const c_char;
+    fn ggml_type_name(kind: ggml_type) -> *const c_char;
+    fn ggml_nbytes(tensor: *const ggml_tensor) -> usize;
+    fn ggml_backend_buffer_name(buffer: ggml_backend_buffer_t) -> *const c_char;
+    fn ggml_backend_buffer_is_host(buffer: ggml_backend_buffer_t) -> bool;
+    fn ggml_backend_tensor_get(
+        tensor: *const ggml_tensor, data: *mut c_void, offset: usize, size: usize,
+    );
+    fn ggml_backend_tensor_set(
+        tensor: *mut ggml_tensor, data: *const c_void, offset: usize, size: usize,
+    );
+});
+
+declared!(OPTIONAL {
+    fn ggml_commit() -> *const c_char;
+    fn ggml_version() -> *const c_char;
+    fn ggml_backend_tensor_get_2d(
+        tensor: *const ggml_tensor, data: *mut c_void, offset: usize, size: usize,
+        copies: usize, tensor_stride: usize, data_stride: usize,
+    );
+    fn ggml_backend_tensor_set_2d(
+        tensor: *mut ggml_tensor, data: *const c_void, offset: usize, size: usize,
+        copies: usize, tensor_stride: usize, data_stride: usize,
+    );
+});
+
+/// The address of one of the functions above.
+pub fn address_of(name: &str) -> Option<NonNull<c_void>> {
+    REQUIRED.iter().chain(OPTIONAL).find(|(known, _)| *known == name).and_then(|(_, find)| find())
+}
+
+/// The first function that we need and this llama.cpp lacks.
+pub fn first_missing() -> Option<&'static str> {
+    REQUIRED.iter().find(|(_, find)| find().is_none()).map(|(name, _)| *name)
+}

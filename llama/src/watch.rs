@@ -1,0 +1,154 @@
+//! Watches what llama.cpp does inside one call.
+//!
+//! The outer hooks wrap whole calls, such as a decode. The inner hooks sit on what llama.cpp calls
+//! meanwhile on the same thread, and report here. Outside a watched call they only forward.
+
+use std::cell::{Cell as Flag, RefCell};
+use std::ops::Range;
+
+use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::{Token, WatchedFile};
+
+use crate::api::{Graph, Tensor, TensorId};
+use crate::attach::Anatomy;
+
+/// What is done with the graphs of a watched call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    /// They run.
+    #[default]
+    Observe,
+    /// Those that compute tokens are skipped, so that the call only reserves cells.
+    Ghost,
+    /// As a ghost, and the first is examined.
+    Probe,
+}
+
+/// What was seen.
+#[derive(Default)]
+pub struct Watch {
+    purpose: Purpose,
+    /// Each decoded token with its cell, in the order of computation.
+    pub placed: Vec<(Token, Cell)>,
+    /// What a probe found.
+    pub anatomy: Option<Result<Anatomy, &'static str>>,
+    /// Whether llama.cpp fetched any result of a graph.
+    pub fetched_results: bool,
+    /// Whether the host looks into graphs as they run.
+    pub has_eval_callback: bool,
+    /// The tensor whose writes are recorded in `written`.
+    target: Option<TensorId>,
+    /// The bytes of that tensor that were set, in order.
+    pub written: Vec<Range<usize>>,
+    /// The files that were opened; `None` for one that we could not keep open.
+    pub files: Vec<Option<WatchedFile>>,
+}
+
+thread_local! {
+    static WATCH: RefCell<Option<Watch>> = const { RefCell::new(None) };
+    static NESTED: Flag<bool> = const { Flag::new(false) };
+}
+
+impl Watch {
+    pub fn new(purpose: Purpose) -> Self {
+        Self { purpose, ..Self::default() }
+    }
+
+    pub fn of_writes_to(target: TensorId) -> Self {
+        Self { target: Some(target), ..Self::default() }
+    }
+
+    /// Runs a call to llama.cpp, and returns its result with what was seen.
+    pub fn during<T>(self, call: impl FnOnce() -> T) -> (T, Self) {
+        struct Stop;
+        impl Drop for Stop {
+            fn drop(&mut self) {
+                let _ = WATCH.try_with(RefCell::take);
+            }
+        }
+        // A static destructor may call us after this thread's variables are gone. We see nothing
+        // then, which every caller has to expect anyway.
+        let _ = WATCH.try_with(|watch| watch.replace(Some(self)));
+        let _stop = Stop;
+        (call(), WATCH.try_with(RefCell::take).ok().flatten().unwrap_or_default())
+    }
+
+    pub fn is_ghost(&self) -> bool {
+        self.purpose != Purpose::Observe
+    }
+
+    /// A probe reads the attention mask. For other ghosts, filling it is most of the cost.
+    pub fn skips_mask(&self) -> bool {
+        self.purpose == Purpose::Ghost
+    }
+
+    /// Records where a graph puts its tokens. False if it has none, like that of a context shift.
+    pub fn see_graph(&mut self, graph: Graph<'_>) -> bool {
+        let Some(write) = graph.nodes().find(|node| is_cache_write(*node, "cache_k_l")) else {
+            return false;
+        };
+        if self.purpose == Purpose::Probe && self.anatomy.is_none() {
+            self.anatomy = Some(Anatomy::of(graph));
+        }
+        self.placed.extend(placements(graph, write).into_iter().flatten());
+        true
+    }
+
+    pub fn see_write(&mut self, tensor: Tensor<'_>, offset: usize, size: usize) {
+        if self.target == Some(tensor.owner().id()) {
+            let start = tensor.offset_in_owner() + offset;
+            match self.written.last_mut() {
+                Some(last) if last.end == start => last.end += size,
+                _ => self.written.push(start..start + size),
+            }
+        }
+    }
+}
+
+/// Reports to the watch on this thread, if there is one.
+pub fn report<T>(see: impl FnOnce(&mut Watch) -> T) -> Option<T> {
+    WATCH.try_with(|watch| watch.try_borrow_mut().ok()?.as_mut().map(see)).ok().flatten()
+}
+
+/// Marks this thread as inside an outer hook. llama.cpp calls its own API, and those calls reach
+/// our hooks too; they must only be forwarded.
+pub struct Outermost(());
+
+impl Outermost {
+    pub fn enter() -> Option<Self> {
+        (!NESTED.replace(true)).then(|| Self(()))
+    }
+}
+
+impl Drop for Outermost {
+    fn drop(&mut self) {
+        NESTED.set(false);
+    }
+}
+
+/// Whether a node writes new rows into a tensor whose name starts with `prefix`.
+pub fn is_cache_write(node: Tensor<'_>, prefix: &str) -> bool {
+    node.operation() == "SET_ROWS" && node.owner().name().starts_with(prefix)
+}
+
+/// A graph's tokens and their cells, which are the inputs of the embedding and of a write of keys.
+pub fn placements<'a>(
+    graph: Graph<'a>,
+    write: Tensor<'a>,
+) -> Option<impl Iterator<Item = (Token, Cell)> + 'a> {
+    let embeds = |node: &Tensor<'_>| {
+        node.operation() == "GET_ROWS"
+            && node.source(0).is_some_and(|table| table.name().contains("token_embd"))
+    };
+    let indices = |node: Tensor<'a>, element_type| {
+        let (tensor, bytes) = graph.input(node.source(1)?)?;
+        (tensor.element_type() == element_type).then_some(bytes)
+    };
+    let tokens = indices(graph.nodes().find(embeds)?, "i32")?.as_chunks().0.iter();
+    let cells = indices(write, "i64")?.as_chunks().0.iter();
+    let place = |(token, cell): (&[u8; 4], &[u8; 8])| {
+        let cell = u32::try_from(i64::from_ne_bytes(*cell)).unwrap_or(u32::MAX);
+        (Token::from_ne_bytes(*token), Cell(cell))
+    };
+    (tokens.len() == cells.len()).then(|| tokens.zip(cells).map(place))
+}
