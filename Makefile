@@ -1,0 +1,60 @@
+# Builds, tests and demonstrates kvkeep. All that is downloaded or generated goes into .deps.
+
+.DEFAULT_GOAL := build
+.DELETE_ON_ERROR:
+.PHONY: build demo test test-deps lint need-cargo FORCE
+
+TEST_SERVER := .deps/llama/bin/llama-server
+TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla swa hybrid recurrent smollm2
+PYTHON := .deps/venv/bin/python
+LINTERS := .deps/linters/bin
+
+# The demo's settings. BENCH_ARGS goes to `kvkeep bench agents`.
+MODEL ?= .deps/models/smollm2.gguf
+LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(TEST_SERVER))
+BENCH_ARGS ?=
+
+# The project's files whose names match a pattern.
+sources = $(shell find . \( -name '.?*' -o -name target \) -prune -o -name '$(1)' -print)
+
+build: need-cargo
+	cargo build --release --locked
+
+demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
+	cargo run --release --locked --package kvkeep -- \
+	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
+
+test: need-cargo test-deps
+	cargo test --workspace --locked
+
+test-deps: $(TEST_SERVER) $(TEST_MODELS:%=.deps/models/%.gguf)
+
+lint: need-cargo $(PYTHON) $(LINTERS)/python
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(LINTERS)/ruff format --check $(call sources,*.py)
+	$(LINTERS)/ruff check $(call sources,*.py)
+	$(LINTERS)/mypy --python-executable $(PYTHON) $(call sources,*.py)
+	$(LINTERS)/shellcheck .ci/run $(call sources,*.sh)
+
+need-cargo:
+	@command -v cargo >/dev/null || { echo "cargo is not on PATH: install Rust with rustup" >&2; exit 1; }
+	@command -v cc >/dev/null || { echo "cc is not on PATH: install gcc or clang, which Rust links with" >&2; exit 1; }
+
+# Only the scripts can tell a finished environment from an interrupted one, so they always run.
+$(TEST_SERVER): FORCE
+	@scripts/conda-env.sh .deps/llama 'llama.cpp=9222=cpu*'
+
+$(PYTHON): FORCE
+	@scripts/python-env.sh .deps/venv scripts/requirements.txt
+
+$(LINTERS)/python: FORCE
+	@scripts/python-env.sh .deps/linters scripts/requirements-lint.txt
+
+.deps/models/smollm2.gguf: scripts/convert_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/convert_model.py HuggingFaceTB/SmolLM2-135M-Instruct $@
+
+.deps/models/%.gguf: scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/random_model.py $* $@
+
+-include cuda/cuda.mk
