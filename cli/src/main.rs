@@ -1,0 +1,36 @@
+//! The `kvkeep` command.
+
+mod library;
+mod os;
+mod output;
+mod program;
+mod run;
+mod settings;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A prefix cache for llama.cpp: no process on this machine prefills the same prefix twice.
+#[derive(Parser)]
+#[command(name = "kvkeep", version)]
+enum Cli {
+    /// Run a llama.cpp program with the cache attached
+    Run(run::Args),
+}
+
+/// An option or variable is wrong in a way that the parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UsageError(String);
+
+fn main() -> ExitCode {
+    let result = match Cli::parse() {
+        Cli::Run(args) => run::main(args),
+    };
+    result.unwrap_or_else(|error| {
+        output::log(format_args!("{error:#}"));
+        // The same code as for the parser's own complaints.
+        if error.is::<UsageError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
+    })
+}

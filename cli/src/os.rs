@@ -1,0 +1,40 @@
+//! Process control that the standard library lacks. All of this package's unsafe code is here.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, mem, ptr};
+
+/// What SIGPIPE did when this process started.
+static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+/// Rust's runtime ignores SIGPIPE before `main`, so only a constructor sees what was inherited.
+#[used]
+// SAFETY: the section holds pointers to C functions, and this one needs nothing of the runtime.
+#[unsafe(link_section = ".init_array")]
+static RECORD_SIGPIPE: extern "C" fn() = record_sigpipe;
+
+extern "C" fn record_sigpipe() {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only reads.
+    let inherited = unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(libc::SIGPIPE, ptr::null(), &mut action);
+        action.sa_sigaction
+    };
+    INHERITED_SIGPIPE.store(inherited, Ordering::Relaxed);
+}
+
+/// Replaces this process with `command`, and returns only if that fails.
+///
+/// `Command::exec` alone resets SIGPIPE, which would kill a service that systemd told to ignore it.
+pub fn exec(command: &mut Command) -> io::Error {
+    let inherited = INHERITED_SIGPIPE.load(Ordering::Relaxed);
+    // SAFETY: `signal` is async-signal-safe, and a process inherits only SIG_DFL or SIG_IGN.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(libc::SIGPIPE, inherited);
+            Ok(())
+        });
+    }
+    command.exec()
+}

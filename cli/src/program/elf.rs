@@ -1,0 +1,82 @@
+//! Reads from an ELF file how it is linked. A server can be a gigabyte, so only parts are read.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use memchr::memmem;
+use object::elf::{FileHeader64, Machine};
+use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
+use object::{Endianness, FileKind, Object, ObjectSection, ObjectSymbol, ReadCache, ReadRef};
+
+use crate::library;
+
+/// What a file turned out to be.
+pub enum Kind {
+    /// ELF for the same architecture as libkvkeep.
+    Native(Elf),
+    /// ELF for another architecture.
+    Foreign,
+    /// Anything else.
+    NotElf,
+}
+
+/// A 64-bit ELF file.
+pub struct Elf(ReadCache<File>);
+
+/// Opens a file and tells its kind.
+pub fn open(path: &Path) -> Result<Kind> {
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let data = ReadCache::new(file);
+    Ok(match FileKind::parse(&data) {
+        Ok(FileKind::Elf64) if machine(&data)? == machine(library::BYTES)? => {
+            Kind::Native(Elf(data))
+        }
+        Ok(FileKind::Elf64 | FileKind::Elf32) => Kind::Foreign,
+        _ => Kind::NotElf,
+    })
+}
+
+fn machine<'data>(data: impl ReadRef<'data>) -> Result<Machine> {
+    let header = FileHeader64::<Endianness>::parse(data)?;
+    Ok(header.e_machine(header.endian()?))
+}
+
+impl Elf {
+    /// The dynamic loader that the program asks for.
+    pub fn interpreter(&self) -> Result<Option<PathBuf>> {
+        let file = self.parse()?;
+        for segment in file.elf_program_headers() {
+            if let Some(path) = segment.interpreter(file.endian(), &self.0)? {
+                return Ok(Some(OsStr::from_bytes(path).into()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether the file holds the function `name`, exported or not.
+    pub fn defines(&self, name: &str) -> Result<bool> {
+        let file = self.parse()?;
+        let mut symbols = file.dynamic_symbols().chain(file.symbols());
+        Ok(symbols.any(|symbol| symbol.is_definition() && symbol.name() == Ok(name)))
+    }
+
+    /// Whether the file expects another one to supply the function `name`.
+    pub fn imports(&self, name: &str) -> Result<bool> {
+        let file = self.parse()?;
+        Ok(file.dynamic_symbols().any(|symbol| symbol.is_undefined() && symbol.name() == Ok(name)))
+    }
+
+    /// Whether one of the file's C string constants ends in `text`.
+    pub fn has_c_string(&self, text: &str) -> Result<bool> {
+        let file = self.parse()?;
+        let Some(constants) = file.section_by_name(".rodata") else { return Ok(false) };
+        Ok(memmem::find(constants.data()?, format!("{text}\0").as_bytes()).is_some())
+    }
+
+    fn parse(&self) -> Result<ElfFile64<'_, Endianness, &ReadCache<File>>> {
+        ElfFile64::parse(&self.0).context("it is not valid ELF")
+    }
+}

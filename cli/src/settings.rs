@@ -1,0 +1,91 @@
+//! The options that say how to cache, each of which is also a `KVKEEP_*` variable.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{self, PathBuf};
+
+use anyhow::{Context, Result};
+use kvkeep_engine::config::{self, parse_block_size, parse_size};
+
+use crate::UsageError;
+
+/// Where the cache folder is.
+#[derive(clap::Args)]
+pub struct Folder {
+    /// The cache folder [default: ~/.cache/kvkeep] [env: KVKEEP_DIR]
+    #[arg(long, value_name = "PATH")]
+    pub dir: Option<PathBuf>,
+}
+
+impl Folder {
+    /// The folder that the library will use, as an absolute path.
+    pub fn path(&self) -> Result<PathBuf> {
+        let dir = self.chosen().or_else(config::default_dir);
+        let dir = dir.context("there is no home folder to keep the cache in: give --dir")?;
+        path::absolute(&dir).with_context(|| format!("cannot locate {}", dir.display()))
+    }
+
+    fn chosen(&self) -> Option<PathBuf> {
+        self.dir.clone().or_else(|| variable("KVKEEP_DIR").map(PathBuf::from))
+    }
+}
+
+/// The options of `run`. One that is left out falls to its variable, then to the library's default.
+#[derive(clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub folder: Folder,
+
+    /// The folder's budget, such as 512MiB or 20G; 0 turns it off [default: 20GiB] [env: KVKEEP_DISK]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    pub disk: Option<u64>,
+
+    /// The budget of a pool in the process's own memory [default: 0] [env: KVKEEP_RAM]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    pub ram: Option<u64>,
+
+    /// Share only with processes that give the same name [env: KVKEEP_NAMESPACE]
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Option<String>,
+
+    /// The most tokens in a block [default: 256] [env: KVKEEP_BLOCK_SIZE]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_block_size, allow_hyphen_values = true)]
+    pub block_size: Option<usize>,
+}
+
+impl Settings {
+    /// The variables that hand these settings to the library.
+    ///
+    /// Inherited variables are checked here too, where a mistake can still stop the command.
+    pub fn variables(&self) -> Result<Vec<(&'static str, OsString)>, UsageError> {
+        // Absolute, because a wrapper may change its working directory before llama.cpp starts.
+        let dir = self.folder.chosen().map(|dir| path::absolute(&dir).unwrap_or(dir));
+        let variables = [
+            dir.map(|dir| ("KVKEEP_DIR", dir.into())),
+            setting("KVKEEP_DISK", &self.disk, parse_size)?,
+            setting("KVKEEP_RAM", &self.ram, parse_size)?,
+            setting("KVKEEP_NAMESPACE", &self.namespace, |name| Ok(name.into()))?,
+            setting("KVKEEP_BLOCK_SIZE", &self.block_size, parse_block_size)?,
+        ];
+        Ok(variables.into_iter().flatten().collect())
+    }
+}
+
+/// The variable to set for `option`. Without the option, an inherited value must pass `parse`.
+fn setting<T: ToString>(
+    name: &'static str,
+    option: &Option<T>,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<(&'static str, OsString)>, UsageError> {
+    if let (None, Some(value)) = (option, variable(name)) {
+        value.to_str().ok_or_else(|| "expected UTF-8".into()).and_then(parse).map_err(|why| {
+            UsageError(format!("invalid value '{}' for {name}: {why}", value.display()))
+        })?;
+    }
+    Ok(option.as_ref().map(|value| (name, value.to_string().into())))
+}
+
+/// An environment variable. An empty one counts as unset, as it does for the library.
+pub fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
