@@ -1,11 +1,14 @@
 //! The `kvkeep` command.
 
+mod bench;
+mod doctor;
 mod library;
 mod os;
 mod output;
 mod program;
 mod run;
 mod settings;
+mod stats;
 
 use std::process::ExitCode;
 
@@ -17,6 +20,13 @@ use clap::Parser;
 enum Cli {
     /// Run a llama.cpp program with the cache attached
     Run(run::Args),
+    /// Show what the cache holds, and what it has saved
+    Stats(stats::Args),
+    /// Tell whether the cache will attach to a program, and if not, why
+    Doctor(doctor::Args),
+    /// Measure the cache on real servers
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
 }
 
 /// An option or variable is wrong in a way that the parser cannot see.
@@ -27,6 +37,9 @@ struct UsageError(String);
 fn main() -> ExitCode {
     let result = match Cli::parse() {
         Cli::Run(args) => run::main(args),
+        Cli::Stats(args) => stats::main(args),
+        Cli::Doctor(args) => doctor::main(args),
+        Cli::Bench(benchmark) => bench::main(benchmark),
     };
     result.unwrap_or_else(|error| {
         output::log(format_args!("{error:#}"));

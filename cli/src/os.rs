@@ -5,6 +5,8 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, mem, ptr};
 
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+
 /// What SIGPIPE did when this process started.
 static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
@@ -37,4 +39,17 @@ pub fn exec(command: &mut Command) -> io::Error {
         });
     }
     command.exec()
+}
+
+/// Has the kernel kill `command` when the thread that spawns it ends, however that happens.
+pub fn die_with_parent(command: &mut Command) {
+    let parent = getpid();
+    // SAFETY: the closure makes two system calls and does not allocate, as is required after a fork.
+    unsafe {
+        command.pre_exec(move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            // The parent may have died before the request took effect.
+            if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+        });
+    }
 }

@@ -1,10 +1,43 @@
-//! Writes reports to stdout and all else to stderr, without the panic of `println!` on a closed pipe.
+//! Writes reports to stdout and all else to stderr. Unlike `println!`, it survives a closed pipe.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+/// The form that a command's report takes.
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print the report as one JSON value
+    #[arg(long)]
+    json: bool,
+}
+
+impl Format {
+    /// Writes `report` to stdout.
+    pub fn print(&self, report: &(impl Display + Serialize)) -> Result<()> {
+        let text = if self.json { to_json(report)? } else { format!("{report}\n") };
+        match io::stdout().write_all(text.as_bytes()) {
+            // The reader, such as `head`, has seen enough.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            result => result.context("cannot write the report"),
+        }
+    }
+}
+
+/// A report as `--json` prints it.
+pub fn to_json(report: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(report)? + "\n")
+}
+
+/// Writes a warning or an error to stderr, where other programs' lines may surround it.
+pub fn log(message: impl Display) {
+    progress(format_args!("kvkeep: {message}"));
+}
 
 /// Writes one line to stderr.
-pub fn log(message: impl Display) {
+pub fn progress(message: impl Display) {
     // There is nowhere left to report a failure, and it must not keep a server from starting.
-    let _ = io::stderr().write_all(format!("kvkeep: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("{message}\n").as_bytes());
 }

@@ -1,0 +1,81 @@
+//! `kvkeep bench agents`: agents that share a long prefix take turns on several servers.
+//!
+//! The scenario and the names of its settings and results follow a published demo of Mooncake with
+//! llama.cpp, so that the two can be compared.
+
+mod arm;
+mod config;
+mod prompts;
+mod report;
+mod scenario;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use self::arm::Arm;
+use self::config::Config;
+use self::report::Report;
+use self::scenario::Scenario;
+use super::interrupt::Interrupt;
+use crate::output::{self, Format};
+use crate::program::{self, Verdict};
+
+/// The arguments of `kvkeep bench agents`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The model to serve
+    #[arg(long, value_name = "GGUF")]
+    model: PathBuf,
+
+    /// The server to start
+    #[arg(long, value_name = "PATH", default_value = "llama-server")]
+    llama_server: PathBuf,
+
+    #[command(flatten)]
+    config: Config,
+
+    #[command(flatten)]
+    format: Format,
+
+    /// Also write the report to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+/// Runs the scenario once for each arm, and prints the comparison.
+pub fn main(args: &Args, interrupt: &Interrupt) -> Result<()> {
+    check(args)?;
+    let scenario = Scenario::prepare(args, interrupt)?;
+    // kvkeep goes first, so that a model that it passes through is refused without a long wait.
+    let cached = scenario.run(Arm::Cached)?;
+    let baseline = scenario.run(Arm::Baseline)?;
+    let stock = scenario.run(Arm::Stock)?;
+    let warm = scenario.run(Arm::Warm)?;
+
+    let report = Report::new(&args.config, &baseline, &stock, &cached, &warm);
+    args.format.print(&report)?;
+    if let Some(out) = &args.out {
+        fs::write(out, output::to_json(&report)?)
+            .with_context(|| format!("cannot write {}", out.display()))?;
+    }
+    Ok(())
+}
+
+/// Finds what is wrong before the benchmark has run for minutes.
+fn check(args: &Args) -> Result<()> {
+    args.config.check()?;
+    let model = args.model.display();
+    File::open(&args.model).with_context(|| format!("cannot read the model {model}"))?;
+    if let Some(out) = &args.out {
+        let has_folder = Path::new(".").join(out).parent().is_some_and(Path::is_dir);
+        ensure!(has_folder && !out.is_dir(), "--out {} is no file in a folder", out.display());
+    }
+    let server = args.llama_server.display();
+    match program::examine(args.llama_server.as_os_str()) {
+        Verdict::CannotStart(why) => bail!("cannot run {server}: {why}; give --llama-server"),
+        Verdict::Unreachable(obstacle) => bail!("kvkeep cannot attach to {server}: {obstacle}"),
+        Verdict::Reachable { .. } | Verdict::Unknown(_) => Ok(()),
+    }
+}

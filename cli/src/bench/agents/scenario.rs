@@ -1,0 +1,273 @@
+//! Starts the servers of an arm, and sends the agents to them.
+//!
+//! The first agent runs alone. The others follow in waves of `concurrency` requests, and take the
+//! servers in turn.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, iter, thread};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kvkeep_engine::folder;
+use tempfile::TempDir;
+
+use super::Args;
+use super::arm::{Arm, Outcome, Turn};
+use super::prompts::{self, OWN_TOKENS, Prompt};
+use crate::bench::client::{Completion, Reply};
+use crate::bench::interrupt::Interrupt;
+use crate::bench::server::Server;
+use crate::bench::server_log;
+use crate::output;
+
+/// llama.cpp pads a slot's context to a multiple of this.
+const CONTEXT_STEP: u64 = 256;
+
+/// What all arms share.
+pub struct Scenario<'a> {
+    args: &'a Args,
+    interrupt: &'a Interrupt,
+    /// Holds the servers' logs and the cache folder.
+    scratch: TempDir,
+    prompts: Vec<Prompt>,
+}
+
+/// Where an agent's request goes. No two agents of a wave have the same seat.
+#[derive(Clone, Copy)]
+struct Seat {
+    agent: u32,
+    server: u32,
+    slot: u32,
+}
+
+impl<'a> Scenario<'a> {
+    /// Makes the prompts, with the help of a server whose context is too small to fail for size.
+    ///
+    /// That also brings the model into the page cache, so the first arm has no handicap.
+    pub fn prepare(args: &'a Args, interrupt: &'a Interrupt) -> Result<Self> {
+        let scratch = TempDir::with_prefix("kvkeep-bench-").context("no temporary folder")?;
+        let mut scenario = Self { args, interrupt, scratch, prompts: Vec::new() };
+        output::progress(format_args!("loading {}", args.model.display()));
+        let server = scenario.start_server(Arm::Baseline, 0, 1, CONTEXT_STEP)?;
+
+        let (needed, limit) = (scenario.slot_tokens(), server.client().trained_context()?);
+        ensure!(
+            needed <= limit,
+            "a prompt and its reply need a context of {needed} tokens, and the model's is {limit}; \
+             lower --ctx-tokens"
+        );
+        scenario.prompts = prompts::draw(&args.config, server.client().tokenize(prompts::SAMPLE)?)?;
+        Ok(scenario)
+    }
+
+    /// Runs every agent on fresh servers.
+    pub fn run(&self, arm: Arm) -> Result<Outcome> {
+        let config = &self.args.config;
+        output::progress(format_args!("{}: starting the servers", arm.label()));
+        let context = self.slot_tokens().next_multiple_of(CONTEXT_STEP);
+        let mut servers = (0..config.replica_num)
+            .map(|index| self.start_server(arm, index, config.slots_per_server, context))
+            .collect::<Result<Vec<_>>>()?;
+
+        let mut outcome = Outcome { arm, wall: Duration::ZERO, turns: Vec::new() };
+        for wave in waves(config.agents, config.concurrency) {
+            let seats = seats(wave, config.replica_num);
+            if arm == Arm::Warm {
+                self.warm_up(&servers, &seats)?;
+            }
+            let turns = self.take_turns(arm, &servers, &seats)?;
+            for (seat, turn) in iter::zip(&seats, &turns) {
+                self.show_progress(arm, seat, turn);
+            }
+            outcome.wall += span(&turns);
+            outcome.turns.extend(turns);
+        }
+
+        for server in &mut servers {
+            server.stop(self.interrupt)?;
+        }
+        if arm == Arm::Cached {
+            self.check_counters(&outcome.turns)?;
+        }
+        Ok(outcome)
+    }
+
+    /// The context that an agent needs. The server ends a reply one token before a slot is full.
+    fn slot_tokens(&self) -> u64 {
+        let config = &self.args.config;
+        u64::from(config.ctx_tokens + OWN_TOKENS + config.n_predict + 1)
+    }
+
+    fn cache_dir(&self) -> PathBuf {
+        self.scratch.path().join("cache")
+    }
+
+    fn start_server(&self, arm: Arm, index: u32, slots: u32, slot_context: u64) -> Result<Server> {
+        let config = &self.args.config;
+        let threads = config.threads().to_string();
+        let mut command = self.launcher(arm)?;
+        command
+            .args([OsStr::new("--model"), self.args.model.as_os_str()])
+            .args(["--parallel", &slots.to_string()])
+            .args(["--ctx-size", &(u64::from(slots) * slot_context).to_string()])
+            .args(["--cache-type-k", &config.kv_type, "--cache-type-v", &config.kv_type])
+            .args(["--threads", &threads])
+            // A BLAS library would otherwise start a thread on every core.
+            .env("OMP_NUM_THREADS", &threads);
+        if arm != Arm::Stock {
+            command.args(["--cache-ram", "0"]);
+        }
+        Server::start(command, self.scratch.path().join(format!("{index}.log")), self.interrupt)
+    }
+
+    /// The server's command, under `kvkeep run` as a user would start it if the arm has kvkeep.
+    fn launcher(&self, arm: Arm) -> Result<Command> {
+        if arm != Arm::Cached {
+            return Ok(Command::new(&self.args.llama_server));
+        }
+        let mut command = Command::new(env::current_exe()?);
+        // The result must depend on the options alone.
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"KVKEEP_") {
+                command.env_remove(name);
+            }
+        }
+        command
+            .args([OsStr::new("run"), OsStr::new("--dir"), self.cache_dir().as_os_str()])
+            .arg(format!("--namespace={}", self.args.config.namespace))
+            .arg(format!("--block-size={}", self.args.config.block_size))
+            .args([OsStr::new("--"), self.args.llama_server.as_os_str()]);
+        Ok(command)
+    }
+
+    /// Puts each agent's prefix into its slot, off the clock.
+    fn warm_up(&self, servers: &[Server], seats: &[Seat]) -> Result<()> {
+        let request = |seat: &Seat| Completion {
+            prompt: self.prompts[seat.agent as usize].prefix.clone(),
+            n_predict: 1,
+            cache_prompt: true,
+            id_slot: Some(seat.slot),
+        };
+        self.send_together(servers, seats, request).map(drop)
+    }
+
+    fn take_turns(&self, arm: Arm, servers: &[Server], seats: &[Seat]) -> Result<Vec<Turn>> {
+        let earlier_hits = servers
+            .iter()
+            .map(|server| Ok(server_log::restores(&server.log()?)?.len()))
+            .collect::<Result<Vec<_>>>()?;
+        let replies = self.send_together(servers, seats, |seat| Completion {
+            prompt: self.prompts[seat.agent as usize].tokens(),
+            n_predict: self.args.config.n_predict,
+            cache_prompt: arm.reuses_slots(),
+            // Choosing the best slot is a part of the stock server's caching.
+            id_slot: (arm != Arm::Stock).then_some(seat.slot),
+        })?;
+
+        let turn = |(seat, reply): (&Seat, Reply)| {
+            let log = servers[seat.server as usize].log()?;
+            match arm {
+                Arm::Cached => server_log::ensure_caching(&log)?,
+                _ => server_log::ensure_absent(&log)?,
+            }
+            let hits = server_log::restores(&log)?.into_iter();
+            let new_hits = hits.skip(earlier_hits[seat.server as usize]);
+            let restores = new_hits.filter(|hit| hit.sequence == reply.slot).collect();
+            let tokens = u64::from(self.args.config.ctx_tokens + OWN_TOKENS);
+            Ok(Turn { server: seat.server, tokens, reply, restores })
+        };
+        iter::zip(seats, replies).map(turn).collect()
+    }
+
+    /// Sends a request from each seat at the same time, and waits for all replies.
+    fn send_together(
+        &self,
+        servers: &[Server],
+        seats: &[Seat],
+        request: impl Fn(&Seat) -> Completion,
+    ) -> Result<Vec<Reply>> {
+        // Not scoped threads: on Ctrl-C they are left behind, and end when their server is killed.
+        let send = |seat: &Seat| {
+            let (client, request) = (servers[seat.server as usize].client().clone(), request(seat));
+            thread::spawn(move || client.complete(&request))
+        };
+        let threads: Vec<_> = seats.iter().map(send).collect();
+        self.interrupt.wait_until(|| Ok(threads.iter().all(|thread| thread.is_finished())))?;
+
+        let reply = |(seat, thread): (&Seat, thread::JoinHandle<Result<Reply>>)| {
+            let reply = thread.join().map_err(|_| anyhow!("a client thread panicked"))?;
+            let reply =
+                reply.with_context(|| format!("the request of agent {} failed", seat.agent));
+            reply.map_err(|error| servers[seat.server as usize].explain(error))
+        };
+        iter::zip(seats, threads).map(reply).collect()
+    }
+
+    fn show_progress(&self, arm: Arm, seat: &Seat, turn: &Turn) {
+        output::progress(format_args!(
+            "{}: agent {} on server {}: first token after {:.1} ms, {} of {} tokens computed",
+            arm.label(),
+            seat.agent,
+            seat.server,
+            turn.ttft_ms(),
+            turn.computed(),
+            turn.tokens
+        ));
+    }
+
+    /// The folder's counters and the log are separate accounts of the hits, and must agree.
+    fn check_counters(&self, turns: &[Turn]) -> Result<()> {
+        let stats = folder::stats(&self.cache_dir()).context("cannot read the cache's counters")?;
+        let counted = [stats.hits, stats.tokens_restored, stats.tokens_computed];
+        let logged = [
+            turns.iter().filter(|turn| turn.restored() > 0).count() as u64,
+            turns.iter().map(Turn::restored).sum(),
+            turns.iter().map(Turn::computed).sum(),
+        ];
+        ensure!(
+            counted == logged,
+            "kvkeep's counters disagree with its log: hits, tokens restored and tokens computed \
+             are {counted:?} by the counters, and {logged:?} by the log"
+        );
+        Ok(())
+    }
+}
+
+/// The agents that run together.
+fn waves(agents: u32, concurrency: u32) -> impl Iterator<Item = Range<u32>> {
+    let starts = (1..agents).step_by(concurrency as usize);
+    iter::once(0..1).chain(starts.map(move |start| start..agents.min(start + concurrency)))
+}
+
+fn seats(wave: Range<u32>, servers: u32) -> Vec<Seat> {
+    let seat =
+        |agent| Seat { agent, server: agent % servers, slot: (agent - wave.start) / servers };
+    wave.clone().map(seat).collect()
+}
+
+/// The time from a wave's first request to its last reply.
+fn span(turns: &[Turn]) -> Duration {
+    let first = turns.iter().map(|turn| turn.reply.sent).min();
+    let last = turns.iter().map(|turn| turn.reply.finished).max();
+    first.zip(last).map_or(Duration::ZERO, |(first, last)| last - first)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_agent_runs_alone_and_the_others_in_waves() {
+        assert_eq!(waves(6, 2).collect::<Vec<_>>(), [0..1, 1..3, 3..5, 5..6]);
+        assert_eq!(waves(1, 2).count(), 1);
+    }
+
+    #[test]
+    fn agents_of_a_wave_never_share_a_slot() {
+        let seats: Vec<_> = seats(1..6, 2).iter().map(|seat| (seat.server, seat.slot)).collect();
+        assert_eq!(seats, [(1, 0), (0, 0), (1, 1), (0, 1), (1, 2)]);
+    }
+}

@@ -1,0 +1,153 @@
+//! `kvkeep doctor`: whether the cache will attach, with which back end, and if not, why.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::process::{Command, ExitCode};
+use std::{env, fmt};
+
+use anyhow::{Result, anyhow, ensure};
+use kvkeep_engine::{folder, kernels};
+use serde::Serialize;
+
+use crate::library;
+use crate::output::Format;
+use crate::program::{self, Verdict};
+use crate::settings::Settings;
+
+/// The arguments of `kvkeep doctor`.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    settings: Settings,
+
+    #[command(flatten)]
+    format: Format,
+
+    /// The program to examine, as it would be given to `run`. It is not started
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// `None` if only running the command would tell.
+    will_attach: Option<bool>,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Neither good nor bad.
+    Note,
+    /// The cache will not attach.
+    Failed,
+}
+
+/// Prints the report, and fails if the cache will not attach.
+pub fn main(args: Args) -> Result<ExitCode> {
+    // Refuses the settings that `run` would refuse.
+    args.settings.variables()?;
+    let command = check_command(args.command.first().map(OsString::as_os_str));
+    let is_certain = command.status == Status::Ok;
+    let checks = vec![
+        Check::required("folder", check_folder(&args.settings)),
+        Check::required("library", check_library(args.settings.folder.path().ok().as_deref())),
+        Check::new("cpu", Status::Ok, kernels::for_host().name()),
+        check_cuda(),
+        command,
+        Check::new(
+            "model",
+            Status::Note,
+            "the verdict on the model is logged when the server starts; sliding-window and \
+             hybrid models, LoRA adapters and images pass through uncached",
+        ),
+    ];
+
+    let has_failed = checks.iter().any(|check| check.status == Status::Failed);
+    let will_attach = if has_failed { Some(false) } else { is_certain.then_some(true) };
+    args.format.print(&Report { will_attach, checks })?;
+    Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn check_folder(settings: &Settings) -> Result<String> {
+    let dir = settings.folder.path()?;
+    let shown = dir.display();
+    folder::check(&dir).map_err(|why| anyhow!("cannot use {shown}: {why}; give another --dir"))?;
+    Ok(shown.to_string())
+}
+
+/// Preloads the library into a second copy of this command, which can fail without harm.
+fn check_library(cache_dir: Option<&Path>) -> Result<String> {
+    let path = library::unpack(cache_dir)?;
+    let trial = Command::new(env::current_exe()?)
+        .arg("--version")
+        .env("LD_PRELOAD", &path)
+        .env("LD_BIND_NOW", "1")
+        .output()?;
+    // The loader only complains about a preload that it cannot load, and carries on.
+    let stderr = String::from_utf8_lossy(&trial.stderr);
+    let is_loaded = trial.status.success() && !stderr.contains("cannot be preloaded");
+    ensure!(is_loaded, "cannot load {} ({}): {}", path.display(), trial.status, stderr.trim());
+    Ok(path.display().to_string())
+}
+
+/// Without CUDA the cache still works, so this never fails.
+fn check_cuda() -> Check {
+    match kvkeep_cuda::devices() {
+        Ok(names) => Check::new("cuda", Status::Ok, names.join(", ")),
+        Err(why) => Check::new("cuda", Status::Note, format_args!("not used: {why}")),
+    }
+}
+
+fn check_command(name: Option<&OsStr>) -> Check {
+    let Some(name) = name else {
+        return Check::new("command", Status::Note, "none given; add `-- llama-server`");
+    };
+    let (status, finding) = match program::examine(name) {
+        Verdict::Reachable { libllama } => (Status::Ok, format!("uses {}", libllama.display())),
+        Verdict::Unreachable(obstacle) => (Status::Failed, obstacle.to_string()),
+        Verdict::CannotStart(why) => (Status::Failed, why),
+        Verdict::Unknown(why) => (Status::Note, format!("cannot tell: {why}")),
+    };
+    Check::new("command", status, format_args!("{}: {finding}", name.display()))
+}
+
+impl Check {
+    fn new(name: &'static str, status: Status, detail: impl fmt::Display) -> Self {
+        Self { name, status, detail: detail.to_string() }
+    }
+
+    fn required(name: &'static str, result: Result<String>) -> Self {
+        match result {
+            Ok(detail) => Self::new(name, Status::Ok, detail),
+            Err(error) => Self::new(name, Status::Failed, format_args!("{error:#}")),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Check { name, status, detail } in &self.checks {
+            let status = match status {
+                Status::Ok => "ok",
+                Status::Note => "note",
+                Status::Failed => "FAILED",
+            };
+            writeln!(f, "{status:7} {name:8} {detail}")?;
+        }
+        f.write_str(match self.will_attach {
+            Some(true) => "\nkvkeep will attach.",
+            Some(false) => "\nkvkeep will not attach.",
+            None => "\nThis machine is ready. Whether kvkeep attaches depends on the command.",
+        })
+    }
+}

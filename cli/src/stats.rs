@@ -1,0 +1,62 @@
+//! `kvkeep stats`: what a cache folder holds, and what it has saved.
+
+use std::fmt;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use kvkeep_engine::folder::{self, Stats};
+use serde::Serialize;
+
+use crate::output::Format;
+use crate::settings::Folder;
+
+/// The arguments of `kvkeep stats`.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    folder: Folder,
+
+    #[command(flatten)]
+    format: Format,
+}
+
+/// Apart from the engine's `Stats`, because these names are a promise to users.
+#[derive(Serialize)]
+struct Report {
+    dir: String,
+    tokens_restored: u64,
+    tokens_computed: u64,
+    hits: u64,
+    disk_bytes: u64,
+    blocks: u64,
+}
+
+/// Prints the report.
+pub fn main(args: Args) -> Result<ExitCode> {
+    let path = args.folder.path()?;
+    let dir = path.display().to_string();
+    let Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks } =
+        folder::stats(&path).with_context(|| format!("cannot read the cache folder {dir}"))?;
+    args.format.print(&Report {
+        dir,
+        tokens_restored,
+        tokens_computed,
+        hits,
+        disk_bytes,
+        blocks,
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tokens = self.tokens_restored as f64 + self.tokens_computed as f64;
+        let percent = 100.0 * self.tokens_restored as f64 / tokens.max(1.0);
+        let mebibytes = self.disk_bytes as f64 / f64::from(1 << 20);
+        writeln!(f, "folder           {}", self.dir)?;
+        writeln!(f, "size             {mebibytes:.1} MiB in {} blocks", self.blocks)?;
+        writeln!(f, "hits             {}", self.hits)?;
+        writeln!(f, "tokens restored  {} ({percent:.1}% of prompt tokens)", self.tokens_restored)?;
+        write!(f, "tokens computed  {}", self.tokens_computed)
+    }
+}
