@@ -1,0 +1,8 @@
+//! The `kvkeep` command as a user meets it.
+
+mod bench;
+mod doctor;
+mod library;
+mod run;
+mod sandbox;
+mod stats;

@@ -1,0 +1,47 @@
+//! `kvkeep stats` reports a folder, and never changes it.
+
+use std::fs::File;
+
+use kvkeep_engine::folder::{Counters, Folder};
+use serde_json::json;
+
+use crate::sandbox::{Sandbox, finish};
+
+#[test]
+fn a_folder_that_does_not_exist_is_empty_and_is_not_made() {
+    let sandbox = Sandbox::new();
+    let dir = sandbox.path("home/.cache/kvkeep");
+    let zeros = json!({
+        "dir": dir, "tokens_restored": 0, "tokens_computed": 0, "hits": 0, "disk_bytes": 0,
+        "blocks": 0,
+    });
+    assert_eq!(finish(&mut sandbox.kvkeep("stats --json")).exits(0).json(), zeros);
+    assert!(!dir.exists());
+}
+
+#[test]
+fn the_counters_of_the_chosen_folder_are_shown() {
+    let sandbox = Sandbox::new();
+    let counters = Counters { tokens_restored: 1500, tokens_computed: 500, hits: 3 };
+    Folder::open(&sandbox.path("cache"), 0).unwrap().count(counters).unwrap();
+
+    let report = finish(sandbox.kvkeep("stats --json").env("KVKEEP_DIR", "cache")).exits(0).json();
+    let fields = ["tokens_restored", "tokens_computed", "hits"].map(|name| report[name].clone());
+    assert_eq!(fields, [1500, 500, 3]);
+    let text = finish(sandbox.kvkeep("stats --dir cache").env("KVKEEP_DIR", "other")).stdout;
+    assert!(text.contains("1500 (75.0% of prompt tokens)"), "{text}");
+}
+
+#[test]
+fn a_folder_that_cannot_be_read_is_named() {
+    finish(&mut Sandbox::new().kvkeep("stats --dir /dev/null")).exits(1).says("/dev/null");
+}
+
+#[test]
+fn a_reader_that_has_left_is_no_error_but_a_full_disk_is() {
+    let sandbox = Sandbox::new();
+    let (_, writer) = std::io::pipe().unwrap();
+    finish(sandbox.kvkeep("stats").stdout(writer)).exits(0).says_nothing();
+    let full = File::create("/dev/full").unwrap();
+    finish(sandbox.kvkeep("stats").stdout(full)).exits(1).says("cannot write the report");
+}
