@@ -1,4 +1,4 @@
-//! Turns Ctrl-C and its kin into an error, so that a benchmark cleans up on its way out.
+//! Turns Ctrl-C and SIGTERM into an error, so that a benchmark cleans up on its way out.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Result, ensure};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -15,10 +15,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 pub struct Interrupt(Arc<AtomicUsize>);
 
 impl Interrupt {
-    /// From now on, these signals no longer end the process.
+    /// From now on, SIGINT and SIGTERM no longer end the process. SIGHUP is left to `nohup`.
     pub fn catch() -> io::Result<Self> {
         let received = Arc::new(AtomicUsize::new(0));
-        for signal in [SIGHUP, SIGINT, SIGTERM] {
+        for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register_usize(signal, Arc::clone(&received), signal as usize)?;
         }
         Ok(Self(received))
