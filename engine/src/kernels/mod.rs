@@ -1,11 +1,20 @@
 //! The kernel trait, and its implementations for the CPU.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod moves;
 mod plane;
+mod portable;
+mod runs;
 mod scalar;
+mod threads;
 
 use std::sync::Arc;
 
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
 pub use plane::{Cell, Layout, Plane};
+pub use portable::Portable;
 pub use scalar::Scalar;
 
 use crate::Shape;
@@ -63,5 +72,9 @@ pub trait Kernels: Send + Sync {
 
 /// The fastest back end for host memory that this processor runs.
 pub fn for_host() -> Arc<dyn Kernels> {
-    Arc::new(Scalar)
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = Avx2::detect() {
+        return Arc::new(avx2);
+    }
+    Arc::new(Portable)
 }
