@@ -39,6 +39,9 @@ fn back_ends() -> Vec<Arc<dyn Kernels>> {
     let mut all = vec![kernels::for_host(), Arc::new(Portable), Arc::new(Scalar)];
     all.dedup_by_key(|kernels| kernels.name());
     match kvkeep_cuda::devices().and_then(|names| Ok((names, kvkeep_cuda::kernels(0)?))) {
+        Ok((names, _)) if names[0].contains("stand-in") => {
+            eprintln!("cuda is left out: the stand-in driver says nothing about speed");
+        }
         Ok((names, cuda)) => {
             eprintln!("cuda runs on {}", names[0]);
             all.push(cuda);
@@ -60,8 +63,7 @@ fn compare(
     let bytes = workload.bytes();
     let mut group = criterion.benchmark_group(name);
     group.throughput(Throughput::Bytes(bytes as u64)).sampling_mode(SamplingMode::Flat);
-    let allocate =
-        || (HostBuffer::random(bytes, 1), HostBuffer::random(workload.payload_bytes(), 2));
+    let allocate = || (HostBuffer::new(bytes), vec![1; workload.payload_bytes()]);
     let (mut on_host, mut on_gpu) = (None, None);
 
     group.bench_function(YARDSTICK, |bencher| {
@@ -74,7 +76,7 @@ fn compare(
         group.bench_function(kernels.name(), |bencher| {
             let (cache, payloads) = on_host.get_or_insert_with(allocate);
             let cache = match kernels.name() {
-                "cuda" => on_gpu.get_or_insert_with(|| GpuBuffer::new(bytes)).address(),
+                "cuda" => on_gpu.get_or_insert_with(|| GpuBuffer::new(bytes)).address,
                 _ => cache.address(),
             };
             // SAFETY: the cache has the workload's size, and lies where the back end works.

@@ -1,24 +1,23 @@
-//! The buffers of a workload.
+//! Memory for a KV cache, on the host or on a GPU.
 
 use std::ops::{Deref, DerefMut};
 
-use cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
+use cudarc::driver::{result, sys};
 
 /// A cache line, which is what ggml aligns its buffers to.
 const ALIGNMENT: usize = 64;
 
-/// Host memory with random contents, so that every page is really there.
+/// Host memory that has been written, so that every page is really there.
 pub struct HostBuffer {
     allocation: Vec<u8>,
     start: usize,
 }
 
 impl HostBuffer {
-    pub fn random(bytes: usize, seed: u64) -> Self {
-        let mut allocation = vec![0; bytes + ALIGNMENT];
+    pub fn new(bytes: usize) -> Self {
+        let mut allocation = vec![1; bytes + ALIGNMENT];
         let start = allocation.as_ptr().align_offset(ALIGNMENT);
         allocation.truncate(start + bytes);
-        fastrand::Rng::with_seed(seed).fill(&mut allocation[start..]);
         Self { allocation, start }
     }
 
@@ -41,18 +40,28 @@ impl DerefMut for HostBuffer {
     }
 }
 
-/// Memory on the first GPU.
-pub struct GpuBuffer(CudaSlice<u8>);
+/// Memory in the first GPU's primary context, which it makes current on this thread.
+pub struct GpuBuffer {
+    pub address: usize,
+}
 
 impl GpuBuffer {
     pub fn new(bytes: usize) -> Self {
-        let stream = CudaContext::new(0).expect("no context").default_stream();
-        let slice = stream.alloc_zeros(bytes).expect("no room on the GPU");
-        stream.synchronize().expect("the GPU failed");
-        Self(slice)
+        // SAFETY: the device is the driver's own, and its context stays retained.
+        let address = result::device::get(0).and_then(|device| unsafe {
+            sys::cuCtxPushCurrent_v2(result::primary_ctx::retain(device)?).result()?;
+            result::malloc_sync(bytes)
+        });
+        Self { address: address.expect("cannot allocate on the GPU") as usize }
     }
+}
 
-    pub fn address(&self) -> usize {
-        self.0.device_ptr(self.0.stream()).0 as usize
+impl Drop for GpuBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and this pops the context that `new` pushed.
+        unsafe {
+            sys::cuMemFree_v2(self.address as sys::CUdeviceptr);
+            sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+        }
     }
 }

@@ -52,15 +52,15 @@ impl Results {
         if self.rows.is_empty() {
             return;
         }
-        println!("| {:<32} | back end |   GB/s | of memcpy |", "copy");
-        println!("|{:-<34}|----------|-------:|----------:|", "");
+        println!("| {:<38} | back end |   GB/s | of memcpy |", "copy");
+        println!("|{:-<40}|----------|-------:|----------:|", "");
         for rows in self.rows.chunk_by(|a, b| a.group == b.group) {
             let yardstick = rows.iter().find(|row| row.name == YARDSTICK);
             for row @ Row { group, name, .. } in rows {
                 let speed = row.median_bytes_per_second();
                 let ratio = yardstick.map(|yardstick| speed / yardstick.median_bytes_per_second());
                 let ratio = ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default();
-                println!("| {group:<32} | {name:<8} | {:>6.1} | {ratio:>9} |", speed / 1e9);
+                println!("| {group:<38} | {name:<8} | {:>6.1} | {ratio:>9} |", speed / 1e9);
             }
         }
     }

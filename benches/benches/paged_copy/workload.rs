@@ -21,23 +21,25 @@ pub const MODELS: [Model; 2] = [
     Model { name: "llama-8b", planes: 64, row_bytes: 2048 },
 ];
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Case {
-    /// Whole blocks, in consecutive cells.
-    Blocks,
-    /// A page for each call, always in the same buffer, as when it has just been read from a file.
-    HotPages,
-    /// Whole blocks, each row in a random cell.
-    Scattered,
-    /// Whole blocks in consecutive cells, with V transposed as it is without flash attention.
-    Transposed,
+/// How a cache is filled. With nothing set, it is by whole blocks in consecutive cells.
+#[derive(Clone, Copy)]
+pub struct Case {
+    /// A page for each call, always in the same buffer, as when a restore reads a file.
+    hot_pages: bool,
+    /// Each row in a random cell.
+    scattered: bool,
+    /// V is transposed, as it is without flash attention.
+    transposed: bool,
 }
 
-pub const CASES: [(&str, Case); 4] = [
-    ("blocks", Case::Blocks),
-    ("hot-pages", Case::HotPages),
-    ("scattered", Case::Scattered),
-    ("transposed", Case::Transposed),
+const BLOCKS: Case = Case { hot_pages: false, scattered: false, transposed: false };
+
+pub const CASES: [(&str, Case); 5] = [
+    ("blocks", BLOCKS),
+    ("pages", Case { hot_pages: true, ..BLOCKS }),
+    ("scattered", Case { scattered: true, ..BLOCKS }),
+    ("transposed-blocks", Case { transposed: true, ..BLOCKS }),
+    ("transposed-pages", Case { transposed: true, hot_pages: true, ..BLOCKS }),
 ];
 
 #[derive(Clone, Copy)]
@@ -64,10 +66,10 @@ impl Workload {
         // Contexts are mostly a power of two long, which is the worst stride for a transposed plane.
         let cells = LEAST_BYTES.div_ceil(token_bytes).next_power_of_two();
         let mut cells: Vec<_> = (0..cells as u32).map(Cell).collect();
-        if case == Case::Scattered {
+        if case.scattered {
             fastrand::Rng::with_seed(1).shuffle(&mut cells);
         }
-        let rows = if case == Case::HotPages { PAGE_ROWS } else { BLOCK_ROWS };
+        let rows = if case.hot_pages { PAGE_ROWS } else { BLOCK_ROWS };
         Self { model, case, cells, shape: Shape { rows, token_bytes } }
     }
 
@@ -78,7 +80,7 @@ impl Workload {
 
     /// The size of the payloads together.
     pub fn payload_bytes(&self) -> usize {
-        if self.case == Case::HotPages { self.shape.bytes() } else { self.bytes() }
+        if self.case.hot_pages { self.shape.bytes() } else { self.bytes() }
     }
 
     /// Runs all calls.
@@ -124,7 +126,7 @@ impl Workload {
         let stream_bytes = cells * row_bytes;
         let transposed = Layout::Transposed { element_bytes: 2, stream_cells: cells, stream_bytes };
         let plane = |index: usize| {
-            let is_transposed = self.case == Case::Transposed && index % 2 == 1;
+            let is_transposed = self.case.transposed && index % 2 == 1;
             let layout = if is_transposed { transposed } else { Layout::Rows };
             let (address, offset) = (cache + index * stream_bytes, index * row_bytes);
             Plane { address, cells, row_bytes, offset, layout }
