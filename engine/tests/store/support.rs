@@ -1,0 +1,107 @@
+//! A make-believe model, whose rows are a hash of their prefix.
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use kvkeep_engine::config::Config;
+use kvkeep_engine::kernels::{self, Cell, Layout, Plane};
+use kvkeep_engine::{Cursor, KeyBuilder, KvCache, PlaneGroup, Prefix, Store, Token};
+
+pub const TOKEN_BYTES: usize = 64;
+const ROW_BYTES: usize = TOKEN_BYTES / 2;
+
+pub fn prefix(tokens: impl IntoIterator<Item = Token>) -> Prefix {
+    let mut prefix = Prefix::new(KeyBuilder::new("test").finish());
+    prefix.extend(&Vec::from_iter(tokens));
+    prefix
+}
+
+pub fn store(dir: &Path, change: impl FnOnce(&mut Config)) -> Store {
+    let mut config = Config::new(dir.into());
+    change(&mut config);
+    Store::open(&config).unwrap()
+}
+
+/// Two planes, in which position `n` has cell `n`.
+struct Memory {
+    bytes: Vec<u8>,
+    cache: KvCache,
+}
+
+impl Memory {
+    fn new(mut bytes: Vec<u8>) -> Self {
+        let (start, cells) = (bytes.as_mut_ptr() as usize, bytes.len() / TOKEN_BYTES);
+        let plane = |offset| {
+            let address = start + offset * cells;
+            Plane { address, cells, row_bytes: ROW_BYTES, offset, layout: Layout::Rows }
+        };
+        let planes = vec![plane(0), plane(ROW_BYTES)];
+        let group = PlaneGroup { kernels: kernels::for_host(), planes, in_host_memory: true };
+        // SAFETY: the bytes live as long as the cache, and only one call at a time uses them.
+        Self { cache: unsafe { KvCache::new(vec![group]) }, bytes }
+    }
+
+    /// With the rows of a prefix at `positions`, and zeros elsewhere.
+    fn computed(prefix: &Prefix, positions: Range<usize>) -> Self {
+        let mut bytes = vec![0; prefix.len() * TOKEN_BYTES];
+        for position in positions {
+            let key = prefix.key(position + 1).0;
+            bytes[position * ROW_BYTES..][..ROW_BYTES].copy_from_slice(&key);
+            bytes[(prefix.len() + position) * ROW_BYTES..][..ROW_BYTES]
+                .copy_from_slice(&key.map(|b| !b));
+        }
+        Self::new(bytes)
+    }
+}
+
+fn cells(positions: Range<usize>) -> Vec<Cell> {
+    positions.map(|position| Cell(position as u32)).collect()
+}
+
+/// Offers a prefix's rows from position `from` on.
+pub fn save_from(store: &Store, prefix: &Prefix, from: usize) {
+    let memory = Memory::computed(prefix, from..prefix.len());
+    store.save(prefix, from..prefix.len(), &memory.cache, &mut Vec::new(), |positions, payload| {
+        memory.cache.gather(&cells(positions), payload).is_ok()
+    });
+}
+
+pub fn save(store: &Store, prefix: &Prefix) {
+    save_from(store, prefix, 0);
+}
+
+/// Restores from position `from` on, checks the rows, and returns where they end.
+pub fn restore_from(store: &Store, prefix: &Prefix, from: usize, cursor: &mut Cursor) -> usize {
+    let plan = store.plan(prefix, from, cursor);
+    let memory = Memory::computed(prefix, 0..0);
+    let end = store.restore(&plan, prefix, &memory.cache, &cells(plan.positions.clone()));
+    let expected = Memory::computed(prefix, from..end);
+    for plane in [0, prefix.len()] {
+        let known = plane * ROW_BYTES..(plane + end) * ROW_BYTES;
+        assert!(memory.bytes[known.clone()] == expected.bytes[known], "wrong rows were restored");
+    }
+    end
+}
+
+pub fn restore(store: &Store, prefix: &Prefix) -> usize {
+    restore_from(store, prefix, 0, &mut Cursor::default())
+}
+
+/// The file of the block that starts at a position of a prefix.
+pub fn block_file(dir: &Path, prefix: &Prefix, start: usize) -> PathBuf {
+    dir.join(format!("blocks/{}-{start}.kv", prefix.block_at(start).key))
+}
+
+/// Every file and folder below `dir`.
+pub fn tree(dir: &Path) -> Vec<(PathBuf, fs::Metadata)> {
+    let mut all = Vec::new();
+    for entry in fs::read_dir(dir).unwrap().map(Result::unwrap) {
+        let Ok(metadata) = entry.metadata() else { continue };
+        if metadata.is_dir() {
+            all.extend(tree(&entry.path()));
+        }
+        all.push((entry.path(), metadata));
+    }
+    all
+}

@@ -1,0 +1,108 @@
+//! The contract of the tier trait, which every tier has to keep.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use kvkeep_engine::folder::Folder;
+use kvkeep_engine::ram::RamPool;
+use kvkeep_engine::tier::{Block, Put, Tier, Visit};
+use kvkeep_engine::{BlockId, PAGE_ROWS};
+
+use crate::support::prefix;
+
+const ROWS: usize = 100;
+const PAYLOAD_BYTES: usize = ROWS * 1000;
+
+/// Runs a test on each kind of tier, with room for three blocks.
+fn on_every_tier(test: impl Fn(&dyn Tier)) {
+    let budget = PAYLOAD_BYTES as u64 * 37 / 10;
+    test(&RamPool::new(budget));
+    let dir = tempfile::tempdir().unwrap();
+    test(&Folder::open(dir.path(), budget).unwrap());
+}
+
+fn id(chain: i32, start: usize) -> BlockId {
+    prefix(vec![chain; start + 1]).block_at(start)
+}
+
+fn visit(second: u64) -> Visit {
+    Visit::at(UNIX_EPOCH + Duration::from_secs(1_000_000 + second))
+}
+
+fn payload(seed: u8) -> Vec<u8> {
+    (0..PAYLOAD_BYTES).map(|index| (index % 251) as u8 ^ seed).collect()
+}
+
+fn put(tier: &dyn Tier, id: BlockId, seed: u8, visit: &Visit) -> Put {
+    let (tokens, payload) = (&[seed.into(); ROWS], &payload(seed));
+    tier.put(&Block { root: prefix([]).root(), id, tokens, payload }, visit).unwrap()
+}
+
+fn holds<const N: usize>(tier: &dyn Tier, ids: [BlockId; N]) -> [bool; N] {
+    ids.map(|id| tier.open(id).is_some())
+}
+
+#[test]
+fn a_block_comes_back_whole_and_page_by_page() {
+    on_every_tier(|tier| {
+        assert_eq!(put(tier, id(1, 0), 7, &visit(0)), Put::Stored);
+        let block = tier.open(id(1, 0)).unwrap();
+        assert_eq!(block.tokens(), [7; ROWS]);
+        assert_eq!(block.read(0..2, &mut Vec::new()), Some(&payload(7)[..]));
+        assert_eq!(block.read(1..2, &mut Vec::new()), Some(&payload(7)[PAGE_ROWS * 1000..]));
+        assert!(tier.open(id(2, 0)).is_none());
+    });
+}
+
+#[test]
+fn the_first_block_of_a_name_stays() {
+    on_every_tier(|tier| {
+        put(tier, id(1, 0), 7, &visit(0));
+        assert_eq!(put(tier, id(1, 0), 8, &visit(1)), Put::Taken);
+        assert_eq!(tier.open(id(1, 0)).unwrap().tokens(), [7; ROWS]);
+    });
+}
+
+#[test]
+fn the_block_used_longest_ago_goes_first() {
+    on_every_tier(|tier| {
+        let ids = [id(0, 0), id(1, 0), id(2, 0), id(3, 0)];
+        (0..3).for_each(|index| _ = put(tier, ids[index], 0, &visit(index as u64)));
+        tier.touch(ids[0], visit(3).time);
+        put(tier, ids[3], 0, &visit(4));
+        assert_eq!(holds(tier, ids), [true, false, true, true]);
+    });
+}
+
+#[test]
+fn a_child_goes_before_its_parent() {
+    on_every_tier(|tier| {
+        let chain = [id(1, 0), id(1, 100), id(1, 200)];
+        chain.iter().for_each(|id| _ = put(tier, *id, 0, &visit(0)));
+        put(tier, id(2, 0), 0, &visit(1));
+        assert_eq!(holds(tier, chain), [true, true, false]);
+        put(tier, id(3, 0), 0, &visit(2));
+        assert_eq!(holds(tier, chain), [true, false, false]);
+    });
+}
+
+#[test]
+fn a_block_never_displaces_its_own_path() {
+    on_every_tier(|tier| {
+        let (chain, mut visit) = ([id(1, 0), id(1, 100), id(1, 200)], visit(0));
+        chain.iter().for_each(|id| _ = put(tier, *id, 0, &visit));
+        visit.path.extend(chain);
+        assert_eq!(put(tier, id(1, 300), 0, &visit), Put::Full);
+        assert_eq!(holds(tier, chain), [true; 3]);
+    });
+}
+
+#[test]
+fn an_open_block_outlives_its_eviction() {
+    on_every_tier(|tier| {
+        put(tier, id(0, 0), 7, &visit(0));
+        let block = tier.open(id(0, 0)).unwrap();
+        (1..4).for_each(|chain| _ = put(tier, id(chain, 0), 0, &visit(1)));
+        assert!(tier.open(id(0, 0)).is_none());
+        assert_eq!(block.read(0..2, &mut Vec::new()), Some(&payload(7)[..]));
+    });
+}
