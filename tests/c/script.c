@@ -1,0 +1,168 @@
+// A program on llama.cpp's C API that knows nothing of kvkeep. It runs the calls that its standard
+// input lists, and prints the status of each decode and some logits of each output.
+//
+//     script MODEL CELLS SEQUENCES [unified] [process] [callback] [embeddings] [non-causal]
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "llama.h"
+
+enum { BATCH = 512, STATES = 8, FIRST_WORD = 259, SHOWN = 8 };
+
+static struct llama_context *ctx;
+static bool use_process;
+static struct {
+    uint8_t *bytes;
+    size_t size;
+} states[STATES];
+
+static int number(void) {
+    int value;
+    if (scanf("%d", &value) != 1) exit(2);
+    return value;
+}
+
+static void print_logits(int index) {
+    const float *logits = llama_get_logits_ith(ctx, index);
+    for (int i = 0; i < SHOWN; i++) printf(" %f", logits ? logits[FIRST_WORD + i] : NAN);
+}
+
+static int run(llama_batch batch) {
+#ifdef HAS_PROCESS
+    if (use_process && batch.token && batch.pos) {
+        struct llama_batch_ext *ext = llama_batch_ext_init(ctx);
+        for (int i = 0; i < batch.n_tokens; i++) {
+            int index = llama_batch_ext_add_token(ext, batch.seq_id[i][0], batch.token[i]);
+            for (int s = 1; s < batch.n_seq_id[i]; s++) {
+                llama_batch_ext_add_seq(ext, index, batch.seq_id[i][s]);
+            }
+            llama_batch_ext_set_pos(ext, index, &batch.pos[i]);
+            llama_batch_ext_set_output_logits(ext, index, batch.logits[i]);
+        }
+        int status = llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, ext);
+        llama_batch_ext_free(ext);
+        return status;
+    }
+#endif
+    return llama_decode(ctx, batch);
+}
+
+// COUNT, then for each token: a mask of sequences, the position, the token, and 1 for output.
+// With a width, the token only seeds an embedding.
+static void decode(int width) {
+    llama_batch batch = llama_batch_init(BATCH, width, 8);
+    batch.n_tokens = number();
+    for (int i = 0; i < batch.n_tokens; i++) {
+        int mask = number();
+        batch.n_seq_id[i] = 0;
+        for (int seq = 0; seq < 8; seq++) {
+            if (mask >> seq & 1) batch.seq_id[i][batch.n_seq_id[i]++] = seq;
+        }
+        batch.pos[i] = number();
+        int token = number();
+        if (!width) batch.token[i] = token;
+        for (int j = 0; j < width; j++) batch.embd[i * width + j] = sinf(token * (j + 1));
+        batch.logits[i] = number();
+    }
+    int status = run(batch);
+    printf("%d", status);
+    for (int i = 0; status == 0 && i < batch.n_tokens; i++) {
+        if (!batch.logits[i]) continue;
+        print_logits(i);
+        struct llama_sampler *greedy = llama_sampler_init_greedy();
+        printf(" %f", llama_get_logits_ith(ctx, i)[llama_sampler_sample(greedy, ctx, i)]);
+        llama_sampler_free(greedy);
+    }
+    puts("");
+    llama_batch_free(batch);
+}
+
+// COUNT tokens, in a batch that leaves all else to llama.cpp's defaults.
+static void decode_bare(void) {
+    llama_token tokens[BATCH];
+    int count = number();
+    for (int i = 0; i < count; i++) tokens[i] = number();
+    printf("%d", run(llama_batch_get_one(tokens, count)));
+    print_logits(-1);
+    print_logits(count - 1);
+    puts("");
+}
+
+// The state's number, and a sequence or -1 for the whole context.
+static void save(void) {
+    int id = number(), seq = number();
+    size_t size = seq < 0 ? llama_state_get_size(ctx) : llama_state_seq_get_size(ctx, seq);
+    uint8_t *bytes = states[id].bytes = realloc(states[id].bytes, size);
+    states[id].size = seq < 0 ? llama_state_get_data(ctx, bytes, size)
+                              : llama_state_seq_get_data(ctx, bytes, size, seq);
+}
+
+static void load(void) {
+    int id = number(), seq = number();
+    size_t size = seq < 0 ? llama_state_set_data(ctx, states[id].bytes, states[id].size)
+                          : llama_state_seq_set_data(ctx, states[id].bytes, states[id].size, seq);
+    printf("%d\n", size == 0);
+}
+
+static void edit(const char *call) {
+    llama_memory_t memory = llama_get_memory(ctx);
+    int a = number(), b = number(), c = number(), d = number();
+    if (!strcmp(call, "rm")) llama_memory_seq_rm(memory, a, b, c);
+    else if (!strcmp(call, "cp")) llama_memory_seq_cp(memory, a, b, c, d);
+    else if (!strcmp(call, "add")) llama_memory_seq_add(memory, a, b, c, d);
+    else if (!strcmp(call, "div")) llama_memory_seq_div(memory, a, b, c, d);
+    else if (!strcmp(call, "keep")) llama_memory_seq_keep(memory, a);
+    else if (!strcmp(call, "clear")) llama_memory_clear(memory, a);
+    else if (!strcmp(call, "causal")) llama_set_causal_attn(ctx, a);
+    else exit(2);
+}
+
+static bool look(struct ggml_tensor *tensor, bool ask, void *data) {
+    (void)tensor, (void)data;
+    return !ask;
+}
+
+static void quiet(enum ggml_log_level level, const char *text, void *data) {
+    (void)level, (void)text, (void)data;
+}
+
+int main(int argc, char **argv) {
+    llama_log_set(quiet, NULL);
+    llama_backend_init();
+    struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
+    if (!model) return 2;
+
+    // Rows of f32 without flash attention leave so little noise that any wrong row shows.
+    struct llama_context_params params = llama_context_default_params();
+    params.type_k = params.type_v = GGML_TYPE_F32;
+    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.n_threads = params.n_threads_batch = 1;
+    params.n_batch = BATCH;
+    params.n_ubatch = 96;
+    params.n_ctx = atoi(argv[2]);
+    params.n_seq_max = atoi(argv[3]);
+    for (int i = 4; i < argc; i++) {
+        params.kv_unified |= !strcmp(argv[i], "unified");
+        params.embeddings |= !strcmp(argv[i], "embeddings");
+        use_process |= !strcmp(argv[i], "process");
+        if (!strcmp(argv[i], "callback")) params.cb_eval = look;
+        if (!strcmp(argv[i], "non-causal")) params.attention_type = LLAMA_ATTENTION_TYPE_NON_CAUSAL;
+    }
+    ctx = llama_init_from_model(model, params);
+    if (!ctx) return 2;
+
+    for (char call[16]; scanf("%15s", call) == 1;) {
+        if (!strcmp(call, "decode")) decode(0);
+        else if (!strcmp(call, "embed")) decode(llama_model_n_embd(model));
+        else if (!strcmp(call, "bare")) decode_bare();
+        else if (!strcmp(call, "save")) save();
+        else if (!strcmp(call, "load")) load();
+        else if (!strcmp(call, "exit")) exit(0);
+        else edit(call);
+    }
+    llama_free(ctx);
+    llama_model_free(model);
+    return 0;
+}

@@ -1,0 +1,156 @@
+//! Programs on llama.cpp's C API, on conda-forge's libraries and on a newer build from source.
+
+mod random_calls;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::process::Command;
+
+use kvkeep_tests::{Cache, Token, compile, dependency, model, our_lines, preload, words};
+
+const OLD: &str = "llama";
+const NEW: &str = "llama-next";
+
+/// A way to run `tests/c/script.c`.
+#[derive(Clone, Copy, Debug)]
+struct Program {
+    llama: &'static str,
+    arguments: &'static str,
+}
+
+struct Outcome {
+    /// The numbers that each call printed.
+    numbers: Vec<Vec<f64>>,
+    computed: usize,
+    lines: Vec<String>,
+}
+
+impl Program {
+    fn run(self, cache: Option<&Cache>, script: &str) -> Outcome {
+        let libraries = dependency(self.llama).join("lib").display().to_string();
+        let mut flags = format!("-L{libraries} -Wl,-rpath,{libraries} -lllama -lm");
+        flags += if self.llama == NEW { " -DHAS_PROCESS" } else { " -Wl,--allow-shlib-undefined" };
+        let program =
+            compile("script", self.llama, &Vec::from_iter(flags.split(' ').map(OsString::from)));
+
+        let files = tempfile::tempdir().unwrap();
+        let [input, count] = ["script", "count"].map(|name| files.path().join(name));
+        fs::write(&input, script).unwrap();
+        fs::write(&count, []).unwrap();
+        let cached = |cache: &Cache| cache.run("--block-size 48", &program);
+        let mut command = cache.map_or_else(|| Command::new(&program), cached);
+        command
+            .arg(model("plain"))
+            .args(self.arguments.split(' '))
+            .stdin(File::open(input).unwrap());
+        let output =
+            command.env("LD_PRELOAD", preload("count")).env("COUNT_FILE", &count).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{self:?} ended with {}: {log}", output.status);
+
+        let parse = |line: &str| line.split(' ').map(|number| number.parse().unwrap()).collect();
+        let numbers = String::from_utf8(output.stdout).unwrap().lines().map(parse).collect();
+        Outcome {
+            numbers,
+            computed: fs::metadata(count).unwrap().len() as usize,
+            lines: our_lines(&log),
+        }
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    fn assert_close_to(&self, control: &Self, context: &str) {
+        assert_eq!(self.numbers.len(), control.numbers.len());
+        for (call, (ours, theirs)) in self.numbers.iter().zip(&control.numbers).enumerate() {
+            let close = ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < 5e-4);
+            assert!(
+                close && ours.len() == theirs.len(),
+                "{context}, call {call}: {ours:?} {theirs:?}"
+            );
+        }
+    }
+
+    fn logged(&self, text: &str) -> usize {
+        self.lines.iter().filter(|line| line.contains(text)).count()
+    }
+}
+
+/// One token of a batch in the script's notation.
+fn entry(seq_mask: usize, position: usize, token: Token, output: bool) -> String {
+    format!(" {seq_mask} {position} {token} {}", u8::from(output))
+}
+
+/// A call that appends tokens to sequence 0, with output for the last.
+fn batch(call: &str, start: usize, tokens: &[Token]) -> String {
+    let end = start + tokens.len();
+    let entries = (start..end).zip(tokens).map(|(at, &token)| entry(1, at, token, at + 1 == end));
+    format!("{call} {}{}\n", tokens.len(), String::from_iter(entries))
+}
+
+/// The tokens that each of two runs computes. Both must print what a stock run does.
+#[track_caller]
+fn twice(program: Program, script: &str) -> [Outcome; 2] {
+    let (cache, control) = (Cache::default(), program.run(None, script));
+    [(); 2].map(|()| {
+        let outcome = program.run(Some(&cache), script);
+        outcome.assert_close_to(&control, &format!("{program:?}"));
+        outcome
+    })
+}
+
+#[test]
+fn batches_without_positions_hit_although_the_program_never_frees_its_context() {
+    let numbers = |tokens: Vec<Token>| String::from_iter(tokens.iter().map(|t| format!(" {t}")));
+    let script =
+        format!("bare 300{}\nbare 100{}\nexit", numbers(words(1, 300)), numbers(words(2, 100)));
+    for llama in [OLD, NEW] {
+        let runs = twice(Program { llama, arguments: "1024 1" }, &script);
+        assert_eq!(runs.map(|run| run.computed), [400, 2]);
+    }
+}
+
+#[test]
+fn llama_process_hits() {
+    let runs = twice(
+        Program { llama: NEW, arguments: "1024 1 process" },
+        &batch("decode", 0, &words(1, 300)),
+    );
+    assert_eq!(runs.map(|run| run.computed), [300, 1]);
+}
+
+#[test]
+fn the_text_before_an_image_hits_and_the_text_behind_it_does_not() {
+    let parts = [("decode", 0), ("embed", 100), ("decode", 200), ("embed", 300)];
+    let script = String::from_iter(parts.map(|(call, start)| batch(call, start, &words(1, 100))));
+    let [first, second] = twice(Program { llama: OLD, arguments: "1024 1" }, &script);
+    assert_eq!((first.computed, second.computed), (200, 101));
+    assert_eq!(second.logged("passing through: images"), 1);
+}
+
+#[test]
+fn contexts_that_do_more_than_predict_tokens_pass_through() {
+    for (arguments, reason) in [
+        ("1024 1 callback", "inspects graphs"),
+        ("1024 1 embeddings", "embeddings"),
+        ("1024 1 non-causal", "not causal"),
+    ] {
+        for llama in [OLD, NEW] {
+            let [_, second] =
+                twice(Program { llama, arguments }, &batch("decode", 0, &words(1, 80)));
+            assert_eq!((second.computed, second.lines.len()), (80, 1), "{llama} {arguments}");
+            assert_eq!(second.logged(reason), 1, "{:?}", second.lines);
+        }
+    }
+}
+
+#[test]
+fn a_batch_that_llama_cpp_refuses_leaves_no_restored_cells_behind() {
+    let prompt = words(1, 200);
+    let (good, with_bad_token) =
+        (batch("decode", 0, &prompt), batch("decode", 0, &[&prompt[..], &[9999]].concat()));
+    let script = format!("{good} clear 0 0 0 0\n{with_bad_token}{good}{good}");
+    let [_, second] = twice(Program { llama: OLD, arguments: "1024 1" }, &script);
+    assert_eq!(Vec::from_iter(second.numbers.iter().map(|line| line[0])), [0.0, -1.0, 0.0, -1.0]);
+    assert_eq!(second.computed, 2);
+}

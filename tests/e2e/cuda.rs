@@ -1,0 +1,53 @@
+//! The CUDA back end under llama-server, on the stand-in driver. This shows nothing about speed.
+
+use std::fs;
+
+use kvkeep_tests::{Cache, Launch, words};
+
+use crate::assert_restores_like_a_warm_slot;
+
+/// A server whose KV cache seems to be on a GPU.
+fn on_a_gpu(model: &str) -> Launch {
+    let launch = Launch::new(model).preload(kvkeep_stand_in::shim());
+    launch.env("LD_LIBRARY_PATH", kvkeep_stand_in::driver_dir())
+}
+
+#[test]
+fn the_kernels_restore_like_a_warm_slot() {
+    for (model, arguments) in [
+        ("plain", "-fa on -b 256"),
+        ("plain", "-fa off -np 3"),
+        ("mla", "-fa on -ctk q8_0 -ctv q8_0"),
+    ] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let launch = on_a_gpu(model).args(arguments).env("STAND_IN_LAUNCH_LOG", log.path());
+        let server = assert_restores_like_a_warm_slot(&launch, 700);
+        assert_eq!((server.logged("moved by cuda"), server.logged("warning")), (1, 0));
+        // Each of two processes tests itself with one launch either way; three blocks were moved.
+        let launches = fs::read_to_string(log.path()).unwrap();
+        assert!(["gather", "scatter"].iter().all(|name| launches.matches(name).count() >= 2 + 3));
+    }
+}
+
+#[test]
+fn kernels_that_are_wrong_or_cannot_run_give_way_to_ggml() {
+    for fault in ["corrupt", "oom", "old"] {
+        let launch = on_a_gpu("plain").args("-fa off -np 2").env("STAND_IN_FAULT", fault);
+        let server = assert_restores_like_a_warm_slot(&launch, 700);
+        assert_eq!(server.logged("moved by ggml"), 1, "{fault}");
+    }
+}
+
+#[test]
+fn rows_from_a_gpu_serve_a_cpu() {
+    let (cache, prompt) = (Cache::default(), words(1, 300));
+    crate::fill(&on_a_gpu("plain").args("-fa off"), &cache, &[&prompt]);
+    let reply = Launch::new("plain").cached(&cache).complete(&prompt);
+    assert_eq!(reply.computed, 1);
+    reply.assert_close_to(&Launch::new("plain").stock().complete(&prompt));
+}
+
+#[test]
+fn a_prefill_that_nobody_waits_for_is_still_published() {
+    crate::visibility::assert_a_retry_resumes(on_a_gpu("smollm2"));
+}

@@ -1,0 +1,109 @@
+//! A bad folder, a bad file or a bad setting costs a miss and a line in the log.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+
+use kvkeep_tests::{Cache, Launch, Server, words};
+
+use crate::fill;
+
+/// The server answers as a stock one, and kvkeep has warned just once.
+#[track_caller]
+fn assert_one_warning(server: Server, text: &str) {
+    let stock = Launch::new("plain").stock();
+    for seed in 1..4 {
+        let prompt = words(seed, 600);
+        server.complete(&prompt).assert_equals(&stock.complete(&prompt));
+    }
+    assert_eq!((server.logged("warning"), server.logged(text)), (1, 1));
+    server.stop();
+}
+
+#[test]
+fn an_unusable_folder_gets_one_warning_that_names_it() {
+    let cache = Cache::default();
+    fs::write(cache.dir(), "a file").unwrap();
+    let server = Launch::new("plain").cached(&cache);
+    assert_eq!(server.lines().len(), 1);
+    assert_one_warning(server, &format!("cannot use the cache folder {}", cache.dir().display()));
+}
+
+#[test]
+fn a_wrong_variable_that_only_the_library_sees_gets_one_warning_that_names_it() {
+    let cache = Cache::default();
+    let server = Launch::new("plain").start(|server| {
+        let mut command = cache.run("", "env".as_ref());
+        command.arg("KVKEEP_RAM=plenty").arg(server);
+        command
+    });
+    assert_one_warning(server, "KVKEEP_RAM: invalid value 'plenty'");
+}
+
+#[test]
+fn writes_that_fail_get_one_warning() {
+    let cache = Cache::default();
+    // Once without a limit, so that the library is unpacked.
+    assert!(cache.run("", "true".as_ref()).status().unwrap().success());
+    let server = Launch::new("plain").start(|server| {
+        let (run, mut limited) = (cache.run("", server), Command::new("sh"));
+        limited.args(["-c", "ulimit -f 200 && exec \"$@\"", "sh"]);
+        limited.arg(run.get_program()).args(run.get_args());
+        limited.envs(run.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        limited
+    });
+    assert_one_warning(server, "cannot write to the cache");
+    assert_eq!(fs::read_dir(cache.dir().join("drafts")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_damaged_file_is_a_miss_from_there_on_and_is_replaced() {
+    let (launch, cache, prompt) = (Launch::new("plain"), Cache::default(), words(1, 700));
+    fill(&launch, &cache, &[&prompt]);
+    let control = launch.stock().complete(&prompt);
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(Damage, usize); 3] = [
+        (|bytes| bytes[100] ^= 1, 256),
+        (|bytes| bytes[150_000] ^= 1, 256 + 128),
+        (|bytes| bytes.truncate(200_000), 256),
+    ];
+    for (damage, intact) in damages {
+        let block = &cache.blocks()[1];
+        let mut bytes = fs::read(block).unwrap();
+        damage(&mut bytes);
+        fs::write(block, bytes).unwrap();
+        for (computed, warnings) in [(700 - intact, 1), (1, 0)] {
+            let server = launch.cached(&cache);
+            let reply = server.complete(&prompt);
+            assert_eq!((reply.computed, server.logged("damaged file")), (computed, warnings));
+            reply.assert_close_to(&control);
+            server.stop();
+        }
+    }
+}
+
+#[test]
+fn a_folder_that_is_deleted_under_the_server_is_filled_again_from_its_slot() {
+    let (launch, cache, prompt) = (Launch::new("plain"), Cache::default(), words(1, 700));
+    let mut server = launch.cached(&cache);
+    server.complete_with(&prompt[..600], serde_json::json!({"n_predict": 1}));
+    server.wait_until("save", |_| cache.stat("blocks") == 3);
+    fs::remove_dir_all(cache.dir()).unwrap();
+    assert_eq!(server.complete(&prompt).computed, 100);
+    server.stop();
+    assert_eq!(launch.cached(&cache).complete(&prompt).computed, 1);
+    assert_eq!(fs::metadata(cache.dir()).unwrap().mode() & 0o777, 0o700);
+}
+
+#[test]
+fn the_folder_keeps_its_budget_and_the_prompts_that_were_used_last() {
+    let (launch, cache) = (Launch::new("plain").args("-np 1"), Cache::default());
+    let computed = [1, 2, 1, 3, 1, 2].map(|seed| {
+        let server = launch.cached_with(&cache, "--disk 1.15M");
+        let computed = server.complete(&words(seed, 500)).computed;
+        server.stop();
+        assert!(cache.stat("disk_bytes") <= 1_150_000);
+        computed
+    });
+    assert_eq!(computed, [500, 500, 1, 500, 1, 500]);
+}

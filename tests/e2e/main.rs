@@ -1,0 +1,48 @@
+//! kvkeep in real programs. Computed tokens are counted below it, and answers are compared with a
+//! stock server's by their log-probabilities, since greedy text often survives a wrong cache.
+
+mod api;
+mod cuda;
+mod faults;
+mod keys;
+mod load;
+mod pass_through;
+mod restore;
+mod server_features;
+mod visibility;
+mod vulkan;
+
+use kvkeep_tests::{Cache, Launch, Server, Token, then, words};
+
+/// Computes prompts in a server that is then shut down.
+fn fill(launch: &Launch, cache: &Cache, prompts: &[&[Token]]) {
+    let server = launch.cached(cache);
+    prompts.iter().for_each(|prompt| _ = server.complete(prompt));
+    server.stop();
+}
+
+/// The main promise: a new process computes only what lies behind the shared prefix, and answers
+/// exactly as a stock server does that has the prefix in its slot. Returns that process.
+#[track_caller]
+fn assert_restores_like_a_warm_slot(launch: &Launch, shared: usize) -> Server {
+    let (cache, prefix) = (Cache::default(), words(1, shared));
+    let (first, second) = (then(&prefix, 2, 30), then(&prefix, 3, 9));
+
+    let stock = launch.stock();
+    let (cold, warm) = (stock.complete(&first), stock.complete(&second));
+    assert_eq!((cold.computed, warm.computed), (shared + 30, 9), "the control");
+
+    let server = launch.cached(&cache);
+    let missed = server.complete(&first);
+    assert_eq!(missed.computed, shared + 30);
+    missed.assert_equals(&cold);
+    server.stop();
+
+    let server = launch.cached(&cache);
+    let restored = server.complete(&second);
+    assert_eq!(restored.computed, 9);
+    restored.assert_equals(&warm);
+    let hit = format!("restored {shared} of {} tokens from disk in ", shared + 9);
+    assert_eq!((server.logged("restored"), server.logged(&hit)), (1, 1));
+    server
+}

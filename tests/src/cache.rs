@@ -1,0 +1,66 @@
+//! A cache folder for one test.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::paths;
+
+/// A temporary cache folder, which does not exist until it is used.
+pub struct Cache(TempDir);
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+}
+
+impl Cache {
+    /// The folder.
+    pub fn dir(&self) -> PathBuf {
+        self.scratch().join("cache")
+    }
+
+    /// A folder beside it, for a test's own files.
+    pub fn scratch(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// `kvkeep run OPTIONS -- PROGRAM` on this folder.
+    pub fn run(&self, options: &str, program: &Path) -> Command {
+        let mut command = self.kvkeep("run");
+        command.args(options.split_whitespace()).arg("--").arg(program);
+        command
+    }
+
+    /// A field of `kvkeep stats --json`.
+    pub fn stat(&self, field: &str) -> u64 {
+        let output = self.kvkeep("stats").arg("--json").output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()[field].as_u64().unwrap()
+    }
+
+    /// The blocks' files, by their first position.
+    pub fn blocks(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.dir().join("blocks")).unwrap();
+        let mut paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+        paths.sort_by_key(|path| {
+            let name = path.file_stem().unwrap().to_str().unwrap();
+            name.split_once('-').unwrap().1.parse::<usize>().unwrap()
+        });
+        paths
+    }
+
+    fn kvkeep(&self, subcommand: &str) -> Command {
+        let mut command = Command::new(paths::kvkeep());
+        // The library is unpacked here, and not in the developer's home.
+        command.env("XDG_CACHE_HOME", paths::target_dir().join("test-home"));
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("KVKEEP_")) {
+            command.env_remove(name);
+        }
+        command.arg(subcommand).arg("--dir").arg(self.dir());
+        command
+    }
+}

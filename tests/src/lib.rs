@@ -1,0 +1,34 @@
+//! A harness that runs the released `kvkeep` on the real llama-server, as a user would.
+//!
+//! It panics on any failure, as its callers are tests and benchmarks.
+
+mod cache;
+mod paths;
+mod reply;
+mod server;
+
+pub use cache::Cache;
+pub use paths::{compile, dependency, model, preload};
+pub use reply::Reply;
+pub use server::{Launch, Server};
+
+/// A token's id.
+pub type Token = u32;
+
+/// Tokens that are ordinary words in every test model. Prompts of different seeds below 253 differ
+/// in their first token.
+pub fn words(seed: u64, count: usize) -> Vec<Token> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let first = std::iter::once(259 + (seed % 253) as Token);
+    first.chain(std::iter::repeat_with(|| random.u32(259..512))).take(count).collect()
+}
+
+/// A prompt followed by [`words`].
+pub fn then(start: &[Token], seed: u64, count: usize) -> Vec<Token> {
+    [start, &words(seed, count)].concat()
+}
+
+/// The lines that kvkeep wrote to a log, without their common start.
+pub fn our_lines(log: &str) -> Vec<String> {
+    log.lines().filter_map(|line| Some(line.split_once("kvkeep: ")?.1.into())).collect()
+}

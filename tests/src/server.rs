@@ -1,0 +1,230 @@
+//! A real llama-server on loopback, with or without kvkeep.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Cache, Reply, Token, dependency, model, our_lines, preload};
+
+/// Only a server that hangs takes this long.
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// How to start a server.
+#[derive(Clone)]
+pub struct Launch {
+    model: PathBuf,
+    arguments: Vec<OsString>,
+    variables: Vec<(OsString, OsString)>,
+    preloads: Vec<PathBuf>,
+}
+
+/// A running server. Dropping it kills it.
+pub struct Server {
+    child: Child,
+    port: u16,
+    files: TempDir,
+    agent: ureq::Agent,
+}
+
+impl Launch {
+    /// A server for a test model with one thread and no RAM cache, whose tokens are counted.
+    pub fn new(name: &str) -> Self {
+        let defaults = "-c 4096 -t 1 --threads-http 16 --cache-ram 0 --fit off";
+        Self::bare(&model(name)).args(defaults).preload(&preload("count"))
+    }
+
+    /// A server with its own defaults, whose tokens are not counted.
+    pub fn bare(model: &Path) -> Self {
+        let (arguments, variables, preloads) = Default::default();
+        Self { model: model.into(), arguments, variables, preloads }
+    }
+
+    /// With another model.
+    pub fn model(mut self, path: &Path) -> Self {
+        self.model = path.into();
+        self
+    }
+
+    /// With more arguments, which override earlier ones.
+    pub fn args(mut self, arguments: &str) -> Self {
+        self.arguments.extend(arguments.split_whitespace().map(OsString::from));
+        self
+    }
+
+    /// With an option whose value is a path.
+    pub fn path(mut self, option: &str, path: &Path) -> Self {
+        self.arguments.extend([option.into(), path.into()]);
+        self
+    }
+
+    /// With a variable.
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.variables.push((name.into(), value.as_ref().into()));
+        self
+    }
+
+    /// With a library behind kvkeep in `LD_PRELOAD`.
+    pub fn preload(mut self, library: &Path) -> Self {
+        self.preloads.push(library.into());
+        self
+    }
+
+    /// Starts it without kvkeep.
+    pub fn stock(&self) -> Server {
+        self.start(|server| Command::new(server))
+    }
+
+    /// Starts it under `kvkeep run`.
+    pub fn cached(&self, cache: &Cache) -> Server {
+        self.cached_with(cache, "")
+    }
+
+    /// Starts it under `kvkeep run OPTIONS`.
+    pub fn cached_with(&self, cache: &Cache, options: &str) -> Server {
+        self.start(|server| cache.run(options, server))
+    }
+
+    /// Starts it with a command of the caller's, which gets the server's path.
+    pub fn start(&self, command: impl Fn(&Path) -> Command) -> Server {
+        loop {
+            let mut server = self.spawn(command(&dependency("llama/bin/llama-server")));
+            // Another test may have taken the port, so the answer has to come from our process.
+            let ours = |server: &Server| server.log().contains("server is listening");
+            server.wait_until("start", |server| ours(server) || server.has_exited());
+            if ours(&server) {
+                server
+                    .wait_until("load", |server| server.request("/health", None)["status"] == "ok");
+                return server;
+            }
+            assert!(server.log().contains("couldn't bind"), "the server did not start");
+        }
+    }
+
+    fn spawn(&self, mut command: Command) -> Server {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let port = listener.local_addr().unwrap().port();
+        drop(listener);
+        let files = tempfile::tempdir().unwrap();
+        let [log, _] = ["log", "count"].map(|name| File::create(files.path().join(name)).unwrap());
+        command.arg("-m").arg(&self.model).args([
+            "--host",
+            "127.0.0.1",
+            "--port",
+            &port.to_string(),
+        ]);
+        command.args(&self.arguments).envs(self.variables.iter().cloned());
+        command.env("COUNT_FILE", files.path().join("count"));
+        command.env("LD_PRELOAD", std::env::join_paths(&self.preloads).unwrap());
+        command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
+        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let agent = config.max_idle_connections(0).timeout_global(Some(TIMEOUT)).build().into();
+        Server { child: command.spawn().unwrap(), port, files, agent }
+    }
+}
+
+impl Server {
+    /// Four greedy tokens behind a prompt, with their log-probabilities.
+    pub fn complete(&self, prompt: &[Token]) -> Reply {
+        self.complete_with(prompt, json!({}))
+    }
+
+    /// The same, with other values for some fields of the request.
+    pub fn complete_with(&self, prompt: &[Token], fields: Value) -> Reply {
+        let before = self.counted();
+        let answer = self.request("/completion", Some(&Self::completion(json!(prompt), fields)));
+        Reply::new(answer, self.counted() - before)
+    }
+
+    /// The request that [`Self::complete_with`] sends.
+    pub fn completion(prompt: Value, fields: Value) -> Value {
+        let mut request = json!({
+            "prompt": prompt, "n_predict": 4, "n_probs": 20,
+            "temperature": 0, "ignore_eos": true, "return_tokens": true,
+        });
+        request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        request
+    }
+
+    /// A GET, or with a body a POST. An error comes back as the server's own JSON for it.
+    pub fn request(&self, path: &str, body: Option<&Value>) -> Value {
+        let url = format!("http://127.0.0.1:{}{path}", self.port);
+        let response = match body {
+            Some(body) => self.agent.post(url).send(body.to_string()),
+            None => self.agent.get(url).call(),
+        };
+        serde_json::from_reader(response.unwrap().into_body().into_reader()).unwrap()
+    }
+
+    /// All tokens that it has really computed.
+    pub fn counted(&self) -> usize {
+        fs::metadata(self.files.path().join("count")).unwrap().len() as usize
+    }
+
+    /// Its port on 127.0.0.1.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// A number from one of its files in `/proc`, such as `rchar` from `io`.
+    pub fn process_figure(&self, file: &str, name: &str) -> u64 {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.child.id())).unwrap();
+        let line = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        line.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    /// What kvkeep has logged.
+    pub fn lines(&self) -> Vec<String> {
+        our_lines(&self.log())
+    }
+
+    /// How many of kvkeep's lines have `text` in them.
+    pub fn logged(&self, text: &str) -> usize {
+        self.lines().iter().filter(|line| line.contains(text)).count()
+    }
+
+    /// Shuts it down cleanly.
+    pub fn stop(mut self) {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        self.wait_until("stop", Self::has_exited);
+        assert!(self.child.wait().unwrap().success(), "the server did not exit cleanly");
+        assert_eq!(self.logged("internal error"), 0);
+    }
+
+    /// Waits for something to happen.
+    pub fn wait_until(&mut self, what: &str, done: impl Fn(&mut Self) -> bool) {
+        let start = Instant::now();
+        while !done(self) {
+            assert!(start.elapsed() < TIMEOUT, "the server does not {what}");
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.files.path().join("log")).unwrap()).into()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if thread::panicking() {
+            let log = self.log();
+            let tail = Vec::from_iter(log.lines().rev().take(15));
+            eprintln!("--- kvkeep: {:#?}\n--- the server's log ends with:", self.lines());
+            tail.iter().rev().for_each(|line| eprintln!("{line}"));
+        }
+    }
+}
