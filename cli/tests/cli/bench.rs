@@ -64,7 +64,7 @@ fn six_agents_compute_their_prefix_once() {
     let mut command = bench(&sandbox, "", "--json --out report.json --n-predict 300");
     // Neither a proxy nor the user's own cache settings may take part.
     command.envs([("ALL_PROXY", "http://127.0.0.1:0"), ("KVKEEP_DISK", "0")]);
-    let finished = finish(&mut command).exits(0).says("warm slot: agent 5");
+    let finished = finish(&mut command).exits(0).says("[warm slot] agent 5");
     assert_eq!(fs::read_to_string(sandbox.path("report.json")).unwrap(), finished.stdout);
     assert_nothing_is_left(&sandbox);
 
@@ -79,12 +79,12 @@ fn six_agents_compute_their_prefix_once() {
     assert_eq!(of_agents(&report, "restored"), [0, 1500, 1500, 1500, 1500, 1500]);
     assert_eq!(of_agents(&report, "prompt_n"), [1512, 12, 12, 12, 12, 12]);
     assert_eq!(of_agents(&report, "decision")[..2], ["miss", "disk"]);
-    // Three layers, each with a K row and a V row of 128 f16 values.
-    assert_eq!(of_agents(&report, "bytes")[1], prefix * 3 * 2 * 128 * 2);
+    // Three layers, each with a K row and a V row of four q8_0 groups of 34 bytes.
+    assert_eq!(of_agents(&report, "bytes")[1], prefix * 3 * 2 * 4 * 34);
 
     let config = json!({
         "agents": 6, "ctx_tokens": 1500, "share_mode": "full", "n_predict": 300, "block_size": 256,
-        "kv_type": "f16", "namespace": "bench", "concurrency": 2, "slots_per_server": 4,
+        "kv_type": "q8_0", "namespace": "bench", "concurrency": 2, "slots_per_server": 4,
         "replica_num": 2, "threads": 1, "seed": 42,
     });
     assert_eq!(report["config"], config);
@@ -120,11 +120,10 @@ fn agents_that_share_nothing_never_hit() {
 fn hits_that_overlap_on_one_server_go_to_the_right_agents() {
     let sandbox = Sandbox::new();
     let options = "--json --agents 7 --replica-num 1 --concurrency 3 --slots-per-server 3 \
-                   --ctx-tokens 200 --block-size 64 --kv-type q8_0 --n-predict 300";
+                   --ctx-tokens 200 --block-size 64 --kv-type f16 --n-predict 300";
     let report = finish(&mut bench(&sandbox, "", options)).exits(0).json();
     assert_eq!(of_agents(&report, "restored"), [0, 200, 200, 200, 200, 200, 200]);
-    // q8_0 takes 34 bytes for 32 values.
-    assert_eq!(of_agents(&report, "bytes")[6], 200 * 3 * 2 * 4 * 34);
+    assert_eq!(of_agents(&report, "bytes")[6], 200 * 3 * 2 * 128 * 2);
 }
 
 #[test]

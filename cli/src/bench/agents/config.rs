@@ -37,7 +37,7 @@ pub struct Config {
     pub block_size: usize,
 
     /// The type of the servers' K and V caches
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = KV_TYPES)]
+    #[arg(long, value_name = "TYPE", default_value = "q8_0", value_parser = KV_TYPES)]
     pub kv_type: String,
 
     /// kvkeep's namespace

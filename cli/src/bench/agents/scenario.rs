@@ -66,7 +66,7 @@ impl<'a> Scenario<'a> {
     /// Runs every agent on fresh servers.
     pub fn run(&self, arm: Arm) -> Result<Outcome> {
         let config = &self.args.config;
-        output::progress(format_args!("{}: starting the servers", arm.label()));
+        output::progress(format_args!("[{}] starting the servers", arm.label()));
         let context = self.slot_tokens().next_multiple_of(CONTEXT_STEP);
         let mut servers = (0..config.replica_num)
             .map(|index| self.start_server(arm, index, config.slots_per_server, context))
@@ -208,7 +208,7 @@ impl<'a> Scenario<'a> {
 
     fn show_progress(&self, arm: Arm, seat: &Seat, turn: &Turn) {
         output::progress(format_args!(
-            "{}: agent {} on server {}: first token after {:.1} ms, {} of {} tokens computed",
+            "[{}] agent {} on server {}: first token after {:.1} ms, {} of {} tokens computed",
             arm.label(),
             seat.agent,
             seat.server,
