@@ -5,4 +5,5 @@ mod doctor;
 mod library;
 mod run;
 mod sandbox;
+mod setup;
 mod stats;
