@@ -1,11 +1,13 @@
 # The CUDA targets. Paths are relative to the repository's root, whose Makefile includes this file.
 
-CUDA_ENV ?= .deps/cuda
+CUDA_ENV := .deps/cuda
 # Exact versions, since another compiler would write other bytes.
 CUDA_PACKAGES := cuda-version=12.9 cuda-nvcc-tools=12.9.86 cuda-nvcc-dev_linux-64=12.9.86 cuda-cudart-dev=12.9.79
 
 # Machine code runs on later cards of the same major version. The driver compiles PTX for the rest.
 CUDA_ARCHITECTURES := 61 70 75 80 86 89 90 100 120
+
+# A register spill, or any other use of local memory, fails the build.
 NVCC_FLAGS := --fatbin -std=c++17 -O3 -Wno-deprecated-gpu-targets --Werror all-warnings \
 	-Xptxas --warn-on-spills,--warn-on-local-memory-usage,--warning-as-error -Xfatbin -compress-all \
 	$(foreach sm,$(CUDA_ARCHITECTURES),-gencode arch=compute_$(sm),code=sm_$(sm)) \
@@ -14,23 +16,24 @@ NVCC_FLAGS := --fatbin -std=c++17 -O3 -Wno-deprecated-gpu-targets --Werror all-w
 FATBINS := $(patsubst cuda/kernels/%.cu,%.fatbin,$(wildcard cuda/kernels/*.cu))
 FRESH_FATBINS := $(addprefix target/fatbin/,$(FATBINS))
 
-.PHONY: fatbin check-fatbin test-cuda-kernels
+.PHONY: fatbin check-fatbin test-cuda-kernels cuda-toolkit
 
-fatbin: $(FRESH_FATBINS) ## Rebuild the committed CUDA kernels
+fatbin: $(FRESH_FATBINS)
 	cp $^ cuda/kernels/
 
-check-fatbin: $(FRESH_FATBINS) ## Check that the committed CUDA kernels match their source
+check-fatbin: $(FRESH_FATBINS)
 	@for name in $(FATBINS); do \
 		cmp target/fatbin/$$name cuda/kernels/$$name || \
 			{ echo "cuda/kernels/$$name is out of date: run 'make fatbin'" >&2; exit 1; }; \
 	done
 
-test-cuda-kernels: ## Test the CUDA kernels and their launcher; needs no GPU
-	cargo test --locked -p kvkeep-cuda
+test-cuda-kernels:
+	cargo test --locked --package kvkeep-cuda
 
-target/fatbin/%.fatbin: cuda/kernels/%.cu cuda/cuda.mk | $(CUDA_ENV)/bin/nvcc
+# Always rebuilt, so that no timestamp can vouch for a stale file.
+target/fatbin/%.fatbin: cuda/kernels/%.cu cuda-toolkit
 	@mkdir -p $(@D)
 	$(CUDA_ENV)/bin/nvcc $(NVCC_FLAGS) -o $@ $<
 
-$(CUDA_ENV)/bin/nvcc:
-	scripts/conda-env.sh $(CUDA_ENV) $(CUDA_PACKAGES)
+cuda-toolkit:
+	@scripts/conda-env.sh $(CUDA_ENV) $(CUDA_PACKAGES)
