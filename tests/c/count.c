@@ -21,7 +21,9 @@ enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan
     for (int i = 0; i < NEXT(ggml_graph_n_nodes)(graph); i++) {
         const struct ggml_tensor *node = NEXT(ggml_graph_node)(graph, i);
         const struct ggml_tensor *table = node->src[0];
-        if (table && strcmp(table->name, "token_embd.weight") == 0 &&
+        // A graph also has the branches for other kinds of input, which do not run.
+        if ((node->flags & GGML_TENSOR_FLAG_COMPUTE) && table &&
+            strcmp(table->name, "token_embd.weight") == 0 &&
             strcmp(NEXT(ggml_op_name)(node->op), "GET_ROWS") == 0) {
             count(node->ne[1]);
         }

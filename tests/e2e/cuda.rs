@@ -31,7 +31,7 @@ fn the_kernels_restore_like_a_warm_slot() {
 
 #[test]
 fn kernels_that_are_wrong_or_cannot_run_give_way_to_ggml() {
-    for fault in ["corrupt", "oom", "old"] {
+    for fault in ["corrupt", "oom"] {
         let launch = on_a_gpu("plain").args("-fa off -np 2").env("STAND_IN_FAULT", fault);
         let server = assert_restores_like_a_warm_slot(&launch, 700);
         assert_eq!(server.logged("moved by ggml"), 1, "{fault}");

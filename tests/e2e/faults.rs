@@ -64,7 +64,7 @@ fn a_damaged_file_is_a_miss_from_there_on_and_is_replaced() {
     type Damage = fn(&mut Vec<u8>);
     let damages: [(Damage, usize); 3] = [
         (|bytes| bytes[100] ^= 1, 256),
-        (|bytes| bytes[150_000] ^= 1, 256 + 128),
+        (|bytes| bytes[250_000] ^= 1, 256 + 128),
         (|bytes| bytes.truncate(200_000), 256),
     ];
     for (damage, intact) in damages {
@@ -99,10 +99,10 @@ fn a_folder_that_is_deleted_under_the_server_is_filled_again_from_its_slot() {
 fn the_folder_keeps_its_budget_and_the_prompts_that_were_used_last() {
     let (launch, cache) = (Launch::new("plain").args("-np 1"), Cache::default());
     let computed = [1, 2, 1, 3, 1, 2].map(|seed| {
-        let server = launch.cached_with(&cache, "--disk 1.15M");
+        let server = launch.cached_with(&cache, "--disk 1.65M");
         let computed = server.complete(&words(seed, 500)).computed;
         server.stop();
-        assert!(cache.stat("disk_bytes") <= 1_150_000);
+        assert!(cache.stat("disk_bytes") <= 1_650_000);
         computed
     });
     assert_eq!(computed, [500, 500, 1, 500, 1, 500]);

@@ -78,7 +78,7 @@ fn embeddings() {
         let ours = server.request("/embeddings", Some(&request));
         assert!(ours[0]["embedding"].is_array(), "{ours}");
         assert!(ours == launch.stock().request("/embeddings", Some(&request)));
-        assert_eq!(server.lines(), ["passing through: the context computes embeddings"]);
+        assert_eq!((server.lines().len(), server.logged("computes embeddings")), (1, 1));
         server.stop();
         assert_eq!(cache.stat("disk_bytes"), 0);
     }

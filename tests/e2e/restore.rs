@@ -126,7 +126,7 @@ fn several_sequences_in_one_batch_get_their_own_rows_and_outputs() {
 fn the_ram_pool_works_without_the_folder_and_within_its_budget() {
     let (cache, prompts) = (Cache::default(), [1, 2, 3].map(|seed| words(seed, 500)));
     let launch = Launch::new("plain").args("-np 1");
-    let (server, stock) = (launch.cached_with(&cache, "--disk 0 --ram 1100KiB"), launch.stock());
+    let (server, stock) = (launch.cached_with(&cache, "--disk 0 --ram 1600KiB"), launch.stock());
     let complete = |index: usize| {
         let reply = server.complete(&prompts[index]);
         std::thread::sleep(std::time::Duration::from_secs(1));

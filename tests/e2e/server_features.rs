@@ -139,11 +139,11 @@ fn each_of_several_completions_of_one_prompt_is_stored() {
             (Launch::new("plain").args(arguments), Cache::default(), words(1, 300));
         let server = launch.cached(&cache);
         let fields =
-            json!({"n_cmpl": 3, "n_predict": 30, "temperature": 2, "top_k": 0, "seed": -1});
+            json!({"n_cmpl": 3, "n_predict": 30, "temperature": 2, "top_k": 20, "seed": 1});
         let answers =
             server.request("/completion", Some(&Server::completion(json!(prompt), fields)));
         server.stop();
-        for answer in answers.as_array().unwrap() {
+        for answer in answers.as_array().unwrap_or_else(|| panic!("{answers:.600}")) {
             let reply = kvkeep_tests::Reply::new(answer.clone(), 0);
             assert_stored(&launch, &cache, &[&prompt[..], &reply.tokens].concat(), 329);
         }

@@ -20,7 +20,7 @@ pub struct Graph<'a>(NonNull<ggml_cgraph>, PhantomData<&'a ggml_cgraph>);
 pub struct Tensor<'a>(&'a ggml_tensor);
 
 /// The address of a tensor's record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorId(pub usize);
 
 impl<'a> Graph<'a> {

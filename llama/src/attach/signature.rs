@@ -5,20 +5,40 @@
 //! computed or where they lie is left out, so that `-c`, `-np`, unified KV and flash attention do
 //! not matter.
 
+use std::collections::HashSet;
+use std::iter;
+
 use kvkeep_engine::{Key, KeyBuilder};
 
 use crate::api::{Graph, Tensor};
+use crate::watch::is_cache_write;
 
 /// Operations that only move or relabel elements.
 const MOVES: [&str; 9] =
     ["NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "CONT", "CPY", "PAD", "SET_ROWS"];
 
 pub fn of(graph: Graph<'_>) -> Key {
+    let mut nodes: Vec<Key> = without_outputs(graph).into_iter().filter_map(of_node).collect();
     // Back ends reorder nodes.
-    let mut nodes: Vec<Key> = graph.nodes().filter_map(of_node).collect();
     nodes.sort_unstable();
     let mut key = KeyBuilder::new("graph");
     nodes.iter().fold(&mut key, |key, node| key.bytes(node.0)).finish()
+}
+
+/// A probe wants no output, so the nodes behind the last attention are empty. Samplers that run in
+/// the graph pad that emptiness, and are left out with it.
+fn without_outputs(graph: Graph<'_>) -> Vec<Tensor<'_>> {
+    let mut nodes = Vec::from_iter(graph.nodes());
+    let last_write = nodes.iter().rposition(|node| is_cache_write(*node, "cache_"));
+    let mut outputs = HashSet::new();
+    for node in nodes.split_off(last_write.unwrap_or(nodes.len())) {
+        if node.extents().contains(&0) || node.sources().any(|s| outputs.contains(&s.id())) {
+            outputs.insert(node.id());
+        } else {
+            nodes.push(node);
+        }
+    }
+    nodes
 }
 
 /// The mask of a node that is an attention's softmax, fused or not.
@@ -30,18 +50,21 @@ pub fn attention_mask(node: Tensor<'_>) -> Option<Tensor<'_>> {
     }
 }
 
+/// Unfused attention multiplies by rearranged keys and values.
+fn is_from_cache(tensor: Tensor<'_>) -> bool {
+    let moved_from = |tensor: &Tensor<'_>| MOVES.contains(&tensor.operation());
+    let mut chain = iter::successors(Some(tensor), |t| t.source(0).filter(|_| moved_from(t)));
+    chain.any(|tensor| tensor.name().contains("cache_"))
+}
+
 fn of_node(node: Tensor<'_>) -> Option<Key> {
     let (operation, elements) = (node.operation(), node.extents().iter().product::<usize>());
-    let reads_cache = |source: Tensor<'_>| {
-        [source, source.owner()].iter().any(|tensor| tensor.name().contains("cache_"))
-    };
     let mut key = KeyBuilder::new("node");
     let parameters = if attention_mask(node).is_some() {
         // Its scale, its ALiBi bias and, when fused, its soft cap.
         key.bytes("attention");
         &node.parameters()[..3]
-    } else if elements == 0 || MOVES.contains(&operation) || node.sources().any(reads_cache) {
-        // Without outputs, all that follows the last attention is empty.
+    } else if MOVES.contains(&operation) || node.sources().any(is_from_cache) {
         return None;
     } else {
         key.bytes(operation).number(elements as i64);

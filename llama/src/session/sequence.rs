@@ -9,9 +9,7 @@ use kvkeep_engine::{Cursor, Key, Prefix, Token};
 pub const MIN_TOKENS: usize = 3;
 /// There is no call for the end of a request. A sequence that rests this long has reached it.
 pub const IDLE: Duration = Duration::from_millis(100);
-/// A draft model ends a "prompt" every few tokens, which must not make a file each time.
-const URGENT_SAVE_INTERVAL: Duration = Duration::from_millis(250);
-/// Removing no more than this from the end of generated text is taken for rejecting a draft.
+/// Removing no more than this from behind a prompt is taken for rejecting a draft.
 const MAX_DRAFT_TOKENS: usize = 64;
 
 /// One sequence of a context.
@@ -37,8 +35,9 @@ pub struct Sequence {
     prompt_end: usize,
     /// Whether that prompt has had its output.
     generating: bool,
-    /// Rows up to here are saved without waiting for their block to fill, and since when.
-    urgent: Option<(usize, Instant)>,
+    /// Where the latest batch ends that had tokens both with and without output. That is how a
+    /// request's prompt ends, and unlike any step of speculative decoding.
+    answered: usize,
     grown: Instant,
 }
 
@@ -60,7 +59,7 @@ impl Sequence {
             busy: false,
             cursor: Cursor::default(),
             generating: false,
-            urgent: None,
+            answered: 0,
             grown: Instant::now(),
         }
     }
@@ -78,9 +77,8 @@ impl Sequence {
             return false;
         }
         (self.prompt_end, self.generating) = (self.len(), outputs > 0);
-        if self.generating && self.urgent.is_none_or(|(_, at)| at.elapsed() > URGENT_SAVE_INTERVAL)
-        {
-            self.urgent = Some((self.len(), self.grown));
+        if (1..tokens.len()).contains(&outputs) {
+            self.answered = self.len();
         }
         true
     }
@@ -93,15 +91,15 @@ impl Sequence {
         self.prefix.truncate(len);
         self.cells.truncate(len);
         self.generating &= len > self.prompt_end;
-        self.urgent = self.urgent.map(|(end, at)| (end.min(len), at)).filter(|_| len > 0);
-        for mark in [&mut self.computed, &mut self.saved, &mut self.prompt_end] {
+        for mark in [&mut self.computed, &mut self.saved, &mut self.prompt_end, &mut self.answered]
+        {
             *mark = len.min(*mark);
         }
     }
 
     /// Whether cutting at `len` only drops the guesses of speculative decoding.
     pub fn is_draft_from(&self, len: usize) -> bool {
-        len > self.prompt_end && self.len() - len <= MAX_DRAFT_TOKENS
+        len >= self.answered.max(1) && self.len() - len <= MAX_DRAFT_TOKENS
     }
 
     pub fn has_unsaved_rows(&self) -> bool {
@@ -115,7 +113,8 @@ impl Sequence {
     /// The position up to which rows should be saved now, if that is further than they are.
     pub fn due(&self, block_size: usize, flushing: bool) -> Option<usize> {
         let whole_blocks = self.computed / block_size * block_size;
-        let urgent = self.urgent.map_or(0, |(end, _)| end.min(self.computed));
+        // A prompt does not wait for its last block to fill, as the next agent may need it now.
+        let urgent = self.answered.min(self.computed);
         let end = if flushing || self.is_idle() { self.computed } else { whole_blocks.max(urgent) };
         (self.has_unsaved_rows() && end > self.saved).then_some(end)
     }

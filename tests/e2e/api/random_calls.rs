@@ -104,8 +104,8 @@ impl Writer {
                 self.call("keep", [seq as i64, 0, 0, 0]);
                 (0..SEQS).filter(|&id| id != seq).for_each(|id| self.seqs[id].clear());
             }
-            23 if at % 2 == 0 => {
-                // The whole context goes back in time.
+            // The whole context goes back in time. Older versions can only do that with one stream.
+            23 if self.unified => {
                 let before = self.seqs.clone();
                 self.script += "save 7 -1\nclear 1 0 0 0\n";
                 self.seqs = Default::default();
@@ -159,7 +159,11 @@ fn check(program: Program, seeds: std::ops::Range<u64>) {
             [("first", &writer.script), ("later", &later), ("again", &writer.script)]
         {
             let (ours, control) = (program.run(Some(&cache), script), program.run(None, script));
-            assert!(control.numbers.iter().all(|line| line[0] == 0.0), "a call failed");
+            assert_eq!(
+                control.numbers.iter().position(|line| line[0] != 0.0),
+                None,
+                "a call failed"
+            );
             ours.assert_close_to(&control, &format!("seed {seed}, {name} run"));
             let (computed, stock) = (ours.computed, control.computed);
             assert!(computed < stock * 9 / 10, "seed {seed}, {name} run: {computed} of {stock}");
