@@ -8,7 +8,7 @@ mod reply;
 mod server;
 
 pub use cache::Cache;
-pub use paths::{compile, dependency, model, preload};
+pub use paths::{cargo, compile, dependency, model, preload, target_dir};
 pub use reply::Reply;
 pub use server::{Launch, Server};
 

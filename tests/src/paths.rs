@@ -1,7 +1,6 @@
 //! Where the product, its test dependencies and the C helpers are, built when first needed.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
@@ -11,28 +10,32 @@ fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-pub(crate) fn target_dir() -> PathBuf {
+/// Cargo's target folder.
+pub fn target_dir() -> PathBuf {
     // The running program is in `PROFILE/deps`.
     env::current_exe().unwrap().ancestors().nth(3).unwrap().into()
+}
+
+/// A Cargo command on this workspace.
+pub fn cargo(arguments: &str) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(root()).args(["--quiet", "--locked"]).args(arguments.split(' '));
+    // Build scripts watch what Cargo tells a test about its package, and would run again.
+    for (name, _) in env::vars() {
+        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
 }
 
 /// The release build of the command.
 pub(crate) fn kvkeep() -> &'static Path {
     static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["build", "--quiet", "--release", "--locked", "--package", "kvkeep"]);
-        // Build scripts watch what Cargo tells a test about its package, and would run again.
-        for (name, _) in env::vars().filter(|(name, _)| is_about_the_package(name)) {
-            cargo.env_remove(name);
-        }
-        assert!(cargo.current_dir(root()).status().unwrap().success(), "cannot build kvkeep");
+        assert!(cargo("build --release --package kvkeep").status().unwrap().success());
         target_dir().join("release/kvkeep")
     });
     &BUILT
-}
-
-fn is_about_the_package(variable: &str) -> bool {
-    variable.starts_with("CARGO_PKG_") || variable.starts_with("CARGO_MANIFEST_")
 }
 
 /// A file or folder that `make test-deps` sets up.
@@ -47,10 +50,10 @@ pub fn model(name: &str) -> PathBuf {
     dependency(&format!("models/{name}.gguf"))
 }
 
-/// Compiles `tests/c/NAME.c` with the headers of one of the llama.cpp builds, once a run.
-pub fn compile(name: &str, llama: &str, flags: &[OsString]) -> PathBuf {
+/// Compiles `tests/c/SOURCE.c` as `name` with the headers of a llama.cpp build, once a run.
+pub fn compile(source: &str, name: &str, llama: &str, flags: &[String]) -> PathBuf {
     static DONE: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-    let output = target_dir().join(format!("test-programs/{name}-{llama}"));
+    let output = target_dir().join("test-programs").join(name);
     let mut done = DONE.lock().unwrap();
     if done.insert(output.clone()) {
         fs::create_dir_all(output.parent().unwrap()).unwrap();
@@ -59,8 +62,8 @@ pub fn compile(name: &str, llama: &str, flags: &[OsString]) -> PathBuf {
         let mut cc = Command::new("cc");
         cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-I"])
             .arg(dependency(llama).join("include"));
-        cc.arg(root().join(format!("tests/c/{name}.c"))).arg("-o").arg(&draft).args(flags);
-        assert!(cc.status().unwrap().success(), "cannot compile {name}.c");
+        cc.arg(root().join(format!("tests/c/{source}.c"))).arg("-o").arg(&draft).args(flags);
+        assert!(cc.status().unwrap().success(), "cannot compile {source}.c");
         fs::rename(draft, &output).unwrap();
     }
     output
@@ -68,5 +71,5 @@ pub fn compile(name: &str, llama: &str, flags: &[OsString]) -> PathBuf {
 
 /// One of the preloads in `tests/c`.
 pub fn preload(name: &str) -> PathBuf {
-    compile(name, "llama", &["-shared", "-fPIC", "-ldl"].map(OsString::from))
+    compile(name, name, "llama", &["-shared", "-fPIC", "-ldl"].map(String::from))
 }

@@ -1,9 +1,10 @@
 //! Programs on llama.cpp's C API, on conda-forge's libraries and on a newer build from source.
 
+mod races;
 mod random_calls;
 
-use std::ffi::OsString;
 use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use kvkeep_tests::{Cache, Token, compile, dependency, model, our_lines, preload, words};
@@ -25,20 +26,31 @@ struct Outcome {
     lines: Vec<String>,
 }
 
+fn link(dir: &Path, library: &str) -> [String; 3] {
+    let dir = dir.display();
+    [format!("-L{dir}"), format!("-Wl,-rpath,{dir}"), format!("-l{library}")]
+}
+
+/// Compiles the script's interpreter as `name`, with `first` linked before llama.cpp.
+fn interpreter(name: &str, llama: &str, first: &[String]) -> PathBuf {
+    let own = if llama == NEW { "-DHAS_PROCESS" } else { "-Wl,--allow-shlib-undefined" };
+    let flags =
+        [first, &link(&dependency(llama).join("lib"), "llama"), &["-lm".into(), own.into()]];
+    compile("script", name, llama, &flags.concat())
+}
+
 impl Program {
     fn run(self, cache: Option<&Cache>, script: &str) -> Outcome {
-        let libraries = dependency(self.llama).join("lib").display().to_string();
-        let mut flags = format!("-L{libraries} -Wl,-rpath,{libraries} -lllama -lm");
-        flags += if self.llama == NEW { " -DHAS_PROCESS" } else { " -Wl,--allow-shlib-undefined" };
-        let program =
-            compile("script", self.llama, &Vec::from_iter(flags.split(' ').map(OsString::from)));
+        let program = interpreter(&format!("script-{}", self.llama), self.llama, &[]);
+        let cached = |cache: &Cache| cache.run("--block-size 48", &program);
+        self.run_as(cache.map_or_else(|| Command::new(&program), cached), script)
+    }
 
+    fn run_as(self, mut command: Command, script: &str) -> Outcome {
         let files = tempfile::tempdir().unwrap();
         let [input, count] = ["script", "count"].map(|name| files.path().join(name));
         fs::write(&input, script).unwrap();
         fs::write(&count, []).unwrap();
-        let cached = |cache: &Cache| cache.run("--block-size 48", &program);
-        let mut command = cache.map_or_else(|| Command::new(&program), cached);
         command
             .arg(model("plain"))
             .args(self.arguments.split(' '))

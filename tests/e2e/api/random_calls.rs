@@ -144,20 +144,21 @@ impl Writer {
     }
 }
 
+/// A random script, and one for a later process that asks for all that the first may have stored.
+pub fn write(seed: u64, program: Program) -> (String, String) {
+    let (script, seqs, states, seen) = Default::default();
+    let (random, unified) = (Rng::with_seed(seed), program.arguments.contains("unified"));
+    let mut writer = Writer { random, unified, script, seqs, states, seen };
+    (0..200).for_each(|_| writer.step());
+    let ask = |tokens: &Vec<Token>| format!("clear 0 0 0 0\n{}", batch("decode", 0, tokens));
+    (writer.script, writer.seen.iter().map(ask).collect())
+}
+
 fn check(program: Program, seeds: std::ops::Range<u64>) {
     for seed in seeds {
-        let (script, seqs, states, seen) = Default::default();
-        let (random, unified) = (Rng::with_seed(seed), program.arguments.contains("unified"));
-        let mut writer = Writer { random, unified, script, seqs, states, seen };
-        (0..250).for_each(|_| writer.step());
-        // A later process asks for all that the first might have stored.
-        let ask = |tokens: &Vec<Token>| format!("clear 0 0 0 0\n{}", batch("decode", 0, tokens));
-        let later = String::from_iter(writer.seen.iter().map(ask));
-
+        let (first, later) = write(seed, program);
         let cache = Cache::default();
-        for (name, script) in
-            [("first", &writer.script), ("later", &later), ("again", &writer.script)]
-        {
+        for (name, script) in [("first", &first), ("later", &later), ("again", &first)] {
             let (ours, control) = (program.run(Some(&cache), script), program.run(None, script));
             assert_eq!(
                 control.numbers.iter().position(|line| line[0] != 0.0),

@@ -1,0 +1,42 @@
+//! The time to the first token of a restored prompt, beside a slot that already holds its prefix.
+
+use kvkeep_tests::{Cache, then, words};
+use serde_json::json;
+
+use crate::{launch, median, restore_ms, timed};
+
+const PREFIX: usize = 1500;
+const PAIRS: u64 = 15;
+
+pub fn run() {
+    println!(
+        "\nTime to the first token behind {PREFIX} shared tokens (medians of {PAIRS} pairs)\n"
+    );
+    println!("| Server | Own tokens | Warm slot, ms | Restored, ms | Of that, restoring | Ratio |");
+    println!("|---|---|---|---|---|---|");
+    for arguments in ["-fa on", "-fa off", "-fa on -ctk q8_0 -ctv q8_0"] {
+        let (launch, cache, prefix) = (launch(arguments), Cache::default(), words(0, PREFIX));
+        let first = launch.cached(&cache);
+        first.complete_with(&prefix, json!({"n_predict": 1}));
+        first.stop();
+        let (stock, cached) = (launch.stock(), launch.cached(&cache));
+        stock.complete_with(&prefix, json!({"n_predict": 1}));
+
+        for (round, own) in (0..).zip([12, 1]) {
+            let pairs = Vec::from_iter((1..=PAIRS).map(|pair| {
+                let prompt = then(&prefix, round * PAIRS + pair, own);
+                let (reply, warm) = timed(&stock, &prompt, json!({"n_predict": 1}));
+                assert_eq!(reply.json["timings"]["prompt_n"], own);
+                // This makes the server empty its slot first.
+                let (_, restored) =
+                    timed(&cached, &prompt, json!({"n_predict": 1, "cache_prompt": false}));
+                [warm, restored, restore_ms(&cached, PREFIX), restored / warm]
+            }));
+            let [warm, restored, restoring, ratio] =
+                [0, 1, 2, 3].map(|column| median(pairs.iter().map(|pair| pair[column])));
+            println!(
+                "| `{arguments}` | {own} | {warm:.1} | {restored:.1} | {restoring:.1} | {ratio:.3} |"
+            );
+        }
+    }
+}

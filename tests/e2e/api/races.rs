@@ -1,0 +1,57 @@
+//! The host's thread and the saver under ThreadSanitizer.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use kvkeep_tests::{Cache, cargo, target_dir};
+
+use super::{NEW, Program, interpreter, link, random_calls};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+
+/// The standard library comes uninstrumented, and its `Arc` orders the last drop with a fence,
+/// which the sanitizer does not see.
+const SUPPRESSIONS: &str = "race:drop_slow\n";
+
+/// The folder of an instrumented libkvkeep. Sanitizers are not a stable feature of Rust yet.
+fn instrumented_library() -> PathBuf {
+    let dir = target_dir().join("thread-sanitizer");
+    let mut build = cargo("build --package kvkeep-ffi --target");
+    build.arg(TARGET).arg("--target-dir").arg(&dir).env("RUSTC_BOOTSTRAP", "1");
+    build.env("RUSTFLAGS", "-Zsanitizer=thread -Cunsafe-allow-abi-mismatch=sanitizer");
+    assert!(build.status().unwrap().success());
+    dir.join(TARGET).join("debug")
+}
+
+fn sanitizer_runtime() -> PathBuf {
+    let printed = Command::new("rustc").args(["--print", "target-libdir"]).output().unwrap().stdout;
+    let files = fs::read_dir(Path::new(String::from_utf8(printed).unwrap().trim())).unwrap();
+    let mut paths = files.map(|file| file.unwrap().path());
+    paths
+        .find(|path| path.to_string_lossy().ends_with("_rt.tsan.a"))
+        .expect("install Rust with rustup")
+}
+
+#[test]
+fn random_calls_race_with_nothing() {
+    // Linked before libllama, the library takes the place that a preload would.
+    let runtime =
+        format!("-Wl,--whole-archive,{},--no-whole-archive", sanitizer_runtime().display());
+    let flags = [&["-rdynamic".into(), runtime][..], &link(&instrumented_library(), "kvkeep")];
+    let executable = interpreter("script-sanitized", NEW, &flags.concat());
+
+    let (program, cache) = (Program { llama: NEW, arguments: "1536 4 unified" }, Cache::default());
+    let suppressions = cache.scratch().join("suppressions");
+    fs::write(&suppressions, SUPPRESSIONS).unwrap();
+    let options =
+        format!("halt_on_error=1 allow_addr2line=1 suppressions={}", suppressions.display());
+    for seed in [20, 21, 20] {
+        let mut command = Command::new(&executable);
+        command.env("TSAN_OPTIONS", &options).env("KVKEEP_DIR", cache.dir());
+        command.envs([("KVKEEP_RAM", "1M"), ("KVKEEP_BLOCK_SIZE", "16")]);
+        // A race makes the program fail.
+        let outcome = program.run_as(command, &random_calls::write(seed, program).0);
+        assert!(outcome.logged("restored") > 10, "{:?}", outcome.lines);
+    }
+}
