@@ -27,7 +27,7 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 test: need-cargo test-deps
 	cargo test --workspace --locked
 
-test-deps: $(TEST_SERVER) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-deps: llama-next $(TEST_SERVER) $(TEST_MODELS:%=.deps/models/%.gguf)
 
 lint: need-cargo $(PYTHON) $(LINTERS)/python
 	cargo fmt --all --check
@@ -58,3 +58,4 @@ $(LINTERS)/python: FORCE
 	$(PYTHON) scripts/random_model.py $* $@
 
 -include cuda/cuda.mk
+include scripts/llama-next.mk
