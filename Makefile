@@ -24,7 +24,7 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	cargo run --release --locked --package kvkeep -- \
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
-test: need-cargo test-deps
+test: need-cargo test-deps test-gpu-bundle
 	cargo test --workspace --locked
 
 test-deps: llama-next $(TEST_SERVER) $(TEST_MODELS:%=.deps/models/%.gguf)
@@ -59,3 +59,4 @@ $(LINTERS)/python: FORCE
 
 -include cuda/cuda.mk
 include scripts/llama-next.mk
+include tests/gpu-bundle/bundle.mk

@@ -1,0 +1,11 @@
+# The bundle for a GPU machine. Paths are relative to the repository's root.
+
+GPU_BUNDLE := target/gpu-bundle
+
+.PHONY: gpu-bundle test-gpu-bundle
+
+gpu-bundle: need-cargo $(LLAMA_SOURCE) $(PYTHON) ## Make one folder that tests kvkeep on a GPU machine
+	tests/gpu-bundle/assemble.sh $(LLAMA_SOURCE) $(PYTHON) $(GPU_BUNDLE)
+
+test-gpu-bundle: gpu-bundle llama-next ## Rehearse the bundle on the CPU
+	tests/gpu-bundle/rehearse.sh $(GPU_BUNDLE) $(LLAMA_NEXT) $(PYTHON)

@@ -1,0 +1,98 @@
+"""The batches of a conversation in one sequence, beside a neighbour that only generates.
+
+Generated tokens are drawn beforehand instead of sampled, so every process decodes the same ones.
+"""
+
+import random
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from cases import Case
+from random_model import FIRST_WORD, VOCABULARY
+
+NEIGHBOUR, MAIN = 0, 1
+# Enough steps for ggml to capture a CUDA graph and to replay it.
+REPLY_TOKENS = 12
+QUESTION_TOKENS = 21
+OTHER_TOKENS = 16
+
+
+class Part(Enum):
+    """The parts of a conversation, in their order."""
+
+    NEIGHBOUR_BEFORE = auto()
+    PROMPT = auto()
+    NEIGHBOUR_BETWEEN = auto()
+    REPLY = auto()
+    QUESTION = auto()
+    ANSWER = auto()
+    NEIGHBOUR_AFTER = auto()
+
+
+@dataclass(frozen=True)
+class Batch:
+    part: Part
+    sequence: int
+    position: int
+    wants_output: bool
+    tokens: tuple[int, ...]
+
+
+class Conversation:
+    """A prompt and its reply, which are the prefix, and then a question and its answer."""
+
+    def __init__(self, case: Case) -> None:
+        self.rng = random.Random(case.name)
+        self.lengths = {NEIGHBOUR: 0, MAIN: 0}
+
+        # A first token of its own keeps the neighbour from sharing any prefix.
+        self.opening = [self.batch(Part.NEIGHBOUR_BEFORE, NEIGHBOUR, (1,))]
+        self.opening += self.generate(Part.NEIGHBOUR_BEFORE, NEIGHBOUR)
+        whole_batches, rest = divmod(case.prompt_tokens, case.batch)
+        for _ in range(whole_batches):
+            self.opening.append(self.batch(Part.PROMPT, MAIN, self.draw(case.batch), False))
+            if not case.timed:
+                # In the restoring process, nothing but a ghost decode comes before these.
+                self.opening += self.generate(Part.NEIGHBOUR_BETWEEN, NEIGHBOUR)
+
+        self.end_of_prefix = [self.batch(Part.PROMPT, MAIN, self.draw(rest))]
+        self.end_of_prefix += self.generate(Part.REPLY, MAIN)
+        self.prefix_tokens = self.lengths[MAIN]
+        self.question = self.batch(Part.QUESTION, MAIN, self.draw(QUESTION_TOKENS))
+        self.ending = self.generate(Part.ANSWER, MAIN)
+        self.ending += self.generate(Part.NEIGHBOUR_AFTER, NEIGHBOUR)
+
+    def first_turn(self) -> list[Batch]:
+        return self.opening + self.end_of_prefix
+
+    def both_turns(self) -> list[Batch]:
+        """As in a process that keeps the prefix in its sequence."""
+        return [*self.first_turn(), self.question, *self.ending]
+
+    def second_turn(self) -> list[Batch]:
+        """As in a new process, which gets the prefix and the question as one prompt."""
+        last = [*self.end_of_prefix, self.question]
+        tokens = tuple(token for batch in last for token in batch.tokens)
+        joined = replace(self.question, position=last[0].position, tokens=tokens)
+        return [*self.opening, joined, *self.ending]
+
+    def both_turns_with_other_rows(self) -> list[Batch]:
+        """The same batches, but for a few tokens at the start of the prompt."""
+        batches = self.both_turns()
+        index = [batch.part for batch in batches].index(Part.PROMPT)
+        tokens = self.draw(OTHER_TOKENS) + batches[index].tokens[OTHER_TOKENS:]
+        batches[index] = replace(batches[index], tokens=tokens)
+        return batches
+
+    def draw(self, count: int) -> tuple[int, ...]:
+        return tuple(self.rng.choices(range(FIRST_WORD, VOCABULARY), k=count))
+
+    def batch(
+        self, part: Part, sequence: int, tokens: tuple[int, ...], wants_output: bool = True
+    ) -> Batch:
+        position = self.lengths[sequence]
+        self.lengths[sequence] += len(tokens)
+        return Batch(part, sequence, position, wants_output, tokens)
+
+    def generate(self, part: Part, sequence: int) -> list[Batch]:
+        return [self.batch(part, sequence, (token,)) for token in self.draw(REPLY_TOKENS)]

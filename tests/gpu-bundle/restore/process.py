@@ -1,0 +1,85 @@
+"""Runs the decoder once, and reads what it and kvkeep reported."""
+
+import re
+import subprocess
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from conversation import Batch, Part
+
+
+@dataclass(frozen=True)
+class Result:
+    """What came of one batch."""
+
+    batch: Batch
+    computed_tokens: int
+    cuda_graph_launches: int
+    milliseconds: float
+    logits: npt.NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A restore, as kvkeep logs it."""
+
+    tokens: int
+    milliseconds: float
+    size: int
+
+
+@dataclass(frozen=True)
+class Process:
+    results: list[Result]
+    log: str
+
+    def of(self, *parts: Part) -> list[Result]:
+        return [result for result in self.results if result.batch.part in parts]
+
+    def computed_tokens(self) -> int:
+        return sum(result.computed_tokens for result in self.results)
+
+    def given_tokens(self) -> int:
+        return sum(len(result.batch.tokens) for result in self.results)
+
+    def milliseconds(self, *parts: Part) -> float:
+        return sum(result.milliseconds for result in self.of(*parts))
+
+    def log_probabilities(self, *parts: Part) -> npt.NDArray[np.float64]:
+        """A row for each output of those parts."""
+        logits = np.stack([result.logits for result in self.of(*parts) if result.logits.size])
+        return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+
+    def back_ends(self) -> set[str]:
+        """Those that kvkeep says it moves rows with."""
+        found = re.search(r"^kvkeep: caching in .* moved by (\S+)\)$", self.log, re.MULTILINE)
+        return set(found[1].split("+")) if found else set()
+
+    def hits(self) -> list[Hit]:
+        line = r"^kvkeep: restored (\d+) of \d+ tokens from disk in ([\d.]+) ms \((\d+) bytes"
+        found = re.findall(line, self.log, re.MULTILINE)
+        return [Hit(int(tokens), float(time), int(size)) for tokens, time, size in found]
+
+    def complaints(self) -> list[str]:
+        return re.findall(r"^kvkeep: (?:warning|passing through).*", self.log, re.MULTILINE)
+
+
+def run(role: str, command: list[str], batches: list[Batch]) -> Process:
+    """Prints the process's log under its role. Raises `CalledProcessError` if it fails."""
+    lines = (
+        " ".join(map(str, [batch.sequence, batch.position, int(batch.wants_output), *batch.tokens]))
+        for batch in batches
+    )
+    done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    for line in done.stderr.splitlines():
+        print(f"    {role}: {line}")
+    done.check_returncode()
+
+    results = []
+    for batch, line in zip(batches, done.stdout.splitlines(), strict=True):
+        tokens, launches, time, *logits = line.split()
+        values = np.array(logits, np.float64)
+        results.append(Result(batch, int(tokens), int(launches), float(time), values))
+    return Process(results, done.stderr)

@@ -1,0 +1,26 @@
+#!/bin/sh
+# Builds the decoder against llama.cpp, and has restore/check.py run it.
+set -eu
+
+if [ ! -f "$LLAMA/lib/libllama.so" ]; then
+    echo "there is no llama.cpp in $LLAMA: run the step 'build' first"
+    exit 1
+fi
+scratch=$WORK/restore
+rm -rf "$scratch"
+mkdir "$scratch"
+trap 'rm -rf "$scratch"' EXIT
+
+c++ -std=c++17 -O1 -Wall -Wextra -I"$LLAMA/include" "$BUNDLE"/restore/*.cpp -o "$scratch/decoder" \
+    -rdynamic -L"$LLAMA/lib" -lllama -lggml-base -ldl -Wl,--allow-shlib-undefined
+
+# The loader need not know where the toolkit is.
+libraries=$LLAMA/lib
+if [ "$DEVICE" = cuda ] && nvcc=$(command -v nvcc); then
+    toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
+    libraries=$libraries:$WORK/cublas/lib:$toolkit/lib64:$toolkit/targets/x86_64-linux/lib
+fi
+export LD_LIBRARY_PATH="$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+
+python3 "$BUNDLE/restore/check.py" --kvkeep "$BUNDLE/bin/kvkeep" --decoder "$scratch/decoder" \
+    --work "$scratch" --device "$DEVICE" --size "$SIZE" --cases="$CASES"
