@@ -16,7 +16,7 @@ links_cublas() {
 # looks for, and holds other headers that must not hide the toolkit's, so links pick what is needed.
 borrow_cublas_from_python() {
     header=$(python3 -c 'import nvidia; print(*nvidia.__path__, sep="\n")' 2>/dev/null |
-        while read -r folder; do find "$folder" -name cublas_v2.h; done | head -n 1)
+        while read -r folder; do find -H "$folder" -name cublas_v2.h; done | head -n 1)
     [ -n "$header" ] || return 1
     package=$(dirname "$(dirname "$header")")
     echo "The toolkit has no cuBLAS. Trying the one in $package"
