@@ -6,6 +6,10 @@ if [ ! -f "$LLAMA/lib/libllama.so" ]; then
     echo "there is no llama.cpp in $LLAMA: run the step 'build' first"
     exit 1
 fi
+if ! grep -qs llama_process "$LLAMA/include/llama.h"; then
+    echo "$LLAMA/include has no llama.h with llama_process: llama.cpp 0.6.0 is needed"
+    exit 1
+fi
 scratch=$WORK/restore
 rm -rf "$scratch"
 mkdir "$scratch"
