@@ -24,10 +24,10 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	cargo run --release --locked --package kvkeep -- \
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
-test: need-cargo test-deps
+test: need-cargo test-deps test-gpu-bundle
 	cargo test --workspace --locked
 
-test-deps: $(TEST_SERVER) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-deps: llama-next $(TEST_SERVER) $(TEST_MODELS:%=.deps/models/%.gguf)
 
 lint: need-cargo $(PYTHON) $(LINTERS)/python
 	cargo fmt --all --check
@@ -58,3 +58,5 @@ $(LINTERS)/python: FORCE
 	$(PYTHON) scripts/random_model.py $* $@
 
 -include cuda/cuda.mk
+include scripts/llama-next.mk
+include tests/gpu-bundle/bundle.mk
