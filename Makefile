@@ -2,9 +2,10 @@
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: build demo test test-deps lint need-cargo FORCE
+.PHONY: build demo test test-cuda test-deps bench lint need-cargo FORCE
 
 TEST_SERVER := .deps/llama/bin/llama-server
+VULKAN_DRIVER := .deps/lavapipe
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla swa hybrid recurrent smollm2
 PYTHON := .deps/venv/bin/python
 LINTERS := .deps/linters/bin
@@ -24,10 +25,17 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	cargo run --release --locked --package kvkeep -- \
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
-test: need-cargo test-deps test-gpu-bundle
+# `cargo test` includes the tests of `test-cuda`.
+test: need-cargo test-deps check-fatbin test-gpu-bundle
 	cargo test --workspace --locked
 
-test-deps: llama-next $(TEST_SERVER) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels
+	cargo test --locked --package kvkeep-tests cuda::
+
+test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
+
+bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
+	cargo bench --locked --package kvkeep-benches
 
 lint: need-cargo $(PYTHON) $(LINTERS)/python
 	cargo fmt --all --check
@@ -45,6 +53,9 @@ need-cargo:
 $(TEST_SERVER): FORCE
 	@scripts/conda-env.sh .deps/llama 'llama.cpp=9222=cpu*'
 
+$(VULKAN_DRIVER): FORCE
+	@scripts/conda-env.sh $@ 'mesa-lavapipe=26'
+
 $(PYTHON): FORCE
 	@scripts/python-env.sh .deps/venv scripts/requirements.txt
 
@@ -57,6 +68,6 @@ $(LINTERS)/python: FORCE
 .deps/models/%.gguf: scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/random_model.py $* $@
 
--include cuda/cuda.mk
+include cuda/cuda.mk
 include scripts/llama-next.mk
 include tests/gpu-bundle/bundle.mk

@@ -11,7 +11,7 @@ with_build_tools = $(if $(BUILD_TOOLS),PATH="$(CURDIR)/$(BUILD_TOOLS):$$PATH")
 
 .PHONY: llama-next
 
-llama-next: $(LLAMA_SOURCE) $(BUILD_TOOLS) ## Build llama.cpp's libraries into .deps/llama-next
+llama-next: $(LLAMA_SOURCE) $(BUILD_TOOLS)
 	@$(with_build_tools) scripts/build-llama.sh $(LLAMA_SOURCE) $(LLAMA_NEXT) \
 	    "-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/llama-quick.cmake"
 

@@ -4,8 +4,8 @@ GPU_BUNDLE := target/gpu-bundle
 
 .PHONY: gpu-bundle test-gpu-bundle
 
-gpu-bundle: need-cargo $(LLAMA_SOURCE) $(PYTHON) ## Make one folder that tests kvkeep on a GPU machine
+gpu-bundle: need-cargo $(LLAMA_SOURCE) $(PYTHON)
 	tests/gpu-bundle/assemble.sh $(LLAMA_SOURCE) $(PYTHON) $(GPU_BUNDLE)
 
-test-gpu-bundle: gpu-bundle llama-next ## Rehearse the bundle on the CPU
+test-gpu-bundle: gpu-bundle llama-next
 	tests/gpu-bundle/rehearse.sh $(GPU_BUNDLE) $(LLAMA_NEXT) $(PYTHON)
