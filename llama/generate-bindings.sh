@@ -11,7 +11,7 @@ functions=$(grep -hoP '^\s+fn \K(llama|ggml)_\w+(?=\()' src/sys/real.rs ../ffi/s
 
 bindgen "$tree/include/llama.h" --output src/sys/bindings.rs \
     --allowlist-function "$functions" \
-    --allowlist-var 'LLAMA_STATE_SEQ_FLAGS_.*' \
+    --allowlist-var 'LLAMA_STATE_SEQ_FLAGS_.*' --allowlist-type ggml_tensor_flag \
     --opaque-type 'FILE|_IO_.*' --blocklist-type 'FILE|_IO_.*|__off.*' \
     --raw-line 'use libc::FILE;' \
     --override-abi '.*=C-unwind' --merge-extern-blocks --no-prepend-enum-name \

@@ -58,7 +58,8 @@ impl WatchedFile {
     fn hash(&self) -> io::Result<Key> {
         self.wait_for_the_next_tick();
         let len = self.opened.len();
-        let segments = parallel::map(len.div_ceil(SEGMENT_BYTES) as usize, len as usize, |index| {
+        let count = len.div_ceil(SEGMENT_BYTES) as usize;
+        let segments = parallel::map(count, count, |index| {
             let start = index as u64 * SEGMENT_BYTES;
             self.hash_segment(start, len.min(start + SEGMENT_BYTES))
         });

@@ -7,15 +7,20 @@ use std::thread;
 
 /// More threads than this do not get more out of memory or a disk.
 const MAX_THREADS: usize = 8;
-/// With less work than this, a thread costs more than it saves.
-const MIN_BYTES_PER_THREAD: usize = 4 << 20;
 
 static CORES: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
 
-/// The results of `task(0)` to `task(count - 1)`, which together move about `bytes` bytes.
-pub(crate) fn map<T: Send>(count: usize, bytes: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
-    let threads = count.min(bytes / MIN_BYTES_PER_THREAD).min(*CORES).min(MAX_THREADS);
+/// The results of `task(0)` to `task(count - 1)`, on up to `threads` threads.
+pub(crate) fn map<T: Send>(
+    count: usize,
+    threads: usize,
+    task: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
+    let threads = threads.min(count).min(*CORES).min(MAX_THREADS);
+    if threads < 2 {
+        return (0..count).map(task).collect();
+    }
     let next = AtomicUsize::new(0);
     let work = || {
         let claimed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

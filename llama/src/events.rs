@@ -2,56 +2,55 @@
 //!
 //! Each takes the real call as a closure, and returns its result.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::sync::Arc;
 
 use kvkeep_engine::WatchedFile;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{ReentrantMutex, RwLock};
 
 use crate::api::{Batch, Context, Graph, SeqId, Tensor};
 use crate::keeper::{Keeper, Mode};
 use crate::model;
-use crate::process::{GATE, contain};
+use crate::process::{self, GATE, contain};
 use crate::session::Edit;
 pub use crate::session::State;
-use crate::watch::{self, Outermost, Watch};
+use crate::watch::{self, Watch};
+
+type Shared = Arc<ReentrantMutex<RefCell<Keeper>>>;
 
 struct Attached {
     context: Context,
     memory: usize,
-    keeper: Arc<Mutex<Keeper>>,
+    keeper: Shared,
 }
 
 static KEEPERS: RwLock<Vec<Attached>> = RwLock::new(Vec::new());
 
-fn find(matches: impl Fn(&Attached) -> bool) -> Option<Arc<Mutex<Keeper>>> {
+fn find(matches: impl Fn(&Attached) -> bool) -> Option<Shared> {
     KEEPERS.read().iter().find(|attached| matches(attached)).map(|found| Arc::clone(&found.keeper))
 }
 
-fn keeper_of(context: Context) -> Arc<Mutex<Keeper>> {
+fn keeper_of(context: Context) -> Shared {
     find(|attached| attached.context == context).unwrap_or_else(|| {
-        let keeper = Arc::new(Mutex::new(Keeper::new(context)));
+        let keeper = Arc::new(ReentrantMutex::new(RefCell::new(Keeper::new(context))));
         let attached = Attached { context, memory: context.memory(), keeper: Arc::clone(&keeper) };
         KEEPERS.write().push(attached);
         keeper
     })
 }
 
-/// Runs the body of a hook under the keeper's lock and the gate. It gets no keeper if the call
-/// comes from llama.cpp itself, inside another hook.
-fn hook<T>(
-    keeper: impl FnOnce() -> Option<Arc<Mutex<Keeper>>>,
-    body: impl FnOnce(Option<&mut Keeper>) -> T,
-) -> T {
-    let Some(_outermost) = Outermost::enter() else { return body(None) };
-    let keeper = keeper();
-    let mut keeper = keeper.as_deref().map(Mutex::lock);
-    let _gate = GATE.read();
+/// Runs the body of a hook under the keeper's lock and the gate. llama.cpp calls its own API, and
+/// those calls reach our hooks too. They find the keeper in use, get none, and are only forwarded.
+fn hook<T>(keeper: Option<Shared>, body: impl FnOnce(Option<&mut Keeper>) -> T) -> T {
+    let lock = keeper.as_deref().map(ReentrantMutex::lock);
+    let mut keeper = lock.as_deref().and_then(|keeper| keeper.try_borrow_mut().ok());
+    let _gate = (!process::is_fork()).then(|| GATE.read_recursive());
     body(keeper.as_deref_mut())
 }
 
 fn on<T>(context: Option<Context>, body: impl FnOnce(Option<&mut Keeper>) -> T) -> T {
-    hook(|| context.map(keeper_of), body)
+    hook(context.map(keeper_of), body)
 }
 
 /// Tells the keeper something, and then runs the real call.
@@ -68,7 +67,10 @@ fn tell<T>(
 
 /// The host loads a model.
 pub fn load_model<M>(real: impl FnOnce() -> *mut M) -> *mut M {
-    let Some(_outermost) = Outermost::enter() else { return real() };
+    // One of the loading functions calls another.
+    if watch::report(|_| ()).is_some() {
+        return real();
+    }
     let (model, seen) = Watch::default().during(real);
     contain(|| model::register(model.addr(), seen.files));
     model
@@ -82,7 +84,7 @@ pub fn free_model(address: usize) {
 /// The host is about to free a context. This returns once its rows are saved.
 pub fn free(context: Option<Context>) {
     if let Some(keeper) = find(|attached| Some(attached.context) == context) {
-        keeper.lock().finish();
+        let _ = keeper.lock().try_borrow_mut().map(|mut keeper| keeper.finish());
         KEEPERS.write().retain(|attached| Some(attached.context) != context);
     }
 }
@@ -111,7 +113,7 @@ pub fn output<T>(context: Option<Context>, index: i32, real: impl FnOnce(i32) ->
 
 /// The host makes a call that waits for the device, and changes nothing that we track.
 pub fn wait<T>(real: impl FnOnce() -> T) -> T {
-    hook(|| None, |_| real())
+    hook(None, |_| real())
 }
 
 /// The host turns a mode on or off.
@@ -121,8 +123,7 @@ pub fn set_mode<T>(context: Option<Context>, mode: Mode, on: bool, real: impl Fn
 
 /// The host changes the memory at this address.
 pub fn edit<T>(memory: usize, edit: Edit, real: impl FnOnce() -> T) -> T {
-    let owner = || find(|attached| attached.memory == memory);
-    hook(owner, |keeper| {
+    hook(find(|attached| attached.memory == memory), |keeper| {
         if let Some(keeper) = keeper {
             keeper.edit(edit);
         }
@@ -132,11 +133,7 @@ pub fn edit<T>(memory: usize, edit: Edit, real: impl FnOnce() -> T) -> T {
 
 /// The host loads the state of a whole context.
 pub fn load_all<T>(context: Option<Context>, real: impl FnOnce() -> T) -> T {
-    let forget = |keeper: &mut Keeper| {
-        keeper.edit(Edit::CLEAR);
-        keeper.forget_outputs();
-    };
-    tell(context, forget, real)
+    tell(context, Keeper::load_all, real)
 }
 
 /// The host saves a sequence. `real` also returns the state, if it is whole and can be read.

@@ -7,7 +7,7 @@ use crate::api::{Batch, Context, SeqId};
 use crate::attach::{self, Refusal};
 use crate::model;
 use crate::process::{self, contain};
-use crate::session::{Decode, Edit, Session, Skipped, State};
+use crate::session::{Edit, Session, Skipped, State};
 use crate::watch::{Purpose, Watch};
 
 /// A setting under which a context's rows or results are not those of its tokens alone.
@@ -43,6 +43,10 @@ impl Mode {
         })
     }
 }
+
+/// The status of a decode whose computation failed.
+const FATAL: i32 = -3;
+const UNKNOWN_STATE: &str = "a sequence that was loaded from a state of unknown origin";
 
 enum Phase {
     /// No plain batch has come yet.
@@ -90,7 +94,25 @@ impl Keeper {
     /// Restores what it can of a batch and computes the rest. `real` decodes the host's own batch.
     pub fn decode(&mut self, batch: impl FnOnce() -> Batch, real: impl FnOnce() -> i32) -> i32 {
         self.forget_outputs();
-        let Some(mut decode) = self.begin(batch) else { return real() };
+        let Some((batch, plain)) = self.examine(batch) else { return real() };
+        let replacements = self.with_session(|session| {
+            Ok(if plain { session.replace_doubted(&batch) } else { Vec::new() })
+        });
+        if let Some(entries) = replacements.filter(|entries| !entries.is_empty()) {
+            let (context, batch) =
+                (self.context, Batch { entries: entries.clone(), ..Batch::default() });
+            // They take the cells that were just freed, so this is no failure that a retry mends.
+            if self.run(batch, true, || context.decode(&entries)) != 0 {
+                return FATAL;
+            }
+        }
+        self.run(batch, plain, real)
+    }
+
+    fn run(&mut self, batch: Batch, plain: bool, real: impl FnOnce() -> i32) -> i32 {
+        self.forget_outputs();
+        let begun = self.with_session(|session| Ok(session.begin(batch, plain)));
+        let Some(mut decode) = begun else { return real() };
         let restored = self.with_session(|session| {
             session.restore(&mut decode).map(|()| (decode.rest(), decode.skipped()))
         });
@@ -116,10 +138,22 @@ impl Keeper {
 
     /// To be called before the host changes the memory.
     pub fn edit(&mut self, edit: Edit) {
-        self.with_session(|session| {
+        let followed = self.with_session(|session| {
             session.edit(edit);
             Ok(())
         });
+        if followed.is_some() && matches!(edit, Edit::Shift(..) | Edit::Divide(..)) {
+            self.log_once("rows that were shifted, and those behind them");
+        }
+    }
+
+    /// To be called before the host loads the state of the whole context.
+    pub fn load_all(&mut self) {
+        self.edit(Edit::CLEAR);
+        self.forget_outputs();
+        if !matches!(self.phase, Phase::Passing) {
+            self.log_once(UNKNOWN_STATE);
+        }
     }
 
     pub fn saved(&mut self, seq: SeqId, state: State<'_>) {
@@ -136,19 +170,22 @@ impl Keeper {
         if let Some(state) = state.filter(|_| !seen.written.is_empty())
             && self.with_session(|session| Ok(session.loaded(seq, state, &seen))) == Some(false)
         {
-            self.log_once("a sequence that was loaded from a state of unknown origin");
+            self.log_once(UNKNOWN_STATE);
         }
         result
     }
 
     /// Saves what is left. The caller must not hold the gate.
     pub fn finish(&mut self) {
+        self.give_up_if_forked();
         if let Phase::Caching(session) = mem::replace(&mut self.phase, Phase::Passing) {
             contain(|| session.finish());
         }
     }
 
-    fn begin(&mut self, batch: impl FnOnce() -> Batch) -> Option<Decode> {
+    /// Reads a batch and whether it is plain, and attaches at the first that is.
+    fn examine(&mut self, batch: impl FnOnce() -> Batch) -> Option<(Batch, bool)> {
+        self.give_up_if_forked();
         if matches!(self.phase, Phase::Passing) {
             return None;
         }
@@ -160,11 +197,18 @@ impl Keeper {
             }
             (batch, plain)
         });
-        let Some((batch, plain)) = prepared else {
+        if prepared.is_none() {
             self.phase = Phase::Passing;
-            return None;
-        };
-        self.with_session(|session| Ok(session.begin(batch, plain)))
+        }
+        prepared
+    }
+
+    fn give_up_if_forked(&mut self) {
+        if process::is_fork() && !matches!(self.phase, Phase::Passing) {
+            // Dropping the session would take its lock.
+            mem::forget(mem::replace(&mut self.phase, Phase::Passing));
+            self.log_once("this process was forked from one that caches");
+        }
     }
 
     /// Whether a batch's rows depend on its tokens alone. If not, the log says why.
@@ -192,7 +236,10 @@ impl Keeper {
         });
         match started {
             Ok(session) => self.phase = Phase::Caching(session),
-            Err(Refusal::NotYet) => self.phase = Phase::Waiting,
+            Err(Refusal::NotYet) => {
+                self.phase = Phase::Waiting;
+                self.log_once("until a sequence and a few cells are free for the self-test");
+            }
             Err(Refusal::Never(reason)) => self.log_once(&reason),
         }
     }
@@ -202,6 +249,7 @@ impl Keeper {
         &mut self,
         step: impl FnOnce(&mut Session) -> Result<T, String>,
     ) -> Option<T> {
+        self.give_up_if_forked();
         let Phase::Caching(session) = &mut self.phase else { return None };
         let result = contain(|| step(session)).unwrap_or_else(|| Err("an internal error".into()));
         result
@@ -213,6 +261,7 @@ impl Keeper {
     }
 
     fn log_once(&mut self, reason: &str) {
+        process::start_log();
         if !self.logged.contains(reason) {
             self.logged.insert(reason.into());
             log::info!("passing through: {reason}");

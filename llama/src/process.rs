@@ -2,15 +2,34 @@
 
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Once};
 
 use kvkeep_engine::Store;
 use kvkeep_engine::config::Config;
 use parking_lot::RwLock;
 
-/// The host holds this shared while it is inside llama.cpp. A saver that has to call llama.cpp or
+/// The host holds this shared while it is inside one of our hooks. A saver that has to call llama.cpp or
 /// ggml holds it alone. It is one for the process, since contexts share their devices.
 pub static GATE: RwLock<()> = RwLock::new(());
+
+static IS_FORK: AtomicBool = AtomicBool::new(false);
+
+/// To be called before the first thread of ours starts.
+pub fn watch_for_forks() {
+    extern "C" fn in_child() {
+        IS_FORK.store(true, Ordering::Relaxed);
+    }
+    static WATCH: Once = Once::new();
+    // SAFETY: the handler only stores to an atomic.
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+}
+
+/// Whether this process was forked from one with a saver. It has no such thread, but any lock that
+/// the thread held or waited for stays that way, so none of those may be touched.
+pub fn is_fork() -> bool {
+    IS_FORK.load(Ordering::Relaxed)
+}
 
 /// A process that caches.
 pub struct Process {
@@ -39,6 +58,11 @@ fn open() -> Result<Process, String> {
 
 /// Runs our own code so that a panic ends here, as a line in the log.
 pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+    start_log();
+    panic::catch_unwind(AssertUnwindSafe(work)).ok()
+}
+
+pub fn start_log() {
     static START_LOG: Once = Once::new();
     START_LOG.call_once(|| {
         // libkvkeep has its own copy of `log` and of `std`, so the host's are not affected.
@@ -52,7 +76,6 @@ pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
             }));
         }
     });
-    panic::catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
 struct StandardError;

@@ -3,7 +3,7 @@
 //! The outer hooks wrap whole calls, such as a decode. The inner hooks sit on what llama.cpp calls
 //! meanwhile on the same thread, and report here. Outside a watched call they only forward.
 
-use std::cell::{Cell as Flag, RefCell};
+use std::cell::RefCell;
 use std::ops::Range;
 
 use kvkeep_engine::kernels::Cell;
@@ -46,7 +46,6 @@ pub struct Watch {
 
 thread_local! {
     static WATCH: RefCell<Option<Watch>> = const { RefCell::new(None) };
-    static NESTED: Flag<bool> = const { Flag::new(false) };
 }
 
 impl Watch {
@@ -60,16 +59,16 @@ impl Watch {
 
     /// Runs a call to llama.cpp, and returns its result with what was seen.
     pub fn during<T>(self, call: impl FnOnce() -> T) -> (T, Self) {
-        struct Stop;
-        impl Drop for Stop {
+        /// The watch of an outer call: one of its callbacks is using another context.
+        struct Outer(Option<Watch>);
+        impl Drop for Outer {
             fn drop(&mut self) {
-                let _ = WATCH.try_with(RefCell::take);
+                let _ = WATCH.try_with(|watch| watch.replace(self.0.take()));
             }
         }
         // A static destructor may call us after this thread's variables are gone. We see nothing
         // then, which every caller has to expect anyway.
-        let _ = WATCH.try_with(|watch| watch.replace(Some(self)));
-        let _stop = Stop;
+        let _outer = Outer(WATCH.try_with(|watch| watch.replace(Some(self))).ok().flatten());
         (call(), WATCH.try_with(RefCell::take).ok().flatten().unwrap_or_default())
     }
 
@@ -108,22 +107,6 @@ impl Watch {
 /// Reports to the watch on this thread, if there is one.
 pub fn report<T>(see: impl FnOnce(&mut Watch) -> T) -> Option<T> {
     WATCH.try_with(|watch| watch.try_borrow_mut().ok()?.as_mut().map(see)).ok().flatten()
-}
-
-/// Marks this thread as inside an outer hook. llama.cpp calls its own API, and those calls reach
-/// our hooks too; they must only be forwarded.
-pub struct Outermost(());
-
-impl Outermost {
-    pub fn enter() -> Option<Self> {
-        (!NESTED.replace(true)).then(|| Self(()))
-    }
-}
-
-impl Drop for Outermost {
-    fn drop(&mut self) {
-        NESTED.set(false);
-    }
 }
 
 /// Whether a node writes new rows into a tensor whose name starts with `prefix`.

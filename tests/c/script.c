@@ -2,10 +2,13 @@
 // input lists, and prints the status of each decode and some logits of each output.
 //
 //     script MODEL CELLS SEQUENCES [unified] [process] [callback] [embeddings] [non-causal]
+//         [temperature=SCALE]
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "llama.h"
 
@@ -119,6 +122,15 @@ static void edit(const char *call) {
     else exit(2);
 }
 
+// The parent only waits, and fails if the child does or hangs.
+static void go_on_in_a_child(void) {
+    int status;
+    usleep(500000);
+    fflush(stdout);
+    if (fork() != 0) exit(wait(&status) < 0 || status != 0);
+    alarm(60);
+}
+
 static bool look(struct ggml_tensor *tensor, bool ask, void *data) {
     (void)tensor, (void)data;
     return !ask;
@@ -131,7 +143,15 @@ static void quiet(enum ggml_log_level level, const char *text, void *data) {
 int main(int argc, char **argv) {
     llama_log_set(quiet, NULL);
     llama_backend_init();
-    struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
+    struct llama_model_params model_params = llama_model_default_params();
+    struct llama_model_kv_override overrides[3] = {
+        {LLAMA_KV_OVERRIDE_TYPE_FLOAT, "deepseek2.attention.temperature_scale", {0}},
+        {LLAMA_KV_OVERRIDE_TYPE_INT, "deepseek2.attention.temperature_length", {16}},
+    };
+    if (sscanf(argv[argc - 1], "temperature=%lf", &overrides[0].val_f64) == 1) {
+        model_params.kv_overrides = overrides;
+    }
+    struct llama_model *model = llama_model_load_from_file(argv[1], model_params);
     if (!model) return 2;
 
     // Rows of f32 without flash attention leave so little noise that any wrong row shows.
@@ -159,6 +179,7 @@ int main(int argc, char **argv) {
         else if (!strcmp(call, "bare")) decode_bare();
         else if (!strcmp(call, "save")) save();
         else if (!strcmp(call, "load")) load();
+        else if (!strcmp(call, "fork")) go_on_in_a_child();
         else if (!strcmp(call, "exit")) exit(0);
         else edit(call);
     }

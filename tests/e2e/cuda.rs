@@ -51,3 +51,9 @@ fn rows_from_a_gpu_serve_a_cpu() {
 fn a_prefill_that_nobody_waits_for_is_still_published() {
     crate::visibility::assert_a_retry_resumes(on_a_gpu("smollm2"));
 }
+
+#[test]
+fn a_reply_is_published_during_a_long_prefill_also_where_ggml_moves_the_rows() {
+    let launch = on_a_gpu("plain").env("STAND_IN_FAULT", "oom");
+    crate::visibility::assert_published_during_a_prefill(launch);
+}

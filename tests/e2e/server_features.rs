@@ -165,5 +165,46 @@ fn speculative_decoding_answers_as_stock_and_makes_few_files() {
         assert_eq!(server.logged(" of 300 tokens"), hits);
         server.stop();
     }
+    // Each model has had the prompt once, and a token or two in each run.
+    assert!((600..610).contains(&cache.stat("tokens_computed")));
     assert!(cache.stat("blocks") < 40, "{} blocks", cache.stat("blocks"));
+}
+
+#[test]
+fn a_shift_that_scales_every_key_stores_nothing_on_top_of_them() {
+    let launch = Launch::new("plain").args("--rope-scaling yarn --rope-scale 4 -fa off");
+    let (cache, first) = (Cache::default(), words(1, 100));
+    let server = launch.clone().args("-c 1024 -np 2 --context-shift").cached(&cache);
+    server.complete_with(&first, json!({"id_slot": 0}));
+    server.complete_with(&words(2, 480), json!({"id_slot": 1, "n_predict": 60}));
+    let second = then(&first, 3, 200);
+    server.complete_with(&second, json!({"id_slot": 0}));
+    assert_eq!(server.logged("passing through: rows that were shifted"), 1);
+
+    // A prompt that keeps only a few of the scaled rows brings the slot back.
+    let third = then(&first[..5], 4, 200);
+    server.complete_with(&third, json!({"id_slot": 0}));
+    server.stop();
+    assert_stored(&launch, &cache, &second, 100);
+    assert_stored(&launch, &cache, &third, 204);
+}
+
+#[test]
+fn a_slot_is_cached_again_once_it_keeps_only_the_start_of_a_stock_file() {
+    let cache = Cache::default();
+    let launch = Launch::new("plain").args("-np 1").path("--slot-save-path", cache.scratch());
+    let [saved, known, new] = [2, 3, 4].map(|seed| then(&words(1, 3), seed, 400));
+    fill(&launch, &cache, &[&known]);
+    let stock = launch.stock();
+    stock.complete(&saved);
+    slot_file(&stock, "save", "stock");
+
+    let server = launch.cached(&cache);
+    slot_file(&server, "restore", "stock");
+    let reply = server.complete(&known);
+    assert_eq!(reply.computed, 1);
+    reply.assert_close_to(&stock.complete(&known));
+    server.complete(&new);
+    server.stop();
+    assert_stored(&launch, &cache, &new, 402);
 }

@@ -48,7 +48,11 @@ fn a_server_that_is_killed_a_second_after_its_reply_loses_nothing() {
 
 #[test]
 fn a_reply_is_published_while_another_slot_is_in_a_long_prefill() {
-    let (launch, cache) = (Launch::new("plain").args("-c 32768 -b 32768"), Cache::default());
+    assert_published_during_a_prefill(Launch::new("plain"));
+}
+
+pub fn assert_published_during_a_prefill(launch: Launch) {
+    let (launch, cache) = (launch.args("-c 32768 -b 32768"), Cache::default());
     let server = launch.cached(&cache);
     let next = first_turn(&server);
     let _busy = send(&server, &words(3, 30_000), json!({}));

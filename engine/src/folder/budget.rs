@@ -11,8 +11,12 @@ use super::layout::{self, Layout, Listed};
 use super::ledger::Ledger;
 use crate::tier::Visit;
 
-/// What the subfolders, the ledger and a few notes take.
-const FIXED_BYTES: u64 = 32 << 10;
+/// The unit in which file systems allocate.
+const SECTOR_BYTES: u64 = 4096;
+/// The subfolders and the ledger.
+const FIXED_FILES: u64 = 4;
+/// Models' identities and slot files' receipts.
+const NOTE_KINDS: u64 = 2;
 /// We leave this much of a file system free, or a twentieth of a small one.
 const HEADROOM_BYTES: u64 = 256 << 20;
 
@@ -25,7 +29,13 @@ pub(super) struct Budget {
 
 impl Budget {
     pub fn new(bytes: u64) -> Self {
-        Self { bytes: bytes.saturating_sub(FIXED_BYTES), victims: None }
+        let files = FIXED_FILES + NOTE_KINDS * notes_within(bytes);
+        Self { bytes: bytes.saturating_sub(files * SECTOR_BYTES), victims: None }
+    }
+
+    /// What is left for blocks.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     /// Makes room for a file of `bytes` bytes and books it. False if that is not possible.
@@ -66,6 +76,11 @@ impl Budget {
     }
 }
 
+/// How many notes of each kind a folder with this budget keeps. One without blocks has all room.
+pub(super) fn notes_within(budget: u64) -> u64 {
+    if budget == 0 { 256 } else { (budget >> 19).clamp(2, 256) }
+}
+
 /// Gives back what was booked for a file that was not published.
 pub(super) fn release(ledger: &mut Ledger, bytes: u64) {
     ledger.bytes = ledger.bytes.map(|used| used.saturating_sub(charge(bytes)));
@@ -81,7 +96,7 @@ pub(super) fn create_draft(path: &Path, bytes: u64) -> io::Result<File> {
 
 /// What a file takes on disk, with its entry in the folder.
 fn charge(bytes: u64) -> u64 {
-    if bytes == 0 { 0 } else { (bytes + 256).next_multiple_of(4096) }
+    if bytes == 0 { 0 } else { (bytes + 256).next_multiple_of(SECTOR_BYTES) }
 }
 
 /// The folder's size, and its blocks with the next to go at the end. Removes abandoned drafts.

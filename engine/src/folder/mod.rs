@@ -72,7 +72,7 @@ impl Folder {
 
     /// The small facts that are kept beside the blocks.
     pub fn notes(&self, kind: &'static str) -> Notes<'_> {
-        Notes::new(&self.layout, kind)
+        Notes::new(&self.layout, kind, budget::notes_within(self.budget_bytes) as usize)
     }
 
     /// Adds to the counters that [`stats`] reports.
@@ -83,11 +83,19 @@ impl Folder {
         })
     }
 
-    /// Drops blocks until the folder is within its budget, which may have been larger before.
-    pub fn trim(&self) -> io::Result<()> {
+    /// The part of the budget that is for blocks.
+    pub fn room(&self) -> u64 {
+        self.budget.lock().bytes()
+    }
+
+    /// Drops blocks until the folder is within its budget, and returns how many bytes that freed.
+    pub fn trim(&self) -> io::Result<u64> {
         let visit = Visit::at(SystemTime::now());
-        self.with_ledger(|ledger| self.budget.lock().reserve(&self.layout, ledger, 0, &visit))?;
-        Ok(())
+        self.with_ledger(|ledger| {
+            let before = ledger.bytes.filter(|&bytes| bytes > self.room());
+            self.budget.lock().reserve(&self.layout, ledger, 0, &visit)?;
+            Ok(before.zip(ledger.bytes).map_or(0, |(before, after)| before.saturating_sub(after)))
+        })
     }
 
     /// Runs one short step while no other writer runs any.

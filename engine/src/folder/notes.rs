@@ -9,19 +9,18 @@ use super::layout::{self, Layout};
 use crate::Key;
 use crate::checksum::{seal, unseal};
 
-/// How many notes of a kind are kept.
-const MAX_NOTES: usize = 256;
 const MAX_NOTE_BYTES: u64 = 4096;
 
 /// The notes of one kind. Any of them may be lost at any time.
 pub struct Notes<'a> {
     layout: &'a Layout,
     kind: &'static str,
+    limit: usize,
 }
 
 impl<'a> Notes<'a> {
-    pub(super) fn new(layout: &'a Layout, kind: &'static str) -> Self {
-        Self { layout, kind }
+    pub(super) fn new(layout: &'a Layout, kind: &'static str, limit: usize) -> Self {
+        Self { layout, kind, limit }
     }
 
     /// What was noted under `key`.
@@ -59,6 +58,6 @@ impl<'a> Notes<'a> {
             .filter(|(_, path)| path.extension().is_some_and(|kind| kind == self.kind))
             .collect();
         notes.sort_unstable();
-        notes.iter().rev().skip(MAX_NOTES).try_for_each(|(_, path)| fs::remove_file(path))
+        notes.iter().rev().skip(self.limit).try_for_each(|(_, path)| fs::remove_file(path))
     }
 }

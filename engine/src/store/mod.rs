@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::folder::{Counters, Folder};
 use crate::ram::RamPool;
 use crate::tier::Tier;
-use crate::{BlockId, Prefix};
+use crate::{BlockId, KvCache, Prefix};
 
 /// A process's tiers. All its contexts share them.
 pub struct Store {
@@ -56,10 +56,17 @@ impl Store {
         self.block_size
     }
 
-    /// Brings the folder within its budget, which may have been larger before.
-    pub fn trim(&self) {
-        if self.folder.budget() > 0 {
-            self.report(self.folder.trim());
+    /// Brings the folder within its budget, which may have been larger before. A budget that holds
+    /// no block of this cache is more likely a missing unit than a wish to empty the folder.
+    pub fn fit_budget(&self, cache: &KvCache) {
+        let (budget, block) = (self.folder.budget(), cache.shape(self.block_size).bytes() as u64);
+        if budget == 0 {
+            return;
+        }
+        if self.folder.room() < block {
+            log::warn!("--disk is {budget} bytes, which is too little for one block of {block}");
+        } else if let Some(freed @ 1..) = self.report(self.folder.trim()) {
+            log::info!("dropped {freed} bytes from the folder to fit --disk, which is {budget}");
         }
     }
 

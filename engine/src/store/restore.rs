@@ -8,12 +8,15 @@ use crate::{KvCache, PAGE_ROWS, Prefix, parallel};
 /// cache.
 const DEVICE_BYTES: usize = 16 << 20;
 
+/// With less work than this, a thread costs more than it saves.
+const BYTES_PER_THREAD: usize = 4 << 20;
+
 impl Store {
     /// Fills `cells`, which stand for the plan's positions. Returns the position up to which that
     /// worked: a block may have been damaged, or dropped since the plan was made.
     pub fn restore(&self, plan: &Plan, prefix: &Prefix, cache: &KvCache, cells: &[Cell]) -> usize {
-        let bytes = cache.shape(plan.positions.len()).bytes();
-        let ends = parallel::map(plan.pieces.len(), bytes, |index| {
+        let threads = cache.shape(plan.positions.len()).bytes() / BYTES_PER_THREAD;
+        let ends = parallel::map(plan.pieces.len(), threads, |index| {
             let piece = &plan.pieces[index];
             let cells = &cells[piece.positions.start - plan.positions.start..];
             let cells = &cells[..piece.positions.len()];

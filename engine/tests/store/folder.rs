@@ -96,7 +96,7 @@ fn a_smaller_budget_shrinks_the_folder() {
     let dir = tempfile::tempdir().unwrap();
     save(&store(dir.path(), |_| {}), &prefix(0..5000));
     let smaller = store(dir.path(), |config| config.disk = 100_000);
-    smaller.trim();
+    assert!(smaller.folder().trim().unwrap() > 250_000);
     assert!(size_of_tree(dir.path()) <= 100_000);
     assert_eq!(restore(&smaller, &prefix(0..5000)), 768);
 }
@@ -106,9 +106,31 @@ fn a_folder_that_is_turned_off_is_left_as_it_is() {
     let dir = tempfile::tempdir().unwrap();
     save(&store(dir.path(), |_| {}), &prefix(0..300));
     let off = store(dir.path(), |config| (config.disk, config.ram) = (0, 1 << 20));
-    off.trim();
+    fit_budget(&off);
     assert_eq!(restore(&off, &prefix(0..300)), 0);
     assert_eq!(folder::stats(dir.path()).unwrap().blocks, 2);
+}
+
+#[test]
+fn a_budget_without_its_unit_does_not_empty_the_folder() {
+    let dir = tempfile::tempdir().unwrap();
+    save(&store(dir.path(), |_| {}), &prefix(0..300));
+    let tiny = store(dir.path(), |config| config.disk = 20);
+    fit_budget(&tiny);
+    save(&tiny, &prefix(1000..1300));
+    assert_eq!(restore(&tiny, &prefix(0..300)), 300);
+}
+
+#[test]
+fn notes_count_against_the_budget() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = store(dir.path(), |config| config.disk = 1 << 20);
+    for index in 0..100 {
+        save(&store, &prefix([index; 256]));
+        store.folder().notes("receipt").put(prefix([index]).key(1), b"a fact");
+    }
+    let files = tree(dir.path()).into_iter().filter(|(_, metadata)| metadata.is_file());
+    assert!(files.map(|(_, file)| file.len().next_multiple_of(4096)).sum::<u64>() <= 1 << 20);
 }
 
 #[test]
@@ -119,7 +141,7 @@ fn a_dead_writers_draft_is_removed_and_a_live_ones_is_not() {
     fs::write(&dead, "half a block").unwrap();
     let writer = File::create(&live).unwrap();
     writer.lock().unwrap();
-    store.trim();
+    fit_budget(&store);
     assert_eq!((dead.exists(), live.exists()), (false, true));
 }
 

@@ -67,6 +67,10 @@ pub fn save_from(store: &Store, prefix: &Prefix, from: usize) {
     });
 }
 
+pub fn fit_budget(store: &Store) {
+    store.fit_budget(&Memory::computed(&prefix([0]), 0..0).cache);
+}
+
 pub fn save(store: &Store, prefix: &Prefix) {
     save_from(store, prefix, 0);
 }

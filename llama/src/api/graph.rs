@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use super::text;
-use crate::sys::bindings::{ggml_cgraph, ggml_tensor};
+use crate::sys::bindings::{GGML_TENSOR_FLAG_INPUT, ggml_cgraph, ggml_tensor};
 use crate::sys::real;
 
 /// A graph whose inputs are set, just before it is computed.
@@ -60,7 +60,7 @@ impl<'a> Graph<'a> {
                 break;
             };
         }
-        if tensor.operation() != "NONE" || !tensor.in_host_memory() {
+        if tensor.0.flags & GGML_TENSOR_FLAG_INPUT as i32 == 0 || !tensor.in_host_memory() {
             return None;
         }
         // SAFETY: an input in host memory holds that many bytes, and is set before the computation.

@@ -13,6 +13,9 @@ pub struct Anatomy {
     pub planes: Vec<CacheTensor>,
     pub streams: Streams,
     pub signature: Key,
+    /// Whether RoPE scales keys as it turns them, as YaRN does. A context shift turns every key of
+    /// every sequence, if only by nothing, and so scales them all once more.
+    pub shift_scales_keys: bool,
 }
 
 /// One layer's keys or values.
@@ -45,7 +48,13 @@ impl Anatomy {
             Some(false) => return Err("attention is not causal"),
             None => return Err("the graph's inputs cannot be read"),
         }
-        Ok(Self { planes: planes.ok_or(UNKNOWN_LAYOUT)?, streams, signature: signature::of(graph) })
+        let (planes, signature) = (planes.ok_or(UNKNOWN_LAYOUT)?, signature::of(graph));
+        Ok(Self {
+            planes,
+            streams,
+            signature,
+            shift_scales_keys: graph.nodes().any(is_scaling_rope),
+        })
     }
 }
 
@@ -82,6 +91,12 @@ impl CacheTensor {
             in_host_memory: tensor.in_host_memory(),
         })
     }
+}
+
+fn is_scaling_rope(node: Tensor<'_>) -> bool {
+    let float = |index: usize| f32::from_bits(node.parameters()[index].cast_unsigned());
+    let (extrapolation, magnitude) = (float(7), float(8));
+    node.operation() == "ROPE" && (extrapolation != 0.0 || magnitude != 1.0)
 }
 
 /// `cache_v_l12` is `("v", 12)`.

@@ -20,6 +20,8 @@ use crate::watch::{Purpose, Watch};
 
 /// The tokens in the graph that is examined. Its signature depends on their number.
 const PROBE_TOKENS: usize = 2;
+/// Their first position. Settings such as an attention temperature only show far into a prompt.
+const PROBE_START: usize = 1_000_003;
 /// The tokens that the self-test adds, so that kernels meet whole tiles and a remainder.
 const SELF_TEST_TOKENS: usize = 35;
 
@@ -33,6 +35,8 @@ pub struct Attachment {
     /// Whether copies call ggml, and so must wait until the host is outside llama.cpp.
     pub calls_ggml: bool,
     pub streams: Streams,
+    /// See [`Anatomy::shift_scales_keys`].
+    pub shift_scales_keys: bool,
     /// The first layer's keys and the size of their rows. Writes to them show where a loaded
     /// state goes.
     pub first_plane: (TensorId, usize),
@@ -81,6 +85,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         cache,
         calls_ggml,
         streams: anatomy.streams,
+        shift_scales_keys: anatomy.shift_scales_keys,
         first_plane,
     })
 }
@@ -117,8 +122,11 @@ impl Probe {
     /// Reserves some cells, and returns them by position with what the graph showed.
     fn reserve(&self) -> Result<(Anatomy, Vec<Cell>), Refusal> {
         let ghost = |start, count: usize| {
-            let entries =
-                Entry::silent(self.seq, start, &vec![0; count.min(self.context.batch_size())]);
+            let entries = Entry::silent(
+                self.seq,
+                PROBE_START + start,
+                &vec![0; count.min(self.context.batch_size())],
+            );
             Watch::new(Purpose::Probe).during(|| self.context.decode(&entries))
         };
         let (status, first) = ghost(0, PROBE_TOKENS);

@@ -40,9 +40,8 @@ fn build(folder: &Folder) -> io::Result<Vec<u8>> {
     Ok(WatchedFile::new(library)?.identity(folder)?.0.into())
 }
 
-/// A few overrides change only the values of a graph's inputs, such as an attention temperature,
-/// and so escape its signature. llama.cpp has no call that lists them, but its programs take them
-/// from this flag alone.
+/// A second net, for an override that escapes the graph's signature, such as one that only swaps
+/// two layers' settings. llama.cpp has no call that lists them, so this covers the flag alone.
 fn metadata_overrides(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let arguments: Vec<_> = arguments.collect();
     let is_override = |pair: &&[OsString]| pair[0] == "--override-kv" || pair[0] == "--override_kv";

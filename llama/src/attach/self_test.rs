@@ -4,7 +4,7 @@ use kvkeep_engine::KvCache;
 use kvkeep_engine::kernels::{Cell, KernelError, Layout};
 
 use super::back_end::{self, Route};
-use super::{Anatomy, Probe};
+use super::{Anatomy, PROBE_START, Probe};
 use crate::session::positions_in_state;
 
 /// The most that a state holds beside its rows: once, for each cell, and before each plane.
@@ -18,9 +18,9 @@ pub(super) fn choose_route(
     anatomy: &Anatomy,
     cells: Vec<Cell>,
 ) -> Result<Route, String> {
-    let mut positions: Vec<i32> = (0..cells.len() as i32).collect();
-    positions.sort_by_key(|&position| cells[position as usize]);
-    let cells: Vec<Cell> = positions.iter().map(|&position| cells[position as usize]).collect();
+    let mut placed = Vec::from_iter(cells.into_iter().zip(PROBE_START as i32..));
+    placed.sort_unstable();
+    let (cells, positions): (Vec<Cell>, Vec<i32>) = placed.into_iter().unzip();
     let test = SelfTest { probe, anatomy, cells: &cells };
 
     let ggml = back_end::through_ggml(anatomy).map_err(|error| error.0)?;

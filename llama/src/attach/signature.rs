@@ -18,7 +18,8 @@ const MOVES: [&str; 9] =
     ["NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "CONT", "CPY", "PAD", "SET_ROWS"];
 
 pub fn of(graph: Graph<'_>) -> Key {
-    let mut nodes: Vec<Key> = without_outputs(graph).into_iter().filter_map(of_node).collect();
+    let mut nodes: Vec<Key> =
+        without_outputs(graph).into_iter().filter_map(|node| of_node(graph, node)).collect();
     // Back ends reorder nodes.
     nodes.sort_unstable();
     let mut key = KeyBuilder::new("graph");
@@ -57,7 +58,7 @@ fn is_from_cache(tensor: Tensor<'_>) -> bool {
     chain.any(|tensor| tensor.name().contains("cache_"))
 }
 
-fn of_node(node: Tensor<'_>) -> Option<Key> {
+fn of_node<'a>(graph: Graph<'a>, node: Tensor<'a>) -> Option<Key> {
     let (operation, elements) = (node.operation(), node.extents().iter().product::<usize>());
     let mut key = KeyBuilder::new("node");
     let parameters = if attention_mask(node).is_some() {
@@ -77,6 +78,12 @@ fn of_node(node: Tensor<'_>) -> Option<Key> {
     if operation == "MUL_MAT" {
         // This is all that shows of the size of a Hadamard rotation.
         key.number(node.source(0)?.extents()[0] as i64);
+    }
+    if operation == "MUL"
+        && let Some((_, factors)) = graph.input(node.source(1)?)
+    {
+        // An attention temperature is worked out by the host, and is in no parameter.
+        key.bytes(factors);
     }
     // Weights tell layers apart, and long RoPE factors from short ones.
     for source in node.sources() {

@@ -8,13 +8,16 @@ use kvkeep_engine::kernels::Cell;
 
 use super::Session;
 use super::restore::Hit;
-use super::sequence::MIN_TOKENS;
+use super::sequence::{MIN_TOKENS, Sequence};
 use crate::api::{Batch, Context, Entry, SeqId};
 use crate::attach::Streams;
 
 /// A GPU is waited for when the host wants output, or else after this many tokens: more often
 /// would stall a pipeline of several GPUs, and less often would delay the writes.
 const MAX_UNCOMPUTED_TOKENS: usize = 8192;
+
+/// A decode of this many tokens may take longer than a finished reply should wait to be saved.
+const LONG_BATCH_TOKENS: usize = 32;
 
 /// A batch on its way through a session.
 pub struct Decode {
@@ -112,6 +115,29 @@ impl Decode {
 }
 
 impl Session {
+    /// If a batch begins a prompt on top of just a few doubted rows, removes those, and returns
+    /// the entries that must be decoded in their place first.
+    pub fn replace_doubted(&self, batch: &Batch) -> Vec<Entry> {
+        let context = self.shared.attachment.context;
+        let mut replacements = Vec::new();
+        for (&seq, sequence) in &mut self.shared.tracker.lock().sequences {
+            // Cells that are shared would not come free, and the new rows might not fit.
+            if sequence.doubted.is_empty() || sequence.shares_cells {
+                continue;
+            }
+            let kept = sequence.doubted.len();
+            let first = batch.entries.iter().find(|entry| entry.seq == seq);
+            if first.is_some_and(|entry| entry.position == kept as i32 && !entry.output)
+                && context.next_position(seq) == kept as i32
+                && replacements.len() + kept <= context.batch_size()
+            {
+                context.remove_from(seq, 0);
+                replacements.extend(Entry::silent(seq, 0, &std::mem::take(&mut sequence.doubted)));
+            }
+        }
+        replacements
+    }
+
     /// Sorts a batch by sequence. Unless it is `plain`, its rows are not those of its tokens alone.
     pub fn begin(&self, batch: Batch, plain: bool) -> Decode {
         let mut by_sequence = BTreeMap::<SeqId, Vec<usize>>::new();
@@ -130,17 +156,28 @@ impl Session {
                 continue;
             }
             sequence.busy = true;
+            let outputs = entries().filter(|entry| entry.output).count();
+            let is_draft = sequence.is_draft_step(indices.len(), outputs);
             runs.push(Run {
                 seq,
                 start,
                 tokens: entries().map(|entry| entry.token).collect(),
-                silent: entries().take_while(|entry| !entry.output).count(),
-                outputs: entries().filter(|entry| entry.output).count(),
+                silent: entries().take_while(|entry| !entry.output && !is_draft).count(),
+                outputs,
                 reserved: false,
                 restored: Vec::new(),
                 hit: Hit::default(),
                 indices,
             });
+        }
+        let attachment = &self.shared.attachment;
+        if attachment.calls_ggml && batch.entries.len() >= LONG_BATCH_TOKENS {
+            // The saver cannot reach the rows until this decode is over.
+            let block_size = self.shared.store.block_size();
+            let waits = |s: &Sequence| !s.busy || s.due(block_size, false).is_some();
+            let waiting = tracker.sequences.iter().filter(|(_, s)| waits(s)).map(|(seq, _)| *seq);
+            Vec::from_iter(waiting).into_iter().for_each(|seq| tracker.spill(seq, attachment));
+            self.shared.changed.notify_all();
         }
         Decode { batch, runs, untracked }
     }
@@ -153,6 +190,7 @@ impl Session {
         let Some(placed) = placed else { return Ok(()) };
 
         tracker.sequences.values_mut().for_each(|sequence| sequence.moving = false);
+        tracker.shift_pending = false;
         for &(seq, lowest) in &decode.untracked {
             tracker.cut(seq, lowest, attachment);
             tracker.sequence(seq).shares_cells |= decode.batch.shares_tokens;

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use kvkeep_engine::Store;
 use parking_lot::{Condvar, Mutex};
 
-pub use self::decode::{Decode, Skipped};
+pub use self::decode::Skipped;
 use self::receipts::Receipts;
 pub use self::receipts::State;
 pub use self::state_format::positions_in_state;

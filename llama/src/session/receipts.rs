@@ -15,7 +15,7 @@ use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Checksum, Key, KeyBuilder, Prefix, Token, checksum, checksum_file};
 
 use super::Session;
-use super::sequence::Sequence;
+use super::sequence::{MAX_DOUBTED, Sequence};
 use super::state_format::{header_bytes, positions_in_state};
 use crate::api::{Positions, SeqId};
 use crate::session::Edit;
@@ -75,7 +75,8 @@ impl Session {
     /// To be called before the host loads a state. Returns the watch to run that call under.
     pub fn before_load(&self, seq: SeqId) -> Watch {
         self.edit(Edit::Remove(seq, Positions::ALL));
-        // A copy between streams that is still pending would copy the loaded rows instead.
+        // A pending copy between streams would copy the loaded rows instead. A pending shift looks
+        // the same here, and a load between it and its decode is rare enough not to tell them apart.
         let mut tracker = self.shared.tracker.lock();
         tracker.sequences.values_mut().filter(|s| s.moving).for_each(|s| s.truncate(0));
         Watch::of_writes_to(self.shared.attachment.first_plane.0)
@@ -83,13 +84,19 @@ impl Session {
 
     /// Takes up a sequence that the host has loaded. False if we have no receipt for the state.
     pub fn loaded(&self, seq: SeqId, state: State<'_>, seen: &Watch) -> bool {
-        let Some(sequence) = self.recognize(state, &seen.written) else { return false };
+        let recognized = self.recognize(state, &seen.written);
         let mut tracker = self.shared.tracker.lock();
-        // The same pending copy would overwrite them.
-        if !tracker.sequence(seq).moving {
-            *tracker.sequence(seq) = sequence;
+        // What is pending would overwrite the loaded rows, or scale them.
+        if tracker.shift_pending || tracker.sequence(seq).moving {
+            return false;
         }
-        true
+        let is_known = recognized.is_some();
+        let mut sequence = recognized.unwrap_or_else(|| Sequence::new(self.shared.attachment.root));
+        if let (false, State::File(_, tokens)) = (is_known, state) {
+            sequence.doubted = tokens[..tokens.len().min(MAX_DOUBTED)].into();
+        }
+        *tracker.sequence(seq) = sequence;
+        is_known
     }
 
     fn recognize(&self, state: State<'_>, written: &[Range<usize>]) -> Option<Sequence> {

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use kvkeep_engine::kernels::{Cell, KernelError};
 use kvkeep_engine::{Plan, Prefix, staged};
 
-use super::decode::Run;
+use super::Session;
+use super::decode::{Decode, Run};
 use super::sequence::MIN_TOKENS;
 use super::tracker::{Spill, Tracker};
-use super::{Decode, Session};
 use crate::api::Entry;
 use crate::watch::{Purpose, Watch};
 

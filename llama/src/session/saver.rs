@@ -4,7 +4,7 @@ use std::mem::{self, MaybeUninit};
 use std::ops::Range;
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
-use std::{io, process, ptr, thread};
+use std::{io, ptr, thread};
 
 use kvkeep_engine::Prefix;
 use kvkeep_engine::folder::Counters;
@@ -14,15 +14,15 @@ use super::Shared;
 use super::sequence::{IDLE, Sequence};
 use super::tracker::{Spill, Tracker, copy_out};
 use crate::api::SeqId;
-use crate::process::{GATE, contain};
+use crate::process::{self, GATE, contain};
 
 /// How much of one sequence is saved before the others get their turn.
 const TURN_BYTES: usize = 128 << 20;
 /// A flush gives up when the saver makes no step for this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The sessions to flush at exit, with the process that started each: a forked child has no savers.
-static SESSIONS: Mutex<Vec<(u32, Weak<Shared>)>> = Mutex::new(Vec::new());
+/// The sessions to flush at exit.
+static SESSIONS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
 enum Job {
     Count(Counters),
@@ -37,6 +37,7 @@ enum Job {
 }
 
 pub(super) fn spawn(shared: &Arc<Shared>) -> io::Result<()> {
+    process::watch_for_forks();
     let ours = Arc::clone(shared);
     thread::Builder::new().name("kvkeep-saver".into()).spawn(move || {
         block_signals();
@@ -45,8 +46,8 @@ pub(super) fn spawn(shared: &Arc<Shared>) -> io::Result<()> {
         ours.changed.notify_all();
     })?;
     let mut sessions = SESSIONS.lock();
-    sessions.retain(|(_, session)| session.strong_count() > 0);
-    sessions.push((process::id(), Arc::downgrade(shared)));
+    sessions.retain(|session| session.strong_count() > 0);
+    sessions.push(Arc::downgrade(shared));
     static AT_EXIT: Once = Once::new();
     // SAFETY: the handler takes no arguments and does not unwind.
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush_all) });
@@ -75,11 +76,10 @@ pub(super) fn flush(shared: &Shared) {
 
 /// Not every program frees its contexts.
 extern "C" fn flush_all() {
-    contain(|| {
+    if !process::is_fork() {
         let sessions = SESSIONS.try_lock().map(|sessions| sessions.clone()).unwrap_or_default();
-        let ours = sessions.iter().filter(|(owner, _)| *owner == process::id());
-        ours.filter_map(|(_, session)| session.upgrade()).for_each(|session| flush(&session));
-    });
+        contain(|| sessions.iter().filter_map(Weak::upgrade).for_each(|session| flush(&session)));
+    }
 }
 
 /// The host's handlers expect the host's threads, and a file size limit must not end the process.
@@ -95,7 +95,7 @@ fn block_signals() {
 fn run(shared: &Shared) {
     let (store, cache) = (shared.store, &shared.attachment.cache);
     let mut staging = Vec::new();
-    store.trim();
+    store.fit_budget(cache);
     while let Some(job) = next_job(shared) {
         match job {
             Job::Count(counters) => store.count(counters),
@@ -182,7 +182,15 @@ fn copy_live(
     positions: Range<usize>,
     payload: &mut [u8],
 ) -> bool {
-    let _gate = shared.attachment.calls_ggml.then(|| GATE.write());
+    let mut gate = None;
+    while shared.attachment.calls_ggml && gate.is_none() {
+        gate = GATE.try_write_for(IDLE / 2);
+        // Before a long decode the host spills these rows, and spills must not wait behind us.
+        let mut tracker = shared.tracker.lock();
+        if gate.is_none() && (tracker.closed || tracker.sequence(seq).saved >= prefix.len()) {
+            return false;
+        }
+    }
     let mut tracker = shared.tracker.lock();
     tracker.saver_steps += 1;
     let closed = tracker.closed;

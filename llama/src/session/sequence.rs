@@ -11,6 +11,10 @@ pub const MIN_TOKENS: usize = 3;
 pub const IDLE: Duration = Duration::from_millis(100);
 /// Removing no more than this from behind a prompt is taken for rejecting a draft.
 const MAX_DRAFT_TOKENS: usize = 64;
+/// A draft model rests during each step of its target, with guesses that are not worth keeping.
+const DRAFT_IDLE: Duration = Duration::from_secs(10);
+/// The most doubted rows that are computed again.
+pub const MAX_DOUBTED: usize = 64;
 
 /// One sequence of a context.
 #[derive(Clone)]
@@ -20,6 +24,10 @@ pub struct Sequence {
     pub prefix: Prefix,
     /// The cell of each of those positions.
     pub cells: Vec<Cell>,
+    /// While the prefix is empty: the tokens that the host takes its first rows for, although we
+    /// cannot vouch for those. A server keeps at least a slot's first token from prompt to prompt,
+    /// so without these the slot would never be cached again.
+    pub doubted: Vec<Token>,
     /// Rows up to here are computed. A GPU may still be at work on the others.
     pub computed: usize,
     /// Rows up to here have been offered to the tiers.
@@ -38,6 +46,8 @@ pub struct Sequence {
     /// Where the latest batch ends that had tokens both with and without output. That is how a
     /// request's prompt ends, and unlike any step of speculative decoding.
     answered: usize,
+    /// Whether it behaves as a draft model's does: no prompt is answered, and guesses are cut off.
+    drafts: bool,
     grown: Instant,
 }
 
@@ -60,6 +70,8 @@ impl Sequence {
             cursor: Cursor::default(),
             generating: false,
             answered: 0,
+            drafts: false,
+            doubted: Vec::new(),
             grown: Instant::now(),
         }
     }
@@ -73,7 +85,8 @@ impl Sequence {
         self.prefix.extend(tokens);
         self.cells.extend_from_slice(cells);
         self.grown = Instant::now();
-        if self.generating && outputs == tokens.len() {
+        self.drafts = self.is_draft_step(tokens.len(), outputs);
+        if self.drafts || self.generating && outputs == tokens.len() {
             return false;
         }
         (self.prompt_end, self.generating) = (self.len(), outputs > 0);
@@ -85,9 +98,11 @@ impl Sequence {
 
     /// Forgets all from position `len` on.
     pub fn truncate(&mut self, len: usize) {
+        self.doubted.truncate(len);
         if len >= self.len() {
             return;
         }
+        self.drafts = self.answered == 0 && self.is_draft_from(len);
         self.prefix.truncate(len);
         self.cells.truncate(len);
         self.generating &= len > self.prompt_end;
@@ -102,12 +117,26 @@ impl Sequence {
         len >= self.answered.max(1) && self.len() - len <= MAX_DRAFT_TOKENS
     }
 
+    /// Whether a batch with this many tokens and outputs is one more step of a draft model.
+    pub fn is_draft_step(&self, tokens: usize, outputs: usize) -> bool {
+        self.drafts && tokens <= MAX_DRAFT_TOKENS && !(1..tokens).contains(&outputs)
+    }
+
+    /// Stops vouching for any row, but remembers what the first ones stand for.
+    pub fn doubt(&mut self) {
+        if !self.prefix.is_empty() {
+            let doubted = self.prefix.tokens()[..self.len().min(MAX_DOUBTED)].into();
+            self.truncate(0);
+            self.doubted = doubted;
+        }
+    }
+
     pub fn has_unsaved_rows(&self) -> bool {
         self.saved < self.len() && self.len() >= MIN_TOKENS && !self.moving
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.busy && self.grown.elapsed() >= IDLE
+        !self.busy && self.grown.elapsed() >= if self.drafts { DRAFT_IDLE } else { IDLE }
     }
 
     /// The position up to which rows should be saved now, if that is further than they are.

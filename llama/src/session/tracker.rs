@@ -52,6 +52,8 @@ pub struct Tracker {
     pub spills: VecDeque<Arc<Spill>>,
     /// What has been restored of prompts that have not ended yet.
     pub hits: BTreeMap<SeqId, Hit>,
+    /// Whether the next decode begins with a context shift.
+    pub shift_pending: bool,
     /// Not yet added to the folder's.
     pub counters: Counters,
     /// Whether the saver sleeps until it is notified.
@@ -72,6 +74,7 @@ impl Tracker {
             spills: VecDeque::new(),
             hits: BTreeMap::new(),
             counters: Counters::default(),
+            shift_pending: false,
             saver_asleep: false,
             saver_steps: 0,
             flushing: false,
@@ -123,13 +126,12 @@ impl Tracker {
     /// A sequence's rows stop being known from position `len` on.
     pub fn cut(&mut self, seq: SeqId, len: usize, attachment: &Attachment) {
         let sequence = self.sequence(seq);
-        if len >= sequence.len() {
-            return;
+        if len < sequence.len() {
+            if !sequence.is_draft_from(len) {
+                self.spill(seq, attachment);
+            }
+            self.end_prompt(seq, attachment);
         }
-        if !sequence.is_draft_from(len) {
-            self.spill(seq, attachment);
-        }
-        self.end_prompt(seq, attachment);
         self.sequence(seq).truncate(len);
     }
 
@@ -152,8 +154,13 @@ impl Tracker {
         // The next decode rewrites all keys in place, also those that stay where they are.
         for id in Vec::from_iter(self.sequences.keys().copied()) {
             self.spill(id, attachment);
+            if attachment.shift_scales_keys {
+                self.end_prompt(id, attachment);
+                self.sequence(id).doubt();
+            }
             self.sequence(id).moving = true;
         }
+        self.shift_pending = true;
     }
 
     fn copy(&mut self, from: SeqId, to: SeqId, positions: Range<usize>, attachment: &Attachment) {
@@ -182,7 +189,7 @@ impl Tracker {
     }
 
     /// Copies out as many of a sequence's unsaved rows as there is room for.
-    fn spill(&mut self, seq: SeqId, attachment: &Attachment) {
+    pub fn spill(&mut self, seq: SeqId, attachment: &Attachment) {
         if self.closed || !self.sequence(seq).has_unsaved_rows() {
             return;
         }

@@ -161,6 +161,12 @@ pub const GGML_OP_OPT_STEP_SGD: ggml_op = 99;
 pub const GGML_OP_GLU: ggml_op = 100;
 pub const GGML_OP_COUNT: ggml_op = 101;
 pub type ggml_op = ::std::os::raw::c_uint;
+pub const GGML_TENSOR_FLAG_INPUT: ggml_tensor_flag = 1;
+pub const GGML_TENSOR_FLAG_OUTPUT: ggml_tensor_flag = 2;
+pub const GGML_TENSOR_FLAG_PARAM: ggml_tensor_flag = 4;
+pub const GGML_TENSOR_FLAG_LOSS: ggml_tensor_flag = 8;
+pub const GGML_TENSOR_FLAG_COMPUTE: ggml_tensor_flag = 16;
+pub type ggml_tensor_flag = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ggml_tensor {

@@ -52,7 +52,8 @@ impl Program {
         fs::write(&input, script).unwrap();
         fs::write(&count, []).unwrap();
         command
-            .arg(model("plain"))
+            // Only that architecture has an attention temperature.
+            .arg(model(if self.arguments.contains("temperature") { "mla" } else { "plain" }))
             .args(self.arguments.split(' '))
             .stdin(File::open(input).unwrap());
         let output =
@@ -165,4 +166,27 @@ fn a_batch_that_llama_cpp_refuses_leaves_no_restored_cells_behind() {
     let [_, second] = twice(Program { llama: OLD, arguments: "1024 1" }, &script);
     assert_eq!(Vec::from_iter(second.numbers.iter().map(|line| line[0])), [0.0, -1.0, 0.0, -1.0]);
     assert_eq!(second.computed, 2);
+}
+
+#[test]
+fn an_override_that_only_shows_in_a_graphs_inputs_is_kept_apart() {
+    let (cache, script) = (Cache::default(), batch("decode", 0, &words(1, 300)));
+    for arguments in ["1024 1 temperature=0.1", "1024 1 temperature=1"] {
+        let program = Program { llama: NEW, arguments };
+        for computed in [300, 1] {
+            let outcome = program.run(Some(&cache), &script);
+            assert_eq!(outcome.computed, computed);
+            outcome.assert_close_to(&program.run(None, &script), arguments);
+        }
+    }
+}
+
+#[test]
+fn a_forked_child_goes_on_uncached() {
+    let [first, second, third] = [0, 50, 100].map(|start| batch("decode", start, &words(1, 50)));
+    let runs = twice(
+        Program { llama: NEW, arguments: "1024 1" },
+        &format!("{first}fork\n{second}{third}"),
+    );
+    assert_eq!(runs.map(|run| (run.computed, run.logged("forked"))), [(150, 1), (101, 1)]);
 }
