@@ -165,8 +165,9 @@ fn speculative_decoding_answers_as_stock_and_makes_few_files() {
         assert_eq!(server.logged(" of 300 tokens"), hits);
         server.stop();
     }
-    // Each model has had the prompt once, and a token or two in each run.
-    assert!((600..610).contains(&cache.stat("tokens_computed")));
+    // Each model has computed the prompt once. It takes three rounds to recognize a draft model.
+    let computed = cache.stat("tokens_computed");
+    assert!((600..640).contains(&computed), "{computed}");
     assert!(cache.stat("blocks") < 40, "{} blocks", cache.stat("blocks"));
 }
 

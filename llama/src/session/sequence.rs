@@ -46,8 +46,11 @@ pub struct Sequence {
     /// Where the latest batch ends that had tokens both with and without output. That is how a
     /// request's prompt ends, and unlike any step of speculative decoding.
     answered: usize,
-    /// Whether it behaves as a draft model's does: no prompt is answered, and guesses are cut off.
-    drafts: bool,
+    /// Where the latest batch began.
+    batch_start: usize,
+    /// How often guesses were cut off together with the whole batch before them, since the last
+    /// prompt. A draft model does so in every round, and its target never.
+    draft_rounds: usize,
     grown: Instant,
 }
 
@@ -70,7 +73,8 @@ impl Sequence {
             cursor: Cursor::default(),
             generating: false,
             answered: 0,
-            drafts: false,
+            batch_start: 0,
+            draft_rounds: 0,
             doubted: Vec::new(),
             grown: Instant::now(),
         }
@@ -82,11 +86,14 @@ impl Sequence {
 
     /// Appends decoded tokens, of which `outputs` wanted output. True if they are part of a prompt.
     pub fn append(&mut self, tokens: &[Token], cells: &[Cell], outputs: usize) -> bool {
+        self.batch_start = self.len();
         self.prefix.extend(tokens);
         self.cells.extend_from_slice(cells);
         self.grown = Instant::now();
-        self.drafts = self.is_draft_step(tokens.len(), outputs);
-        if self.drafts || self.generating && outputs == tokens.len() {
+        if is_prompt_like(tokens.len(), outputs) {
+            self.draft_rounds = 0;
+        }
+        if self.drafts() || self.generating && outputs == tokens.len() {
             return false;
         }
         (self.prompt_end, self.generating) = (self.len(), outputs > 0);
@@ -102,7 +109,8 @@ impl Sequence {
         if len >= self.len() {
             return;
         }
-        self.drafts = self.answered == 0 && self.is_draft_from(len);
+        let rounds = self.draft_rounds + usize::from(len <= self.batch_start);
+        self.draft_rounds = if self.is_draft_from(len) { rounds } else { 0 };
         self.prefix.truncate(len);
         self.cells.truncate(len);
         self.generating &= len > self.prompt_end;
@@ -119,7 +127,12 @@ impl Sequence {
 
     /// Whether a batch with this many tokens and outputs is one more step of a draft model.
     pub fn is_draft_step(&self, tokens: usize, outputs: usize) -> bool {
-        self.drafts && tokens <= MAX_DRAFT_TOKENS && !(1..tokens).contains(&outputs)
+        self.drafts() && !is_prompt_like(tokens, outputs)
+    }
+
+    /// A client may cut a reply short once or twice, too.
+    fn drafts(&self) -> bool {
+        self.draft_rounds >= 3
     }
 
     /// Stops vouching for any row, but remembers what the first ones stand for.
@@ -136,7 +149,7 @@ impl Sequence {
     }
 
     pub fn is_idle(&self) -> bool {
-        !self.busy && self.grown.elapsed() >= if self.drafts { DRAFT_IDLE } else { IDLE }
+        !self.busy && self.grown.elapsed() >= if self.drafts() { DRAFT_IDLE } else { IDLE }
     }
 
     /// The position up to which rows should be saved now, if that is further than they are.
@@ -154,4 +167,9 @@ impl Sequence {
     pub fn offered_from(&self) -> usize {
         if self.saved < self.prompt_end { 0 } else { self.saved }
     }
+}
+
+/// A step of speculative decoding is short, and wants output for all its tokens or for none.
+fn is_prompt_like(tokens: usize, outputs: usize) -> bool {
+    tokens > MAX_DRAFT_TOKENS || (1..tokens).contains(&outputs)
 }
