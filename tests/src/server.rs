@@ -180,6 +180,16 @@ impl Server {
         line.unwrap().split_whitespace().next().unwrap().parse().unwrap()
     }
 
+    /// The processor time that its live threads have used.
+    pub fn cpu_time(&self) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let nanos = threads.filter_map(|thread| {
+            let figures = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+            figures.split(' ').next()?.parse::<u64>().ok()
+        });
+        Duration::from_nanos(nanos.sum())
+    }
+
     /// What kvkeep has logged.
     pub fn lines(&self) -> Vec<String> {
         our_lines(&self.log())
