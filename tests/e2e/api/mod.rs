@@ -41,8 +41,12 @@ fn interpreter(name: &str, llama: &str, first: &[String]) -> PathBuf {
 
 impl Program {
     fn run(self, cache: Option<&Cache>, script: &str) -> Outcome {
+        self.run_with(cache, "--block-size 48", script)
+    }
+
+    fn run_with(self, cache: Option<&Cache>, options: &str, script: &str) -> Outcome {
         let program = interpreter(&format!("script-{}", self.llama), self.llama, &[]);
-        let cached = |cache: &Cache| cache.run("--block-size 48", &program);
+        let cached = |cache: &Cache| cache.run(options, &program);
         self.run_as(cache.map_or_else(|| Command::new(&program), cached), script)
     }
 

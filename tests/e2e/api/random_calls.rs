@@ -166,6 +166,14 @@ fn check(program: Program, seeds: std::ops::Range<u64>) {
                 "a call failed"
             );
             ours.assert_close_to(&control, &format!("seed {seed}, {name} run"));
+            if name == "first" {
+                // With hardly any room, rows come from other sequences' cells, or are saved again
+                // from them. That shows whether we know the cells of copied and loaded sequences.
+                let tiny = "--disk 100K --block-size 4";
+                let ours = program.run_with(Some(&Cache::default()), tiny, script);
+                ours.assert_close_to(&control, &format!("seed {seed}, tiny cache"));
+                assert!(ours.logged("slot") > 0);
+            }
             let (computed, stock) = (ours.computed, control.computed);
             assert!(computed < stock * 9 / 10, "seed {seed}, {name} run: {computed} of {stock}");
             assert_eq!(ours.logged("warning") + ours.logged("graphs"), 0, "{:?}", ours.lines);
