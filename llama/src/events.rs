@@ -169,9 +169,9 @@ pub mod inner {
 
     /// It is about to compute a graph. False if it must not.
     pub fn should_compute(graph: Option<Graph<'_>>) -> bool {
-        let skips =
-            |watch: &mut Watch| contain(|| Some(watch.see_graph(graph?) && watch.is_ghost()));
-        watch::report(skips) != Some(Some(Some(true)))
+        let Some(graph) = graph else { return true };
+        let skips = |watch: &mut Watch| contain(|| watch.see_graph(graph) && watch.is_ghost());
+        !watch::report(skips).flatten().unwrap_or(false)
     }
 
     /// It is about to fill an attention mask. False if nothing is going to read it.

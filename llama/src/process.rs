@@ -9,8 +9,8 @@ use kvkeep_engine::Store;
 use kvkeep_engine::config::Config;
 use parking_lot::RwLock;
 
-/// The host holds this shared while it is inside one of our hooks. A saver that has to call llama.cpp or
-/// ggml holds it alone. It is one for the process, since contexts share their devices.
+/// The host holds this shared while it is inside one of our hooks. A saver that has to call
+/// llama.cpp or ggml holds it alone. It is one for the process, since contexts share their devices.
 pub static GATE: RwLock<()> = RwLock::new(());
 
 static IS_FORK: AtomicBool = AtomicBool::new(false);

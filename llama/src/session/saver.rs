@@ -8,7 +8,7 @@ use std::{io, ptr, thread};
 
 use kvkeep_engine::Prefix;
 use kvkeep_engine::folder::Counters;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLockWriteGuard};
 
 use super::Shared;
 use super::sequence::{IDLE, Sequence};
@@ -182,14 +182,9 @@ fn copy_live(
     positions: Range<usize>,
     payload: &mut [u8],
 ) -> bool {
-    let mut gate = None;
-    while shared.attachment.calls_ggml && gate.is_none() {
-        gate = GATE.try_write_for(IDLE / 2);
-        // Before a long decode the host spills these rows, and spills must not wait behind us.
-        let mut tracker = shared.tracker.lock();
-        if gate.is_none() && (tracker.closed || tracker.sequence(seq).saved >= prefix.len()) {
-            return false;
-        }
+    let gate = shared.attachment.calls_ggml.then(|| wait_for_gate(shared, seq, prefix.len()));
+    if matches!(gate, Some(None)) {
+        return false;
     }
     let mut tracker = shared.tracker.lock();
     tracker.saver_steps += 1;
@@ -200,4 +195,18 @@ fn copy_live(
         && intact
         && !sequence.moving
         && copy_out(&shared.attachment, &sequence.cells[positions], payload)
+}
+
+/// `None` once a sequence's rows up to `end` need it no more: before a long decode the host spills
+/// them, and spills must not wait behind us.
+fn wait_for_gate(shared: &Shared, seq: SeqId, end: usize) -> Option<RwLockWriteGuard<'static, ()>> {
+    loop {
+        if let Some(gate) = GATE.try_write_for(IDLE / 2) {
+            return Some(gate);
+        }
+        let mut tracker = shared.tracker.lock();
+        if tracker.closed || tracker.sequence(seq).saved >= end {
+            return None;
+        }
+    }
 }
