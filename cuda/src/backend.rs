@@ -1,9 +1,9 @@
 //! The kernel trait for one GPU.
 
+use std::slice;
 use std::sync::Arc;
 
-use kvkeep_engine::Shape;
-use kvkeep_engine::kernels::{Cell, Kernels, Plane};
+use kvkeep_engine::kernels::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Place, Plane};
 
 use crate::driver::{Context, Result};
 use crate::paged_copy::PagedCopy;
@@ -31,29 +31,52 @@ impl Kernels for Cuda {
         "cuda"
     }
 
-    unsafe fn gather(
-        &self,
-        planes: &[Plane],
-        cells: &[Cell],
-        payload: &mut [u8],
-        shape: Shape,
-    ) -> Result<()> {
+    unsafe fn gather(&self, planes: &[Plane], parts: &[Part]) -> Result<()> {
         let current = self.context.enter()?;
-        // SAFETY: the caller's guarantees are passed on.
-        unsafe { self.paged_copy.gather(&current, &self.staging, planes, cells, payload, shape) }
+        parts.iter().try_for_each(|part| {
+            // SAFETY: the caller's guarantees are passed on.
+            unsafe {
+                let payload =
+                    slice::from_raw_parts_mut(on_host(planes, part, 0)?, part.shape.bytes());
+                self.paged_copy.gather(
+                    &current,
+                    &self.staging,
+                    planes,
+                    part.cells,
+                    payload,
+                    part.shape,
+                )
+            }
+        })
     }
 
-    unsafe fn scatter(
-        &self,
-        planes: &[Plane],
-        cells: &[Cell],
-        payload: &[u8],
-        shape: Shape,
-        first_row: usize,
-    ) -> Result<()> {
+    unsafe fn scatter(&self, planes: &[Plane], parts: &[Part], shift: i32) -> Result<()> {
         let current = self.context.enter()?;
         let Self { paged_copy, staging, .. } = self;
-        // SAFETY: the caller's guarantees are passed on.
-        unsafe { paged_copy.scatter(&current, staging, planes, cells, payload, shape, first_row) }
+        parts.iter().try_for_each(|part @ &Part { cells, shape, first_row, .. }| {
+            // SAFETY: the caller's guarantees are passed on.
+            unsafe {
+                let payload = slice::from_raw_parts(on_host(planes, part, shift)?, shape.bytes());
+                paged_copy.scatter(&current, staging, planes, cells, payload, shape, first_row)
+            }
+        })
     }
+
+    unsafe fn rope(&self, _: &[Plane], _: &[Cell], _: i32) -> Result<()> {
+        Err(unsupported())
+    }
+
+    unsafe fn defrag(&self, _: &[Plane], _: &MovePlan) -> Result<()> {
+        Err(unsupported())
+    }
+}
+
+fn on_host(planes: &[Plane], part: &Part, shift: i32) -> Result<*mut u8> {
+    let is_copy = shift == 0 && planes.iter().all(|plane| plane.codec == Codec::Native);
+    let is_supported = is_copy && !matches!(part.place, Place::Gpu(_));
+    is_supported.then_some(part.address as *mut u8).ok_or_else(unsupported)
+}
+
+fn unsupported() -> KernelError {
+    KernelError("the CUDA back end only copies to and from host memory".into())
 }

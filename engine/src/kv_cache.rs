@@ -1,10 +1,12 @@
 //! A host program's KV cache behind safe calls: its planes, and the back ends that reach them.
+//!
+//! Each call checks all that it was given before any back end writes a byte.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::kernels::{Cell, KernelError, Kernels, Plane};
-use crate::{PAGE_ROWS, Shape};
+use crate::kernels::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Place, Plane};
+use crate::{PAGE_ROWS, Payload, PayloadMut, Rows, Shape};
 
 /// Planes that one back end reaches.
 pub struct PlaneGroup {
@@ -12,8 +14,8 @@ pub struct PlaneGroup {
     pub kernels: Arc<dyn Kernels>,
     /// Its planes.
     pub planes: Vec<Plane>,
-    /// Whether they lie in host memory, where a call costs nothing beyond its bytes.
-    pub in_host_memory: bool,
+    /// Where they lie. `None` if only ggml knows.
+    pub place: Option<Place>,
 }
 
 /// All planes of a KV cache, which may be spread over several devices.
@@ -24,22 +26,24 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// Takes over a list of planes, whose offsets must tile a token's bytes.
+    /// Takes over a list of planes, whose stored rows must tile a token's bytes.
     ///
     /// # Safety
     ///
-    /// Each plane must describe memory that its back end reaches, and that is live whenever a
-    /// method is called. Nobody may write a cell while it is gathered, or use one while it is
-    /// scattered to.
-    pub unsafe fn new(groups: Vec<PlaneGroup>) -> Self {
+    /// Each plane must describe memory of its own that its back end reaches, and that is live
+    /// whenever a method is called. Nobody may write a cell while a call reads it, or use one while
+    /// a call writes it.
+    pub unsafe fn new(groups: Vec<PlaneGroup>) -> Result<Self, KernelError> {
         let mut planes: Vec<&Plane> = groups.iter().flat_map(|group| &group.planes).collect();
         planes.sort_by_key(|plane| plane.offset);
-        let token_bytes = planes.iter().fold(0, |offset, plane| {
-            assert_eq!(plane.offset, offset, "planes must tile a token's bytes");
-            offset + plane.row_bytes
-        });
-        let cells = planes.iter().map(|plane| plane.cells).min().unwrap_or(0);
-        Self { groups, token_bytes, cells }
+        let token_bytes = planes.iter().try_fold(0, |offset, plane| {
+            plane.check()?;
+            require!(plane.offset == offset, "a plane is stored at {}, not {offset}", plane.offset);
+            Ok(offset + plane.stored_bytes())
+        })?;
+        let cells = planes.iter().map(|plane| plane.cells).min();
+        let cells = cells.ok_or_else(|| KernelError("the KV cache has no planes".into()))?;
+        Ok(Self { groups, token_bytes, cells })
     }
 
     /// The layout of a payload with this many rows.
@@ -47,7 +51,7 @@ impl KvCache {
         Shape { rows, token_bytes: self.token_bytes }
     }
 
-    /// The size of one token's rows in all planes together.
+    /// The size of one token's stored rows in all planes together.
     pub fn token_bytes(&self) -> usize {
         self.token_bytes
     }
@@ -57,9 +61,9 @@ impl KvCache {
         (bytes / self.shape(PAGE_ROWS).bytes()).max(1) * PAGE_ROWS
     }
 
-    /// Whether all planes lie in host memory.
+    /// Whether all planes lie in host memory, where a call costs nothing beyond its bytes.
     pub fn in_host_memory(&self) -> bool {
-        self.groups.iter().all(|group| group.in_host_memory)
+        self.groups.iter().all(|group| group.place == Some(Place::Heap))
     }
 
     /// The back ends' names, for logs.
@@ -72,13 +76,20 @@ impl KvCache {
 
     /// Copies cells to a payload with one row for each.
     pub fn gather(&self, cells: &[Cell], payload: &mut [u8]) -> Result<(), KernelError> {
-        let shape = self.shape(cells.len());
-        assert_eq!(payload.len(), shape.bytes());
-        self.check(cells)?;
-        self.groups.iter().try_for_each(|group| {
-            // SAFETY: sizes and cells were just checked, and `new` vouches for the planes.
-            unsafe { group.kernels.gather(&group.planes, cells, payload, shape) }
-        })
+        self.gather_all(vec![(cells, payload.into())])
+    }
+
+    /// As [`Self::gather`], for several payloads at once.
+    pub fn gather_all(&self, payloads: Vec<(&[Cell], PayloadMut)>) -> Result<(), KernelError> {
+        let mut parts = Vec::new();
+        for &(cells, PayloadMut(payload)) in &payloads {
+            let part = self.part(Rows { payload, first_row: 0, cells }, 0)?;
+            let rows = part.shape.rows;
+            require!(rows == cells.len(), "{} cells do not fill {rows} rows", cells.len());
+            parts.push(part);
+        }
+        // SAFETY: the parts were just checked, and `new` vouches for the planes.
+        self.groups.iter().try_for_each(|g| unsafe { g.kernels.gather(&g.planes, &parts) })
     }
 
     /// Copies a payload's rows, from `first_row` on, to distinct cells.
@@ -88,37 +99,110 @@ impl KvCache {
         payload: &[u8],
         first_row: usize,
     ) -> Result<(), KernelError> {
-        let shape = self.shape_of(payload);
-        assert!(first_row + cells.len() <= shape.rows);
-        self.check(cells)?;
-        self.groups.iter().try_for_each(|group| {
-            // SAFETY: sizes and cells were just checked, and `new` vouches for the planes.
-            unsafe { group.kernels.scatter(&group.planes, cells, payload, shape, first_row) }
-        })
+        self.scatter_all(&[Rows { payload: payload.into(), first_row, cells }], 0)
+    }
+
+    /// As [`Self::scatter`], for several payloads at once. Keys are turned on their way, to lie
+    /// `shift` positions later.
+    pub fn scatter_all(&self, rows: &[Rows], shift: i32) -> Result<(), KernelError> {
+        self.check_shift(shift)?;
+        let parts: Vec<_> =
+            rows.iter().map(|rows| self.part(*rows, shift)).collect::<Result<_, _>>()?;
+        check_distinct(rows.iter().map(|rows| rows.cells))?;
+        // SAFETY: the parts and the shift were just checked, and `new` vouches for the planes.
+        self.groups.iter().try_for_each(|g| unsafe { g.kernels.scatter(&g.planes, &parts, shift) })
+    }
+
+    /// Turns the keys in distinct cells to lie `shift` positions later.
+    pub fn rope(&self, cells: &[Cell], shift: i32) -> Result<(), KernelError> {
+        self.check_shift(shift)?;
+        self.check_alignment(0, shift)?;
+        self.check_cells(cells)?;
+        check_distinct([cells].into_iter())?;
+        // SAFETY: the cells and the shift were just checked, and `new` vouches for the planes.
+        self.groups.iter().try_for_each(|g| unsafe { g.kernels.rope(&g.planes, cells, shift) })
+    }
+
+    /// Makes a plan's moves in every plane.
+    pub fn defrag(&self, plan: &MovePlan) -> Result<(), KernelError> {
+        self.check_end(plan.cells())?;
+        // SAFETY: the cells were just checked, and `new` vouches for the planes.
+        self.groups.iter().try_for_each(|g| unsafe { g.kernels.defrag(&g.planes, plan) })
     }
 
     /// Copies some rows of one payload to a payload of their own.
     pub fn slice(&self, payload: &[u8], rows: Range<usize>, slice: &mut [u8]) {
-        let (from, to) = (self.shape_of(payload), self.shape(rows.len()));
-        for &Plane { offset, row_bytes, .. } in self.groups.iter().flat_map(|group| &group.planes) {
+        let (from, to) = (self.shape(payload.len() / self.token_bytes), self.shape(rows.len()));
+        for (offset, bytes) in self.planes().map(|plane| (plane.offset, plane.stored_bytes())) {
             for (index, row) in rows.clone().enumerate() {
-                let source = &payload[from.row_offset(row, offset, row_bytes)..][..row_bytes];
-                slice[to.row_offset(index, offset, row_bytes)..][..row_bytes]
-                    .copy_from_slice(source);
+                let source = &payload[from.row_offset(row, offset, bytes)..][..bytes];
+                slice[to.row_offset(index, offset, bytes)..][..bytes].copy_from_slice(source);
             }
         }
     }
 
-    fn shape_of(&self, payload: &[u8]) -> Shape {
-        let shape = self.shape(payload.len() / self.token_bytes);
-        assert_eq!(payload.len(), shape.bytes());
-        shape
+    fn planes(&self) -> impl Iterator<Item = &Plane> {
+        self.groups.iter().flat_map(|group| &group.planes)
     }
 
-    fn check(&self, cells: &[Cell]) -> Result<(), KernelError> {
-        match cells.iter().find(|cell| cell.index() >= self.cells) {
-            Some(cell) => Err(KernelError(format!("cell {} is outside the KV cache", cell.0))),
-            None => Ok(()),
+    fn part<'a>(&self, rows: Rows<'a>, shift: i32) -> Result<Part<'a>, KernelError> {
+        let Rows { payload: Payload { address, bytes, place, .. }, first_row, cells } = rows;
+        let shape = self.shape(bytes / self.token_bytes);
+        require!(bytes == shape.bytes(), "{bytes} bytes are not rows of {}", self.token_bytes);
+        require!(
+            first_row <= shape.rows && cells.len() <= shape.rows - first_row,
+            "a payload of {} rows does not have {} from row {first_row} on",
+            shape.rows,
+            cells.len()
+        );
+        if let Place::Gpu(gpu) = place {
+            let is_reached = self.groups.iter().all(|group| group.place == Some(place));
+            require!(is_reached, "a payload is on GPU {gpu}, and some planes are not");
         }
+        if !cells.is_empty() {
+            self.check_alignment(address, shift)?;
+        }
+        self.check_cells(cells)?;
+        Ok(Part { address, place, shape, first_row, cells })
+    }
+
+    fn check_shift(&self, shift: i32) -> Result<(), KernelError> {
+        self.planes().try_for_each(|plane| plane.check_shift(shift))
+    }
+
+    fn check_alignment(&self, payload: usize, shift: i32) -> Result<(), KernelError> {
+        let computes =
+            |plane: &Plane| plane.codec != Codec::Native || plane.rope_for(shift).is_some();
+        let is_even = || payload.is_multiple_of(2) && self.planes().all(Plane::is_even);
+        require!(
+            !self.planes().any(computes) || is_even(),
+            "rows can only be converted or turned at even addresses"
+        );
+        Ok(())
+    }
+
+    fn check_cells(&self, cells: &[Cell]) -> Result<(), KernelError> {
+        // A fold is vectorized, and a search for the first offender is not.
+        let highest = cells.iter().fold(0, |highest, cell| cell.0.max(highest));
+        self.check_end(if cells.is_empty() { 0 } else { highest as usize + 1 })
+    }
+
+    fn check_end(&self, end: usize) -> Result<(), KernelError> {
+        require!(end <= self.cells, "cell {} is outside the KV cache of {}", end - 1, self.cells);
+        Ok(())
+    }
+}
+
+fn check_distinct<'a>(lists: impl Iterator<Item = &'a [Cell]>) -> Result<(), KernelError> {
+    let mut cells = Vec::new();
+    lists.for_each(|list| cells.extend_from_slice(list));
+    // llama.cpp hands out cells in ascending order, and then there is nothing to sort.
+    if cells.iter().zip(cells.iter().skip(1)).fold(true, |ascends, (a, b)| ascends & (a < b)) {
+        return Ok(());
+    }
+    cells.sort_unstable();
+    match cells.windows(2).find(|pair| pair[0] == pair[1]) {
+        Some(pair) => Err(KernelError(format!("cell {} is written twice", pair[0].0))),
+        None => Ok(()),
     }
 }

@@ -3,6 +3,15 @@
 //! A request flows one way: a [`Prefix`] names its tokens by keys, the [`Store`] looks them up in
 //! its [tiers](tier::Tier) and makes a [`Plan`], and a [`KvCache`] runs the kernels for it.
 
+/// Refuses bad input with a [`kernels::KernelError`].
+macro_rules! require {
+    ($holds:expr, $($problem:tt)+) => {
+        if !$holds {
+            return Err($crate::kernels::KernelError(format!($($problem)+)));
+        }
+    };
+}
+
 mod checksum;
 pub mod config;
 pub mod folder;
@@ -11,6 +20,7 @@ pub mod kernels;
 mod key;
 mod kv_cache;
 mod parallel;
+mod payload;
 pub mod ram;
 mod shape;
 mod store;
@@ -20,6 +30,7 @@ pub use checksum::{Checksum, checksum, checksum_file};
 pub use identity::WatchedFile;
 pub use key::{BlockId, Key, KeyBuilder, Prefix, Token};
 pub use kv_cache::{KvCache, PlaneGroup};
+pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
 pub use store::{Cursor, Piece, Plan, Store};
 

@@ -1,6 +1,6 @@
 //! What is copied: a model's cache, filled block by block.
 
-use kvkeep_engine::kernels::{Cell, Kernels, Layout, Plane};
+use kvkeep_engine::kernels::{Cell, Kernels, Layout, Part, Place, Plane};
 use kvkeep_engine::{PAGE_ROWS, Shape};
 
 /// The least size of the cache, and so of one iteration: far more than processors' caches hold.
@@ -98,12 +98,13 @@ impl Workload {
         let (planes, shape) = (self.planes(cache), self.shape);
         for (call, cells) in self.cells.chunks(shape.rows).enumerate() {
             let start = call * shape.bytes() % self.payload_bytes();
-            let payload = &mut payloads[start..][..shape.bytes()];
+            let address = payloads[start..][..shape.bytes()].as_mut_ptr() as usize;
+            let parts = [Part { address, place: Place::Heap, shape, first_row: 0, cells }];
             // SAFETY: the planes divide the cache among them, and the cells are distinct.
             let outcome = unsafe {
                 match direction {
-                    Direction::Scatter => kernels.scatter(&planes, cells, payload, shape, 0),
-                    Direction::Gather => kernels.gather(&planes, cells, payload, shape),
+                    Direction::Scatter => kernels.scatter(&planes, &parts, 0),
+                    Direction::Gather => kernels.gather(&planes, &parts),
                 }
             };
             outcome.expect("the copy failed");
@@ -129,7 +130,7 @@ impl Workload {
             let is_transposed = self.case.transposed && index % 2 == 1;
             let layout = if is_transposed { transposed } else { Layout::Rows };
             let (address, offset) = (cache + index * stream_bytes, index * row_bytes);
-            Plane { address, cells, row_bytes, offset, layout }
+            Plane::opaque(address, cells, row_bytes, offset, layout)
         };
         (0..self.model.planes).map(plane).collect()
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::{result, sys};
 use kvkeep_cuda::{device_of, devices, kernels};
 use kvkeep_engine::Shape;
-use kvkeep_engine::kernels::{Cell, KernelError, Layout, Plane};
+use kvkeep_engine::kernels::{Cell, KernelError, Layout, Part, Place, Plane};
 
 use crate::child::{Child, SOURCE, set_fault};
 use crate::device::{self, OnGpu, in_context};
@@ -22,18 +22,20 @@ pub fn scatter_ones(
     let shape = Shape { rows, token_bytes: planes * row_bytes };
     let plane = |index| {
         let offset = index * row_bytes;
-        Plane {
-            address: address + rows * offset,
-            cells: rows,
-            row_bytes,
-            offset,
-            layout: Layout::Rows,
-        }
+        Plane::opaque(address + rows * offset, rows, row_bytes, offset, Layout::Rows)
     };
     let planes: Vec<_> = (0..planes).map(plane).collect();
     let cells: Vec<_> = (0..rows as u32).map(Cell).collect();
+    let ones = vec![1u8; shape.bytes()];
+    let part = Part {
+        address: ones.as_ptr() as usize,
+        place: Place::Heap,
+        shape,
+        first_row: 0,
+        cells: &cells,
+    };
     // SAFETY: this runs in a child, where a bad address ends no more than the test expects.
-    unsafe { kernels(0)?.scatter(&planes, &cells, &vec![1; shape.bytes()], shape, 0) }
+    unsafe { kernels(0)?.scatter(&planes, &[part], 0) }
 }
 
 #[test]

@@ -2,9 +2,13 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod element;
+mod move_plan;
 mod moves;
+mod part;
 mod plane;
 mod portable;
+mod rope;
 mod runs;
 mod scalar;
 mod threads;
@@ -13,61 +17,76 @@ use std::sync::Arc;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
-pub use plane::{Cell, Layout, Plane};
+pub use element::{Element, Q8_VALUES, Q8Group};
+pub use move_plan::{MAX_MOVES, Move, MovePlan};
+pub use part::{Part, Place};
+pub use plane::{Cell, Codec, Layout, Plane};
 pub use portable::Portable;
+pub use rope::{MAX_HEAD, Pairing, Rope, Spectrum, Turn, Yarn};
 pub use scalar::Scalar;
 
-use crate::Shape;
-
-/// A back end could not run a kernel.
+/// A kernel was refused, or its back end could not run it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct KernelError(pub String);
 
-/// Moves rows between a KV cache and blocks in host memory.
+/// Moves rows within a KV cache, and between it and payloads.
 ///
-/// An implementation returns only when the copy is complete, may be called from several threads at
+/// An implementation returns only when its work is complete, may be called from several threads at
 /// once, and writes no byte but those of the given planes and cells: other cells are in use by
 /// other threads, and other planes' parts of a payload belong to other back ends.
 ///
+/// It computes the same bits as [`Scalar`], except that a computed NaN may be any NaN. A shift of
+/// 0 turns nothing, and neither does any shift in a plane without RoPE.
+///
 /// # Safety
 ///
-/// For both methods the caller guarantees that
-/// - each plane describes live memory of the kind that this back end works on;
-/// - each plane has `offset + row_bytes <= shape.token_bytes`, and no two overlap;
-/// - each cell is below every plane's `cells`, and nobody else writes those cells meanwhile;
-/// - `payload.len() == shape.bytes()`.
+/// [`crate::KvCache`] checks what can be checked of this. The caller guarantees that
+/// - each plane passes [`Plane::check`] and, with a shift, [`Plane::check_shift`];
+/// - each plane describes live memory of the kind that this back end works on, and none overlap;
+/// - each cell is below every plane's `cells`;
+/// - each part's payload is live, has its shape, and lies in host memory or with the planes;
+/// - each part has `first_row + cells.len() <= shape.rows`;
+/// - the planes' stored rows lie within `shape.token_bytes`, and none overlap;
+/// - if any plane is converted or turned, all addresses, offsets and sizes are even;
+/// - nothing is written twice, and nobody else uses it, or writes what is read, meanwhile.
 pub trait Kernels: Send + Sync {
     /// The back end's name in logs.
     fn name(&self) -> &'static str;
 
-    /// Copies `cells[i]` of every plane to row `i` of `payload`.
+    /// Copies each part's cells to its rows, and quantizes them if the plane's codec says so.
     ///
     /// # Safety
     ///
-    /// See the trait. Also, `cells.len() == shape.rows`.
-    unsafe fn gather(
-        &self,
-        planes: &[Plane],
-        cells: &[Cell],
-        payload: &mut [u8],
-        shape: Shape,
-    ) -> Result<(), KernelError>;
+    /// See the trait.
+    unsafe fn gather(&self, planes: &[Plane], parts: &[Part]) -> Result<(), KernelError>;
 
-    /// Copies row `first_row + i` of `payload` to `cells[i]` of every plane.
+    /// Copies each part's rows to its cells. In the same pass it dequantizes them if the plane's
+    /// codec says so, and turns keys to lie `shift` positions later.
     ///
     /// # Safety
     ///
-    /// See the trait. Also, `first_row + cells.len() <= shape.rows`, the cells are distinct, and
-    /// nobody else reads them meanwhile.
+    /// See the trait.
     unsafe fn scatter(
         &self,
         planes: &[Plane],
-        cells: &[Cell],
-        payload: &[u8],
-        shape: Shape,
-        first_row: usize,
+        parts: &[Part],
+        shift: i32,
     ) -> Result<(), KernelError>;
+
+    /// Turns the keys in these cells to lie `shift` positions later.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn rope(&self, planes: &[Plane], cells: &[Cell], shift: i32) -> Result<(), KernelError>;
+
+    /// Makes a plan's moves in every plane.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<(), KernelError>;
 }
 
 /// The fastest back end for host memory that this processor runs.

@@ -34,12 +34,13 @@ impl Memory {
         let (start, cells) = (bytes.as_mut_ptr() as usize, bytes.len() / TOKEN_BYTES);
         let plane = |offset| {
             let address = start + offset * cells;
-            Plane { address, cells, row_bytes: ROW_BYTES, offset, layout: Layout::Rows }
+            Plane::opaque(address, cells, ROW_BYTES, offset, Layout::Rows)
         };
         let planes = vec![plane(0), plane(ROW_BYTES)];
-        let group = PlaneGroup { kernels: kernels::for_host(), planes, in_host_memory: true };
+        let group =
+            PlaneGroup { kernels: kernels::for_host(), planes, place: Some(kernels::Place::Heap) };
         // SAFETY: the bytes live as long as the cache, and only one call at a time uses them.
-        Self { cache: unsafe { KvCache::new(vec![group]) }, bytes }
+        Self { cache: unsafe { KvCache::new(vec![group]) }.unwrap(), bytes }
     }
 
     /// With the rows of a prefix at `positions`, and zeros elsewhere.

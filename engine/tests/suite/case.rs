@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use fastrand::Rng;
-use kvkeep_engine::kernels::{Cell, Layout, Plane};
+use kvkeep_engine::kernels::{Cell, Layout, Part, Place, Plane};
 use kvkeep_engine::{PAGE_ROWS, Shape};
 
 /// A cache, a payload, and the cells to copy between them.
@@ -74,7 +74,7 @@ impl Case {
             let address = (cache_bytes + rng.usize(..64)).next_multiple_of(alignment);
             let (cells, offset) = (streams * stream_cells, token_bytes);
             (cache_bytes, token_bytes) = (address + bytes, token_bytes + row_bytes);
-            (Plane { address, cells, row_bytes, offset, layout }, rng.u8(..6) > 0)
+            (Plane::opaque(address, cells, row_bytes, offset, layout), rng.u8(..6) > 0)
         });
         let planes = planes.collect();
         let cells = draw_cells(rng, streams * stream_cells, rows);
@@ -87,7 +87,7 @@ impl Case {
     /// The planes that the back end is given, for a cache at this address.
     pub fn planes_at(&self, cache: usize) -> Vec<Plane> {
         let given = self.planes.iter().filter(|(_, given)| *given);
-        given.map(|&(plane, _)| Plane { address: cache + plane.address, ..plane }).collect()
+        given.map(|(plane, _)| Plane { address: cache + plane.address, ..plane.clone() }).collect()
     }
 
     pub fn random_cache(&self) -> Vec<u8> {
@@ -102,6 +102,12 @@ impl Case {
     /// Where the payload lies between its margins.
     pub fn payload(&self) -> Range<usize> {
         self.margin..self.margin + self.shape.rows * self.shape.token_bytes
+    }
+
+    /// Some rows of the payload between these margins.
+    pub fn part(&self, padded: *const u8, rows: Range<usize>) -> Part<'_> {
+        let (address, shape) = (padded as usize + self.margin, self.shape);
+        Part { address, place: Place::Heap, shape, first_row: rows.start, cells: &self.cells[rows] }
     }
 
     /// What the gather must make of the payload.

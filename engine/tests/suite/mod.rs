@@ -43,13 +43,13 @@ fn check<M: Memory>(kernels: &dyn Kernels, case: &Case) {
     let mut payload = case.random_payload(1);
     let expected = case.gathered(&before, &payload);
     // SAFETY: a case keeps the trait's rules, and the cache is this function's.
-    unsafe { kernels.gather(&planes, &case.cells, &mut payload[case.payload()], shape) }.unwrap();
+    unsafe { kernels.gather(&planes, &[case.part(payload.as_mut_ptr(), 0..shape.rows)]) }.unwrap();
     assert_same(&payload, &expected, "the payload after gather", case);
 
     let payload = case.random_payload(2);
-    let (first_row, cells) = (case.scattered.start, &case.cells[case.scattered.clone()]);
+    let part = case.part(payload.as_ptr(), case.scattered.clone());
     // SAFETY: as above.
-    unsafe { kernels.scatter(&planes, cells, &payload[case.payload()], shape, first_row) }.unwrap();
+    unsafe { kernels.scatter(&planes, &[part], 0) }.unwrap();
     let expected = case.scattered(before, &payload);
     assert_same(&cache.read(), &expected, "the cache after gather and scatter", case);
 }
@@ -58,14 +58,13 @@ fn check<M: Memory>(kernels: &dyn Kernels, case: &Case) {
 fn check_threads<M: Memory>(kernels: &dyn Kernels, case: &Case) {
     let (before, payload) = (case.random_cache(), case.random_payload(1));
     let cache = M::holding(&before);
-    let (planes, rows) = (&case.planes_at(cache.address()), &payload[case.payload()]);
+    let planes = &case.planes_at(cache.address());
     let share = case.scattered.len().div_ceil(6);
     thread::scope(|scope| {
-        let first_rows = case.scattered.clone().step_by(share);
-        for (cells, first_row) in case.cells[case.scattered.clone()].chunks(share).zip(first_rows) {
+        for first in case.scattered.clone().step_by(share) {
+            let part = case.part(payload.as_ptr(), first..case.scattered.end.min(first + share));
             // SAFETY: a case keeps the trait's rules, and each thread has its own cells.
-            let scatter =
-                move || unsafe { kernels.scatter(planes, cells, rows, case.shape, first_row) };
+            let scatter = move || unsafe { kernels.scatter(planes, &[part], 0) };
             scope.spawn(move || scatter().unwrap());
         }
     });

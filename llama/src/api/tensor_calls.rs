@@ -1,55 +1,115 @@
-//! Paged KV copy through ggml's tensor calls, for memory that our kernels cannot reach.
+//! The kernels through ggml's tensor calls, for memory that our own cannot reach.
 
 use std::ptr;
+use std::sync::Arc;
 
-use kvkeep_engine::Shape;
-use kvkeep_engine::kernels::{Cell, KernelError, Kernels, Layout, Plane};
+use kvkeep_engine::kernels::{self, Cell, KernelError, Kernels, Layout, MovePlan, Part, Plane};
+use kvkeep_engine::{Shape, staged};
+use parking_lot::Mutex;
 
 use crate::sys::bindings::ggml_tensor;
 use crate::sys::real;
 
+type Result<T = ()> = std::result::Result<T, KernelError>;
+
 /// The back end that works on all of ggml's. A plane's address is that of its tensor's record.
 ///
-/// A call to ggml may cost a round trip to the device, so each covers a whole run of cells. Unlike
-/// our own kernels, it must not run while the host is inside llama.cpp.
+/// A call to ggml may cost a round trip to the device, so each covers a whole run of cells. The
+/// host's kernels work on a copy of that run. Unlike them, this back end must not run while the
+/// host is inside llama.cpp.
 pub struct TensorCalls {
     has_2d_calls: bool,
+    host: Arc<dyn Kernels>,
 }
 
-/// Consecutive cells of one stream, whose bytes are `lines` equal pieces of the tensor.
+/// Consecutive cells of one stream, as a small plane in host memory.
 struct Run<'a> {
-    plane: &'a Plane,
-    first_row: usize,
-    rows: usize,
-    offset: usize,
-    lines: usize,
-    line_bytes: usize,
-    line_stride: usize,
+    /// The place of its first cell among those that were asked for.
+    first: usize,
+    plane: &'a [Plane],
+    cells: &'a [Cell],
 }
+
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Read,
+    Write,
+    Change,
+}
+
+/// ggml does not promise that two threads may call on one device.
+static ONE_AT_A_TIME: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 
 impl TensorCalls {
     pub fn new() -> Self {
         let calls = ["ggml_backend_tensor_get_2d", "ggml_backend_tensor_set_2d"];
-        Self { has_2d_calls: calls.iter().all(|name| real::address_of(name).is_some()) }
+        let has_2d_calls = calls.iter().all(|name| real::address_of(name).is_some());
+        Self { has_2d_calls, host: kernels::for_host() }
+    }
+
+    /// Lets `work` have a copy of each run of the cells.
+    ///
+    /// # Safety
+    ///
+    /// The cells lie within a live tensor.
+    unsafe fn for_each_run(
+        &self,
+        plane: &Plane,
+        cells: &[Cell],
+        access: Access,
+        work: impl Fn(Run) -> Result,
+    ) -> Result {
+        let starts_stream = |cell: &Cell| match plane.layout {
+            Layout::Rows => false,
+            Layout::Transposed { stream_cells, .. } => cell.index().is_multiple_of(stream_cells),
+        };
+        let (mut buffer, mut first) = (ONE_AT_A_TIME.lock(), 0);
+        let numbers = Vec::from_iter((0..cells.len() as u32).map(Cell));
+        for run in cells.chunk_by(|a, b| a.index() + 1 == b.index() && !starts_stream(b)) {
+            let bytes = reserve(&mut buffer, run.len() * plane.row_bytes)?;
+            if access != Access::Write {
+                // SAFETY: the caller vouches for the tensor and the cells.
+                unsafe { self.transfer(plane, run[0], bytes, Access::Read) };
+            }
+            let layout = match plane.layout {
+                Layout::Rows => Layout::Rows,
+                Layout::Transposed { element_bytes, .. } => {
+                    let (stream_cells, stream_bytes) = (run.len(), bytes.len());
+                    Layout::Transposed { element_bytes, stream_cells, stream_bytes }
+                }
+            };
+            let address = bytes.as_mut_ptr() as usize;
+            let copy = Plane { address, cells: run.len(), layout, ..plane.clone() };
+            work(Run { first, plane: &[copy], cells: &numbers[..run.len()] })?;
+            if access != Access::Read {
+                // SAFETY: as above.
+                unsafe { self.transfer(plane, run[0], bytes, Access::Write) };
+            }
+            first += run.len();
+        }
+        Ok(())
     }
 
     /// # Safety
     ///
-    /// The run lies within a live tensor, and `buffer` has its size.
-    unsafe fn transfer(&self, run: &Run<'_>, buffer: &mut [u8], to_tensor: bool) {
-        let Run { offset, lines, line_bytes: size, line_stride: stride, .. } = *run;
-        let tensor = ptr::with_exposed_provenance_mut::<ggml_tensor>(run.plane.address);
+    /// As many cells from `first` on as `buffer` holds lie within one stream of a live tensor.
+    unsafe fn transfer(&self, plane: &Plane, first: Cell, buffer: &mut [u8], access: Access) {
+        let (piece, stride) = plane.pieces();
+        let (offset, lines) = (plane.cell_offset(first), plane.row_bytes / piece);
+        let size = buffer.len() / lines;
+        let tensor = ptr::with_exposed_provenance_mut::<ggml_tensor>(plane.address);
         if lines > 1 && self.has_2d_calls {
             let data = buffer.as_mut_ptr().cast();
             // SAFETY: the caller vouches for the tensor and the sizes.
             return unsafe {
-                match to_tensor {
-                    true => real::ggml_backend_tensor_set_2d(
+                if access == Access::Read {
+                    real::ggml_backend_tensor_get_2d(
                         tensor, data, offset, size, lines, stride, size,
-                    ),
-                    false => real::ggml_backend_tensor_get_2d(
+                    )
+                } else {
+                    real::ggml_backend_tensor_set_2d(
                         tensor, data, offset, size, lines, stride, size,
-                    ),
+                    )
                 }
             };
         }
@@ -57,92 +117,83 @@ impl TensorCalls {
             let (data, offset) = (line.as_mut_ptr().cast(), offset + index * stride);
             // SAFETY: as above.
             unsafe {
-                match to_tensor {
-                    true => real::ggml_backend_tensor_set(tensor, data, offset, size),
-                    false => real::ggml_backend_tensor_get(tensor, data, offset, size),
+                if access == Access::Read {
+                    real::ggml_backend_tensor_get(tensor, data, offset, size)
+                } else {
+                    real::ggml_backend_tensor_set(tensor, data, offset, size)
                 }
             }
         }
     }
 }
 
-impl Run<'_> {
-    /// Visits each contiguous piece with its offset in the run's bytes and in the payload.
-    fn for_each_piece(&self, shape: Shape, mut visit: impl FnMut(usize, usize, usize)) {
-        let (size, _) = self.plane.pieces();
-        for row in 0..self.rows {
-            let start =
-                shape.row_offset(self.first_row + row, self.plane.offset, self.plane.row_bytes);
-            for line in 0..self.lines {
-                visit(line * self.line_bytes + row * size, start + line * size, size);
-            }
-        }
+impl<'a> Run<'a> {
+    /// This run's share of a part.
+    fn of(&self, part: &Part<'a>) -> Part<'a> {
+        Part { first_row: part.first_row + self.first, cells: self.cells, ..*part }
     }
 }
 
-fn runs<'a>(
-    plane: &'a Plane,
-    cells: &'a [Cell],
-    first_row: usize,
-) -> impl Iterator<Item = Run<'a>> {
-    let (size, line_stride) = plane.pieces();
-    let starts_stream = move |cell: &Cell| match plane.layout {
-        Layout::Rows => false,
-        Layout::Transposed { stream_cells, .. } => cell.index().is_multiple_of(stream_cells),
-    };
-    let groups = cells.chunk_by(move |a, b| a.index() + 1 == b.index() && !starts_stream(b));
-    groups.scan(first_row, move |next_row, cells| {
-        let (first_row, rows) = (*next_row, cells.len());
-        *next_row += rows;
-        let (offset, lines) = (plane.cell_offset(cells[0]), plane.row_bytes / size);
-        Some(Run { plane, first_row, rows, offset, lines, line_bytes: rows * size, line_stride })
-    })
+fn reserve(buffer: &mut Vec<u8>, bytes: usize) -> Result<&mut [u8]> {
+    staged(buffer, bytes).ok_or_else(|| KernelError("out of memory".into()))
 }
 
-/// ggml does not promise that two threads may call on one device.
-static ONE_AT_A_TIME: parking_lot::Mutex<Vec<u8>> = parking_lot::Mutex::new(Vec::new());
+fn each_pair<'a, 'b>(
+    planes: &'a [Plane],
+    parts: &'a [Part<'b>],
+) -> impl Iterator<Item = (&'a Plane, &'a Part<'b>)> {
+    planes.iter().flat_map(move |plane| parts.iter().map(move |part| (plane, part)))
+}
 
 impl Kernels for TensorCalls {
     fn name(&self) -> &'static str {
         "ggml"
     }
 
-    unsafe fn gather(
-        &self,
-        planes: &[Plane],
-        cells: &[Cell],
-        payload: &mut [u8],
-        shape: Shape,
-    ) -> Result<(), KernelError> {
-        let mut buffer = ONE_AT_A_TIME.lock();
-        for run in planes.iter().flat_map(|plane| runs(plane, cells, 0)) {
-            buffer.resize(run.lines * run.line_bytes, 0);
-            // SAFETY: the caller vouches for the plane and the cells.
-            unsafe { self.transfer(&run, &mut buffer, false) };
-            run.for_each_piece(shape, |from, to, size| {
-                payload[to..][..size].copy_from_slice(&buffer[from..][..size]);
-            });
-        }
-        Ok(())
+    unsafe fn gather(&self, planes: &[Plane], parts: &[Part]) -> Result {
+        // SAFETY: the caller's guarantees are passed on, and a run's copy is ours alone.
+        each_pair(planes, parts).try_for_each(|(plane, part)| unsafe {
+            self.for_each_run(plane, part.cells, Access::Read, |run| {
+                self.host.gather(run.plane, &[run.of(part)])
+            })
+        })
     }
 
-    unsafe fn scatter(
-        &self,
-        planes: &[Plane],
-        cells: &[Cell],
-        payload: &[u8],
-        shape: Shape,
-        first_row: usize,
-    ) -> Result<(), KernelError> {
-        let mut buffer = ONE_AT_A_TIME.lock();
-        for run in planes.iter().flat_map(|plane| runs(plane, cells, first_row)) {
-            buffer.resize(run.lines * run.line_bytes, 0);
-            run.for_each_piece(shape, |to, from, size| {
-                buffer[to..][..size].copy_from_slice(&payload[from..][..size]);
-            });
-            // SAFETY: the caller vouches for the plane and the cells.
-            unsafe { self.transfer(&run, &mut buffer, true) };
-        }
-        Ok(())
+    unsafe fn scatter(&self, planes: &[Plane], parts: &[Part], shift: i32) -> Result {
+        // SAFETY: as in `gather`.
+        each_pair(planes, parts).try_for_each(|(plane, part)| unsafe {
+            self.for_each_run(plane, part.cells, Access::Write, |run| {
+                self.host.scatter(run.plane, &[run.of(part)], shift)
+            })
+        })
+    }
+
+    unsafe fn rope(&self, planes: &[Plane], cells: &[Cell], shift: i32) -> Result {
+        // SAFETY: as in `gather`.
+        planes.iter().filter(|plane| plane.rope_for(shift).is_some()).try_for_each(|plane| unsafe {
+            self.for_each_run(plane, cells, Access::Change, |run| {
+                self.host.rope(run.plane, run.cells, shift)
+            })
+        })
+    }
+
+    /// Gathers all of a plane's sources, and then scatters them.
+    unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result {
+        let mut moves = plan.moves().to_vec();
+        moves.sort_unstable_by_key(|one| one.to);
+        let (sources, targets): (Vec<_>, Vec<_>) = moves.iter().map(|m| (m.from, m.to)).unzip();
+        let mut buffer = Vec::new();
+        planes.iter().try_for_each(|&Plane { address, cells, row_bytes, layout, .. }| {
+            let plane = [Plane::opaque(address, cells, row_bytes, 0, layout)];
+            let shape = Shape { rows: moves.len(), token_bytes: row_bytes };
+            let address = reserve(&mut buffer, shape.bytes())?.as_mut_ptr() as usize;
+            let part =
+                |cells| Part { address, place: kernels::Place::Heap, shape, first_row: 0, cells };
+            // SAFETY: the caller vouches for the plane and the cells, and the payload is ours.
+            unsafe {
+                self.gather(&plane, &[part(&sources)])?;
+                self.scatter(&plane, &[part(&targets)], 0)
+            }
+        })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kvkeep_engine::kernels::{self, KernelError, Kernels, Layout, Plane};
+use kvkeep_engine::kernels::{self, Element, KernelError, Kernels, Layout, Place, Plane};
 use kvkeep_engine::{KvCache, PlaneGroup};
 
 use super::anatomy::{Anatomy, CacheTensor};
@@ -58,26 +58,23 @@ fn route(
         let back_end = choose(tensor);
         let address = if back_end == BackEnd::Ggml { tensor.tensor.0 } else { tensor.address };
         planes.entry(back_end).or_default().push(Plane {
-            address,
-            cells,
-            row_bytes,
-            offset,
-            layout,
+            element: Element::named(tensor.element_type),
+            ..Plane::opaque(address, cells, row_bytes, offset, layout)
         });
         offset += row_bytes;
     }
     let calls_ggml = planes.contains_key(&BackEnd::Ggml);
     let group = |(back_end, planes)| {
-        let kernels: Arc<dyn Kernels> = match back_end {
-            BackEnd::Host => kernels::for_host(),
-            BackEnd::Cuda(device) => kvkeep_cuda::kernels(device)?,
-            BackEnd::Ggml => Arc::new(TensorCalls::new()),
+        let (kernels, place): (Arc<dyn Kernels>, _) = match back_end {
+            BackEnd::Host => (kernels::for_host(), Some(Place::Heap)),
+            BackEnd::Cuda(gpu) => (kvkeep_cuda::kernels(gpu)?, Some(Place::Gpu(gpu))),
+            BackEnd::Ggml => (Arc::new(TensorCalls::new()), None),
         };
-        Ok(PlaneGroup { kernels, planes, in_host_memory: back_end == BackEnd::Host })
+        Ok(PlaneGroup { kernels, planes, place })
     };
     let groups = planes.into_iter().map(group).collect::<Result<_, KernelError>>()?;
     // SAFETY: the planes are the context's own tensors, which live until it is freed, and its
     // session is closed before that. The session gathers only cells that are computed and not
     // about to move, and scatters only to cells that it has just reserved.
-    Ok(Route { cache: unsafe { KvCache::new(groups) }, calls_ggml })
+    Ok(Route { cache: unsafe { KvCache::new(groups) }?, calls_ggml })
 }

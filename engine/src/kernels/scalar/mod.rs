@@ -1,9 +1,17 @@
 //! The reference back end: plain code that defines what every other one must compute.
 
+mod defrag;
+mod dequantize;
 mod paged_copy;
+mod quantize;
+mod rope;
 
-use super::{Cell, KernelError, Kernels, Plane};
-use crate::Shape;
+use std::slice;
+
+use self::dequantize::decode;
+use self::paged_copy::{read_cell, write_cell};
+use self::quantize::encode;
+use super::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Plane};
 
 /// The reference back end, for host memory on any processor.
 #[derive(Clone, Copy, Debug)]
@@ -14,28 +22,69 @@ impl Kernels for Scalar {
         "scalar"
     }
 
-    unsafe fn gather(
-        &self,
-        planes: &[Plane],
-        cells: &[Cell],
-        payload: &mut [u8],
-        shape: Shape,
-    ) -> Result<(), KernelError> {
-        // SAFETY: the caller's guarantees are passed on.
-        unsafe { paged_copy::gather(planes, cells, payload, shape) };
+    unsafe fn gather(&self, planes: &[Plane], parts: &[Part]) -> Result<(), KernelError> {
+        for plane in planes {
+            for (cell, address) in parts.iter().flat_map(|part| part.rows(plane)) {
+                // SAFETY: the caller vouches for the plane and the cell.
+                let mut row = unsafe { read_cell(plane, cell) };
+                if plane.codec == Codec::Q8_0 {
+                    let values = decode(&row, plane.element, plane.stored_element());
+                    row = encode(&values, plane.stored_element());
+                }
+                // SAFETY: the row lies in a live payload, where nobody else uses it.
+                unsafe { slice::from_raw_parts_mut(address as *mut u8, row.len()) }
+                    .copy_from_slice(&row);
+            }
+        }
         Ok(())
     }
 
     unsafe fn scatter(
         &self,
         planes: &[Plane],
-        cells: &[Cell],
-        payload: &[u8],
-        shape: Shape,
-        first_row: usize,
+        parts: &[Part],
+        shift: i32,
     ) -> Result<(), KernelError> {
+        for plane in planes {
+            let turning = plane.rope_for(shift).map(|rope| (rope, rope.turns(shift)));
+            for (cell, address) in parts.iter().flat_map(|part| part.rows(plane)) {
+                // SAFETY: the row lies in a live payload, which nobody writes.
+                let mut row =
+                    unsafe { slice::from_raw_parts(address as *const u8, plane.stored_bytes()) }
+                        .to_vec();
+                if plane.codec == Codec::Q8_0 || turning.is_some() {
+                    let mut values = decode(&row, plane.stored_element(), plane.element);
+                    if let Some((rope, turns)) = &turning {
+                        rope::turn(&mut values, rope, turns);
+                    }
+                    row = encode(&values, plane.element);
+                }
+                // SAFETY: the caller vouches for the plane and the cell.
+                unsafe { write_cell(plane, cell, &row) };
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn rope(&self, planes: &[Plane], cells: &[Cell], shift: i32) -> Result<(), KernelError> {
+        for plane in planes {
+            let Some(rope) = plane.rope_for(shift) else { continue };
+            let turns = rope.turns(shift);
+            for &cell in cells {
+                // SAFETY: the caller vouches for the plane and the cell.
+                let row = unsafe { read_cell(plane, cell) };
+                let mut values = decode(&row, plane.element, plane.element);
+                rope::turn(&mut values, rope, &turns);
+                // SAFETY: as above.
+                unsafe { write_cell(plane, cell, &encode(&values, plane.element)) };
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { paged_copy::scatter(planes, cells, payload, shape, first_row) };
+        planes.iter().for_each(|plane| unsafe { defrag::defrag(plane, plan.moves()) });
         Ok(())
     }
 }

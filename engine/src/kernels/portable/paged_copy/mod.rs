@@ -6,7 +6,7 @@ use std::ptr;
 
 use crate::kernels::moves::{LINE, Moves};
 use crate::kernels::runs::{Run, runs};
-use crate::kernels::{Cell, Layout, Plane, threads};
+use crate::kernels::{Cell, Layout, Part, Plane, threads};
 use crate::{PAGE_ROWS, Shape};
 
 /// A smaller copy is left in the processor's cache, where it may still be when it is next read.
@@ -20,14 +20,9 @@ const PREFETCH_BYTES: usize = 2048;
 /// # Safety
 ///
 /// That of [`crate::kernels::Kernels::gather`], on host memory.
-pub(in crate::kernels) unsafe fn gather(
-    moves: impl Moves,
-    planes: &[Plane],
-    cells: &[Cell],
-    payload: &mut [u8],
-    shape: Shape,
-) {
-    let payload = Payload { address: payload.as_mut_ptr() as usize, shape, first_row: 0 };
+pub(in crate::kernels) unsafe fn gather(moves: impl Moves, planes: &[Plane], part: &Part) {
+    let Part { address, shape, first_row, cells, .. } = *part;
+    let payload = Payload { address, shape, first_row };
     // SAFETY: the caller's guarantees are passed on.
     unsafe { Job::new(moves, Direction::Gather, planes, cells, payload).run() }
 }
@@ -35,15 +30,9 @@ pub(in crate::kernels) unsafe fn gather(
 /// # Safety
 ///
 /// That of [`crate::kernels::Kernels::scatter`], on host memory.
-pub(in crate::kernels) unsafe fn scatter(
-    moves: impl Moves,
-    planes: &[Plane],
-    cells: &[Cell],
-    payload: &[u8],
-    shape: Shape,
-    first_row: usize,
-) {
-    let payload = Payload { address: payload.as_ptr() as usize, shape, first_row };
+pub(in crate::kernels) unsafe fn scatter(moves: impl Moves, planes: &[Plane], part: &Part) {
+    let Part { address, shape, first_row, cells, .. } = *part;
+    let payload = Payload { address, shape, first_row };
     // SAFETY: the caller's guarantees are passed on, and a scatter only reads the payload.
     unsafe { Job::new(moves, Direction::Scatter, planes, cells, payload).run() }
 }

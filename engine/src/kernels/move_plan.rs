@@ -1,0 +1,86 @@
+//! A defragmentation's moves, in an order in which they can be made.
+
+use super::{Cell, KernelError};
+
+/// The most moves in a plan, which a GPU gets as one table.
+pub const MAX_MOVES: usize = 1 << 19;
+
+/// One cell's rows go to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Move {
+    /// The source.
+    pub from: Cell,
+    /// The target.
+    pub to: Cell,
+}
+
+/// Moves that take effect as if at once: each target gets what its source held before any of them.
+///
+/// They fall into chains, in which each move's source is the next one's target. Chains share no
+/// cell. An open chain can be made in order. In a cycle, the last move's source is the first one's
+/// target, and has to be read first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MovePlan {
+    moves: Vec<Move>,
+    chain_ends: Vec<u32>,
+    cells: usize,
+}
+
+impl MovePlan {
+    /// Orders some moves. No cell may be the source of two, or the target of two.
+    pub fn new(moves: &[Move]) -> Result<Self, KernelError> {
+        require!(moves.len() <= MAX_MOVES, "{} moves are more than {MAX_MOVES}", moves.len());
+        let mut moves = moves.to_vec();
+        moves.sort_unstable_by_key(|one| one.from);
+        if let Some(pair) = moves.windows(2).find(|pair| pair[0].from == pair[1].from) {
+            return Err(KernelError(format!("cell {} is moved twice", pair[0].from.0)));
+        }
+        moves.sort_unstable_by_key(|one| one.to);
+        if let Some(pair) = moves.windows(2).find(|pair| pair[0].to == pair[1].to) {
+            return Err(KernelError(format!("cell {} is filled twice", pair[0].to.0)));
+        }
+        let cells = moves.iter().map(|one| one.from.max(one.to).index() + 1).max().unwrap_or(0);
+        moves.retain(|one| one.from != one.to);
+
+        let refill = |one: &Move| moves.binary_search_by_key(&one.from, |next| next.to).ok();
+        let next: Vec<_> = moves.iter().map(refill).collect();
+        let mut must_wait = vec![false; moves.len()];
+        next.iter().flatten().for_each(|&index| must_wait[index] = true);
+
+        // Whatever the open chains leave over lies on cycles.
+        let starts = (0..moves.len()).filter(|&index| !must_wait[index]).chain(0..moves.len());
+        let mut plan = Self { cells, ..Self::default() };
+        let mut taken = vec![false; moves.len()];
+        for start in starts {
+            if taken[start] {
+                continue;
+            }
+            let mut at = Some(start);
+            while let Some(index) = at.filter(|&index| !taken[index]) {
+                taken[index] = true;
+                plan.moves.push(moves[index]);
+                at = next[index];
+            }
+            plan.chain_ends.push(plan.moves.len() as u32);
+        }
+        Ok(plan)
+    }
+
+    /// All moves, chain after chain. Those that change nothing are left out.
+    pub fn moves(&self) -> &[Move] {
+        &self.moves
+    }
+
+    /// The open chains by their first target, and then the cycles likewise.
+    pub fn chains(&self) -> impl Iterator<Item = &[Move]> {
+        self.chain_ends.iter().scan(0, |start, &end| {
+            Some(&self.moves[std::mem::replace(start, end as usize)..end as usize])
+        })
+    }
+
+    /// How many cells a cache must have for this plan.
+    pub fn cells(&self) -> usize {
+        self.cells
+    }
+}

@@ -1,0 +1,141 @@
+//! How a plane's keys depend on their position, and the angles that move them to another.
+
+use std::f64::consts::TAU;
+
+use super::KernelError;
+
+/// The most values in a head. A GPU's kernel keeps one in shared memory.
+pub const MAX_HEAD: usize = 2048;
+
+/// Which two values turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Each even one and the next.
+    Adjacent,
+    /// Each of the first half and its like in the second. M-RoPE on text is this too.
+    NeoX,
+}
+
+/// The rotary embedding of one plane. A row is a series of heads, which are all turned alike.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// The values in a head.
+    pub head: usize,
+    /// How many of them precede those that turn: MLA's latent part.
+    pub offset: usize,
+    /// Which of those that turn belong together.
+    pub pairing: Pairing,
+    /// Each pair's radians per position. Values behind the pairs do not turn.
+    pub frequencies: Vec<f64>,
+    /// The size of the Hadamard transform that llama.cpp applied after RoPE, if it did.
+    pub hadamard: Option<usize>,
+}
+
+/// The cosine and sine of one pair's angle.
+#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Turn {
+    /// The cosine.
+    pub cos: f32,
+    /// The sine.
+    pub sin: f32,
+}
+
+/// The parameters of ggml's RoPE that decide its frequencies.
+#[derive(Clone, Copy, Debug)]
+pub struct Spectrum<'a> {
+    /// How many pairs turn: half of `n_dims`.
+    pub pairs: usize,
+    /// `freq_base`.
+    pub base: f32,
+    /// `freq_scale`.
+    pub scale: f32,
+    /// A divisor for each pair, as Llama 3 has. Empty if there are none.
+    pub factors: &'a [f32],
+    /// YaRN's parameters, if it is in use.
+    pub yarn: Option<Yarn>,
+}
+
+/// YaRN scales the slow pairs and spares the fast ones. Its magnitude is in the keys already.
+#[derive(Clone, Copy, Debug)]
+pub struct Yarn {
+    /// `ext_factor`: how far the fast pairs are spared.
+    pub extrapolation: f32,
+    /// `n_ctx_orig`: the context that the model was trained on.
+    pub trained_context: u32,
+    /// `beta_fast`: a pair that circles more often than this within that context is fast.
+    pub fast_circles: f32,
+    /// `beta_slow`: one that circles less often is slow.
+    pub slow_circles: f32,
+}
+
+impl Spectrum<'_> {
+    /// Each pair's radians per position.
+    pub fn frequencies(&self) -> Vec<f64> {
+        let frequency = |pair: usize| {
+            let factor = self.factors.get(pair).map_or(1.0, |&factor| f64::from(factor));
+            let unscaled = f64::from(self.base).powf(-(pair as f64) / self.pairs as f64) / factor;
+            let spared = self.yarn.map_or(0.0, |yarn| self.spared(yarn, pair as f64));
+            unscaled * (spared + (1.0 - spared) * f64::from(self.scale))
+        };
+        (0..self.pairs).map(frequency).collect()
+    }
+
+    /// A ramp from the last fast pair down to the first slow one, with ggml's limits.
+    fn spared(&self, yarn: Yarn, pair: f64) -> f64 {
+        let pairs = self.pairs as f64;
+        let pair_with = |circles: f32| {
+            let wavelengths = f64::from(yarn.trained_context) / (f64::from(circles) * TAU);
+            pairs * wavelengths.log(f64::from(self.base))
+        };
+        let fast = pair_with(yarn.fast_circles).floor().max(0.0);
+        let slow = pair_with(yarn.slow_circles).ceil().min(2.0 * pairs - 1.0);
+        let slowness = ((pair - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0);
+        (1.0 - slowness) * f64::from(yarn.extrapolation)
+    }
+}
+
+impl Rope {
+    /// Each pair's turn for a move by `shift` positions. All back ends use these, and they are
+    /// worked out in f64: an f32 angle of a million radians is off by 0.03.
+    pub fn turns(&self, shift: i32) -> Vec<Turn> {
+        let turn = |frequency: &f64| {
+            let (sin, cos) = (frequency * f64::from(shift)).sin_cos();
+            Turn { cos: cos as f32, sin: sin as f32 }
+        };
+        self.frequencies.iter().map(turn).collect()
+    }
+
+    /// The places of a pair's two values in a head.
+    pub fn pair(&self, pair: usize) -> (usize, usize) {
+        match self.pairing {
+            Pairing::Adjacent => (self.offset + 2 * pair, self.offset + 2 * pair + 1),
+            Pairing::NeoX => (self.offset + pair, self.offset + pair + self.frequencies.len()),
+        }
+    }
+
+    /// The factor that makes the Hadamard transform its own inverse.
+    pub fn hadamard_scale(&self) -> f32 {
+        (self.hadamard.unwrap_or(1) as f32).sqrt().recip()
+    }
+
+    /// Refuses a description that does not fit rows of this many values.
+    pub(super) fn check(&self, values: usize) -> Result<(), KernelError> {
+        let Self { head, offset, .. } = *self;
+        let turning = 2 * self.frequencies.len();
+        require!((1..=MAX_HEAD).contains(&head), "a head has {head} values, not 1 to {MAX_HEAD}");
+        require!(values.is_multiple_of(head), "a row of {values} is not made of heads of {head}");
+        require!(
+            turning > 0 && offset <= head && turning <= head - offset,
+            "{turning} values from {offset} on cannot turn in a head of {head}"
+        );
+        require!(self.frequencies.iter().all(|f| f.is_finite()), "a frequency is not finite");
+        if let Some(size) = self.hadamard {
+            require!(
+                size.is_power_of_two() && size >= 32 && head.is_multiple_of(size),
+                "a Hadamard transform of {size} is no power of two from 32 on that divides {head}"
+            );
+        }
+        Ok(())
+    }
+}
