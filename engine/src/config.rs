@@ -1,8 +1,10 @@
 //! The settings, and how they are read from `KVKEEP_*` variables.
 
-use std::env;
 use std::ffi::OsString;
 use std::path::{self, PathBuf};
+use std::{env, fmt};
+
+use crate::memory_limit;
 
 /// The folder's budget unless one is given.
 pub const DEFAULT_DISK: u64 = 20 << 30;
@@ -10,20 +12,49 @@ pub const DEFAULT_DISK: u64 = 20 << 30;
 pub const DEFAULT_BLOCK_SIZE: usize = 256;
 /// The largest block size. It bounds a file's header and the buffer that a block is built in.
 pub const MAX_BLOCK_SIZE: usize = 4096;
+/// A page of a GPU.
+const MIN_GPU_BYTES: u64 = 2 << 20;
 
 /// How a process caches.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// The cache folder.
     pub dir: PathBuf,
     /// The folder's budget in bytes; 0 keeps no blocks there.
     pub disk: u64,
-    /// The RAM pool's budget in bytes; 0 turns it off.
-    pub ram: u64,
+    /// The RAM pool's budget in bytes; 0 turns it off. Without one, there is a pool only once a KV
+    /// cache is on a GPU: see [`default_pinned_ram`].
+    pub ram: Option<u64>,
+    /// The budget of the pool on each GPU.
+    pub gpu: GpuBudget,
     /// Processes share rows only within a namespace.
     pub namespace: String,
     /// The most tokens in a block.
     pub block_size: usize,
+}
+
+/// How much of a GPU's memory its pool may take.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GpuBudget {
+    /// This many bytes.
+    Bytes(u64),
+    /// Whatever keeps all programs together within this part of the card.
+    Fraction(f64),
+}
+
+impl GpuBudget {
+    /// No pool.
+    pub const OFF: Self = Self::Bytes(0);
+}
+
+/// As [`parse_gpu_budget`] reads it.
+impl fmt::Display for GpuBudget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bytes(bytes) => bytes.fmt(f),
+            Self::Fraction(fraction) => fraction.fmt(f),
+        }
+    }
 }
 
 /// A variable holds a value that is not allowed.
@@ -37,8 +68,8 @@ pub struct ConfigError {
 impl Config {
     /// The default settings, for a cache in `dir`.
     pub fn new(dir: PathBuf) -> Self {
-        let namespace = String::new();
-        Self { dir, disk: DEFAULT_DISK, ram: 0, namespace, block_size: DEFAULT_BLOCK_SIZE }
+        let (ram, gpu, namespace) = (None, GpuBudget::OFF, String::new());
+        Self { dir, disk: DEFAULT_DISK, ram, gpu, namespace, block_size: DEFAULT_BLOCK_SIZE }
     }
 
     /// Reads the `KVKEEP_*` variables. An empty one counts as unset.
@@ -52,7 +83,8 @@ impl Config {
         let defaults = Self::new(path::absolute(dir).map_err(|e| no_dir(e.to_string()))?);
         Ok(Self {
             disk: parsed("KVKEEP_DISK", parse_size)?.unwrap_or(defaults.disk),
-            ram: parsed("KVKEEP_RAM", parse_size)?.unwrap_or(defaults.ram),
+            ram: parsed("KVKEEP_RAM", parse_size)?,
+            gpu: parsed("KVKEEP_GPU", parse_gpu_budget)?.unwrap_or(defaults.gpu),
             namespace: parsed("KVKEEP_NAMESPACE", |name| Ok(name.into()))?.unwrap_or_default(),
             block_size: parsed("KVKEEP_BLOCK_SIZE", parse_block_size)?
                 .unwrap_or(defaults.block_size),
@@ -72,10 +104,26 @@ pub fn default_dir() -> Option<PathBuf> {
     Some(user_cache_dir()?.join("kvkeep"))
 }
 
+/// The RAM pool's budget with a GPU, unless one is given. Pinned memory cannot be swapped out, so
+/// it is a small part of what the process may use.
+pub fn default_pinned_ram() -> u64 {
+    (memory_limit::of_process() / 8).min(4 << 30)
+}
+
 /// Reads a size in bytes. `G` and `GB` are powers of 1000, and `GiB` is a power of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     parse_size::parse_size(text.trim())
         .map_err(|_| "expected a size such as 512MiB, 20G, 1.5 gb or a number of bytes".into())
+}
+
+/// Reads a size, or a fraction above 0 and up to 1.
+pub fn parse_gpu_budget(text: &str) -> Result<GpuBudget, String> {
+    match (text.trim().parse::<f64>(), parse_size(text)) {
+        (Ok(fraction), _) if fraction > 0.0 && fraction <= 1.0 => Ok(GpuBudget::Fraction(fraction)),
+        // 85 is more likely a percentage, and 8 a missing unit, than a pool without a single page.
+        (_, Ok(bytes @ (0 | MIN_GPU_BYTES..))) => Ok(GpuBudget::Bytes(bytes)),
+        _ => Err("expected 0, a size from 2MiB on such as 8GiB, or a fraction such as 0.85".into()),
+    }
 }
 
 /// Reads a block size in tokens.
@@ -122,6 +170,25 @@ mod tests {
     fn what_is_no_size_is_refused() {
         for text in ["", "lots", "-1", "1,5G", "5 parsecs", "G", "NaN", "99999999999 TB"] {
             assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_gpus_budget_is_a_size_or_a_fraction_and_reads_back_as_it_is_printed() {
+        use GpuBudget::{Bytes, Fraction};
+        for (text, budget) in [
+            ("0", GpuBudget::OFF),
+            ("0.0", GpuBudget::OFF),
+            (" 0.85 ", Fraction(0.85)),
+            ("1", Fraction(1.0)),
+            ("0.5GiB", Bytes(1 << 29)),
+            ("2097152", Bytes(2 << 20)),
+        ] {
+            assert_eq!(parse_gpu_budget(text), Ok(budget), "{text}");
+            assert_eq!(parse_gpu_budget(&budget.to_string()), Ok(budget), "{text}");
+        }
+        for text in ["", "85", "85%", "1.5", "-0.5", "1MiB", "NaN", "inf"] {
+            assert!(parse_gpu_budget(text).is_err(), "{text}");
         }
     }
 

@@ -6,7 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::kernels::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Place, Plane};
-use crate::{PAGE_ROWS, Payload, PayloadMut, Rows, Shape};
+use crate::{Key, KeyBuilder, PAGE_ROWS, Payload, PayloadMut, Rows, Shape, parallel};
+
+/// A scatter of this size is worth a thread for each device.
+const PARALLEL_BYTES: usize = 16 << 20;
 
 /// Planes that one back end reaches.
 pub struct PlaneGroup {
@@ -23,6 +26,8 @@ pub struct KvCache {
     groups: Vec<PlaneGroup>,
     token_bytes: usize,
     cells: usize,
+    /// If it is a part of another cache: each plane's offset in that one's payloads.
+    origins: Vec<usize>,
 }
 
 impl KvCache {
@@ -43,7 +48,7 @@ impl KvCache {
         })?;
         let cells = planes.iter().map(|plane| plane.cells).min();
         let cells = cells.ok_or_else(|| KernelError("the KV cache has no planes".into()))?;
-        Ok(Self { groups, token_bytes, cells })
+        Ok(Self { groups, token_bytes, cells, origins: Vec::new() })
     }
 
     /// The layout of a payload with this many rows.
@@ -64,6 +69,26 @@ impl KvCache {
     /// Whether all planes lie in host memory, where a call costs nothing beyond its bytes.
     pub fn in_host_memory(&self) -> bool {
         self.groups.iter().all(|group| group.place == Some(Place::Heap))
+    }
+
+    /// The first GPU that has planes of it.
+    pub fn gpu(&self) -> Option<usize> {
+        self.groups.iter().find_map(|group| match group.place {
+            Some(Place::Gpu(gpu)) => Some(gpu),
+            _ => None,
+        })
+    }
+
+    /// Whether one of its back ends has failed for good.
+    pub fn is_off(&self) -> bool {
+        self.groups.iter().any(|group| group.kernels.is_off())
+    }
+
+    /// Logs a failed call, unless it has turned a back end off, which says so itself.
+    pub fn warn(&self, consequence: &str, error: &KernelError) {
+        if !self.is_off() {
+            log::warn!("{consequence}: {error}");
+        }
     }
 
     /// The back ends' names, for logs.
@@ -109,8 +134,13 @@ impl KvCache {
         let parts: Vec<_> =
             rows.iter().map(|rows| self.part(*rows, shift)).collect::<Result<_, _>>()?;
         check_distinct(rows.iter().map(|rows| rows.cells))?;
-        // SAFETY: the parts and the shift were just checked, and `new` vouches for the planes.
-        self.groups.iter().try_for_each(|g| unsafe { g.kernels.scatter(&g.planes, &parts, shift) })
+        let threads = self.threads_for(parts.iter().map(|part| part.cells.len()).sum());
+        let scatter = |index| {
+            let PlaneGroup { kernels, planes, .. } = &self.groups[index];
+            // SAFETY: the parts and the shift were just checked, and `new` vouches for the planes.
+            unsafe { kernels.scatter(planes, &parts, shift) }
+        };
+        parallel::map(self.groups.len(), threads, scatter).into_iter().collect()
     }
 
     /// Turns the keys in distinct cells to lie `shift` positions later.
@@ -137,6 +167,53 @@ impl KvCache {
             for (index, row) in rows.clone().enumerate() {
                 let source = &payload[from.row_offset(row, offset, bytes)..][..bytes];
                 slice[to.row_offset(index, offset, bytes)..][..bytes].copy_from_slice(source);
+            }
+        }
+    }
+
+    /// How many threads a scatter of this many rows is worth: one for each device, if it is large.
+    /// Memory that only ggml knows stays with the calling thread.
+    pub(crate) fn threads_for(&self, rows: usize) -> usize {
+        let is_large = self.shape(rows).bytes() >= PARALLEL_BYTES;
+        if is_large && self.groups.iter().all(|g| g.place.is_some()) {
+            self.groups.len()
+        } else {
+            1
+        }
+    }
+
+    /// A cache for each group, whose payloads hold that group's planes alone. They are the same
+    /// memory, so what `new` asks holds for calls to them too.
+    pub(crate) fn split(&self) -> Vec<Self> {
+        let part = |PlaneGroup { kernels, planes, place }: &PlaneGroup| {
+            let (mut planes, mut token_bytes) = (planes.clone(), 0);
+            planes.sort_by_key(|plane| plane.offset);
+            let origins = planes.iter().map(|plane| plane.offset).collect();
+            for plane in &mut planes {
+                plane.offset = token_bytes;
+                token_bytes += plane.stored_bytes();
+            }
+            let groups = vec![PlaneGroup { kernels: Arc::clone(kernels), planes, place: *place }];
+            Self { groups, token_bytes, cells: self.cells, origins }
+        };
+        self.groups.iter().filter(|group| !group.planes.is_empty()).map(part).collect()
+    }
+
+    /// For a part that `split` made: a key that stands for its choice of planes.
+    pub(crate) fn tag(&self) -> Key {
+        KeyBuilder::new("planes").bytes(bytemuck::cast_slice(&self.origins)).finish()
+    }
+
+    /// Copies the planes of a part that `split` made from one of our payloads to one of its own.
+    pub(crate) fn extract(&self, payload: &[u8], part: &Self, extracted: &mut [u8]) {
+        let from = self.shape(payload.len() / self.token_bytes);
+        let to = part.shape(from.rows);
+        for rows in (0..from.pages()).map(|page| from.page_rows(page)) {
+            for (plane, &origin) in part.planes().zip(&part.origins) {
+                let (row_bytes, bytes) = (plane.stored_bytes(), rows.len() * plane.stored_bytes());
+                let source = &payload[from.row_offset(rows.start, origin, row_bytes)..][..bytes];
+                extracted[to.row_offset(rows.start, plane.offset, row_bytes)..][..bytes]
+                    .copy_from_slice(source);
             }
         }
     }

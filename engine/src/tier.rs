@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::time::SystemTime;
 
+use crate::pool::Pool;
 use crate::{BlockId, Key, Shape, Token};
 
 /// A place that keeps blocks within a budget.
@@ -14,7 +15,8 @@ use crate::{BlockId, Key, Shape, Token};
 ///
 /// A tier may be used from several threads. Blocks never change. A block comes back exactly as it
 /// was put, or not at all. To make room, a tier drops the blocks with the oldest visit first, and
-/// among those the ones that start latest: a child then goes before its parent.
+/// among those the ones that start latest: a child then goes before its parent. Only a pool
+/// that has to give memory back drops whichever blocks lie in it.
 pub trait Tier: Send + Sync {
     /// The tier's name in logs.
     fn name(&self) -> &'static str;
@@ -30,6 +32,11 @@ pub trait Tier: Send + Sync {
 
     /// Keeps a block, as used at the visit's time. It never drops one on the visit's path.
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put>;
+
+    /// The tier as a pool, if it is one. Kernels reach a pool's blocks where they lie.
+    fn as_pool(&self) -> Option<&Pool> {
+        None
+    }
 }
 
 /// A block that was found in a tier. It stays readable if the tier drops it.

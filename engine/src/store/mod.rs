@@ -1,110 +1,143 @@
 //! The store: a process's tiers, and the three things done with them: plan, restore and save.
 
+mod level;
 mod plan;
+mod pools;
 mod restore;
 mod save;
 
 use std::collections::HashSet;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
+use self::level::Level;
 pub use self::plan::{Cursor, Piece, Plan};
-use crate::config::Config;
+use self::pools::Pools;
+use crate::KvCache;
+use crate::config::{self, Config, GpuBudget};
 use crate::folder::{Counters, Folder};
-use crate::ram::RamPool;
+use crate::pool::Driver;
 use crate::tier::Tier;
-use crate::{BlockId, KvCache, Prefix};
 
-/// A process's tiers. All its contexts share them.
+/// A process's tiers, or one context's view of them.
 pub struct Store {
-    /// The fastest first.
-    tiers: Vec<Arc<dyn Tier>>,
+    common: Arc<Common>,
+    /// The GPU tier depends on where a context's layers are.
+    gpu: RwLock<Option<Level>>,
+}
+
+/// What all contexts share.
+struct Common {
+    config: Config,
     folder: Arc<Folder>,
-    block_size: usize,
+    pools: Mutex<Pools>,
     /// Buffers that are kept for reuse, since fresh memory costs a page fault for every 4 KiB.
     staging: Mutex<Vec<Vec<u8>>>,
     reported: Mutex<HashSet<io::ErrorKind>>,
 }
 
 impl Store {
-    /// Opens the tiers that have a budget. Notes and counters need the folder in any case.
+    /// Opens the tiers that have a budget and need no GPU. Notes and counters need the folder in
+    /// any case.
     pub fn open(config: &Config) -> io::Result<Self> {
-        let folder = Arc::new(Folder::open(&config.dir, config.disk)?);
-        let mut tiers: Vec<Arc<dyn Tier>> =
-            vec![Arc::new(RamPool::new(config.ram)), folder.clone()];
-        tiers.retain(|tier| tier.budget() > 0);
-        let block_size = config.block_size;
-        Ok(Self {
-            tiers,
-            folder,
-            block_size,
+        let common = Common {
+            config: config.clone(),
+            folder: Arc::new(Folder::open(&config.dir, config.disk)?),
+            pools: Mutex::new(Pools::new(config.ram.unwrap_or(0))),
             staging: Mutex::default(),
             reported: Mutex::default(),
-        })
+        };
+        Ok(Self { common: Arc::new(common), gpu: RwLock::default() })
+    }
+
+    /// The view for a context with this KV cache, to be used with no other. If that is on a GPU,
+    /// the RAM pool is pinned from now on, and the view has a GPU tier if that has a budget.
+    pub fn for_cache(&self, cache: &KvCache, driver: &dyn Driver) -> Self {
+        let Common { config, pools, .. } = &*self.common;
+        let gpu = cache.gpu().and_then(|gpu| {
+            let mut pools = pools.lock();
+            pools.pin(config.ram.unwrap_or_else(config::default_pinned_ram), gpu, driver);
+            (config.gpu != GpuBudget::OFF).then(|| pools.gpu_tier(cache, config.gpu, driver))?
+        });
+        Self { common: Arc::clone(&self.common), gpu: RwLock::new(gpu) }
+    }
+
+    /// Gives up the GPU tier. Its memory goes back to the driver, unless another context uses it.
+    pub fn leave_gpus(&self) {
+        *self.gpu.write() = None;
+    }
+
+    /// The names of the tiers, the fastest first.
+    pub fn tiers(&self) -> Vec<&'static str> {
+        self.levels().iter().map(Level::name).collect()
+    }
+
+    /// Calls [`Pool::tend`](crate::pool::Pool::tend) on each pool, and returns when that is due
+    /// again.
+    pub fn tend(&self, now: Instant) -> Option<Instant> {
+        // With the lock held, no call to the driver comes after `leave_gpus` has returned.
+        let (gpu, ram) = (self.gpu.read(), self.common.pools.lock().ram.clone());
+        let pools = gpu.iter().flat_map(Level::pools).chain(ram.as_deref());
+        pools.filter_map(|pool| pool.tend(now)).min()
     }
 
     /// The folder.
     pub fn folder(&self) -> &Folder {
-        &self.folder
+        &self.common.folder
     }
 
     /// Blocks end where positions reach a multiple of this, if not sooner.
     pub fn block_size(&self) -> usize {
-        self.block_size
+        self.common.config.block_size
     }
 
     /// Brings the folder within its budget, which may have been larger before. A budget that holds
     /// no block of this cache is more likely a missing unit than a wish to empty the folder.
     pub fn fit_budget(&self, cache: &KvCache) {
-        let (budget, block) = (self.folder.budget(), cache.shape(self.block_size).bytes() as u64);
+        let (budget, block) =
+            (self.folder().budget(), cache.shape(self.block_size()).bytes() as u64);
         if budget == 0 {
             return;
         }
-        if self.folder.room() < block {
+        if self.folder().room() < block {
             log::warn!("--disk is {budget} bytes, which is too little for one block of {block}");
-        } else if let Some(freed @ 1..) = self.report(self.folder.trim()) {
+        } else if let Some(freed @ 1..) = self.report(self.folder().trim()) {
             log::info!("dropped {freed} bytes from the folder to fit --disk, which is {budget}");
         }
     }
 
     /// Adds to the folder's counters.
     pub fn count(&self, counters: Counters) {
-        self.report(self.folder.count(counters));
+        self.report(self.folder().count(counters));
     }
 
     /// Runs `work` with a buffer that others have used before.
     pub fn with_staging<T>(&self, work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-        let mut buffer = self.staging.lock().pop().unwrap_or_default();
+        let mut buffer = self.common.staging.lock().pop().unwrap_or_default();
         let result = work(&mut buffer);
-        self.staging.lock().push(buffer);
+        self.common.staging.lock().push(buffer);
         result
+    }
+
+    /// The tiers, the fastest first.
+    fn levels(&self) -> Vec<Level> {
+        let Common { folder, pools, .. } = &*self.common;
+        let gpu = self.gpu.read().clone();
+        let ram = pools.lock().ram.clone().map(|pool| Level::whole(pool));
+        let folder = (folder.budget() > 0).then(|| Level::whole(folder.clone()));
+        [gpu, ram, folder].into_iter().flatten().collect()
     }
 
     /// Logs the first failed write of each kind; a full disk would fill the log too.
     fn report<T>(&self, result: io::Result<T>) -> Option<T> {
         let log = |error: &io::Error| {
-            if self.reported.lock().insert(error.kind()) {
+            if self.common.reported.lock().insert(error.kind()) {
                 log::warn!("cannot write to the cache, so prompts may not be kept: {error}");
             }
         };
         result.inspect_err(log).ok()
     }
-}
-
-/// The blocks of a tier along a prefix, from the one at `start` on, each with the positions for
-/// which it matches. Tokens are compared, so a match never rests on a key alone.
-fn walk<'a>(
-    tier: &'a dyn Tier,
-    prefix: &'a Prefix,
-    positions: Range<usize>,
-) -> impl Iterator<Item = (BlockId, Range<usize>)> + 'a {
-    let Range { mut start, end } = positions;
-    std::iter::from_fn(move || {
-        let id = (start < end).then(|| prefix.block_at(start))?;
-        start = end.min(start + prefix.matching(start, tier.open(id)?.tokens()));
-        (start > id.start).then_some((id, id.start..start))
-    })
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Store, walk};
+use super::Store;
 use crate::{BlockId, Prefix};
 
 /// Where to get the rows of consecutive positions.
@@ -34,12 +34,13 @@ impl Store {
     /// Finds as many rows of `prefix` from position `from` on as the tiers hold.
     pub fn plan(&self, prefix: &Prefix, from: usize, cursor: &mut Cursor) -> Plan {
         let mut plan = Plan { positions: from..from, pieces: Vec::new() };
-        cursor.0.resize(self.tiers.len(), 0);
-        for (tier, hint) in self.tiers.iter().zip(&mut cursor.0) {
+        let levels = self.levels();
+        cursor.0.resize(levels.len(), 0);
+        for (level, hint) in levels.iter().zip(&mut cursor.0) {
             if plan.positions.end == prefix.len() {
                 break;
             }
-            let walk_from = |start| walk(&**tier, prefix, start..prefix.len()).peekable();
+            let walk_from = |start| level.walk(prefix, start..prefix.len()).peekable();
             let mut blocks = walk_from(if *hint <= from { *hint } else { 0 });
             if *hint > 0 && blocks.peek().is_none() {
                 blocks = walk_from(0);
@@ -49,7 +50,7 @@ impl Store {
                 if matched.end > plan.positions.end {
                     let positions = plan.positions.end..matched.end;
                     plan.positions.end = matched.end;
-                    plan.pieces.push(Piece { tier: tier.name(), block, positions });
+                    plan.pieces.push(Piece { tier: level.name(), block, positions });
                 }
             }
         }

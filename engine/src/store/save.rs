@@ -3,15 +3,37 @@
 use std::ops::Range;
 use std::time::SystemTime;
 
-use super::{Store, walk};
-use crate::tier::{Block, Put, Tier, Visit};
-use crate::{KvCache, Prefix, staged};
+use super::Store;
+use super::level::{Level, Share};
+use crate::tier::{Block, OpenBlock, Put, Visit};
+use crate::{KvCache, PayloadMut, Prefix, Token, staged};
 
 /// A block of a model with very large rows ends early, to bound the buffer that it is built in.
 const MAX_BLOCK_BYTES: usize = 64 << 20;
 
-/// Fills a payload with the rows of some positions. False if they are not to be had any more.
-type CopyOut<'a> = dyn Fn(Range<usize>, &mut [u8]) -> bool + 'a;
+/// Where the rows of some positions come from. False means that they are not to be had any more.
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    /// It gathers these planes from their cells, to memory of any kind.
+    Cells(&'a dyn Fn(Range<usize>, &KvCache, PayloadMut) -> bool),
+    /// It copies all planes to host memory.
+    Bytes(&'a dyn Fn(Range<usize>, &mut [u8]) -> bool),
+}
+
+/// One tier's way along the prefix.
+struct Walker<'a> {
+    level: &'a Level,
+    visit: Visit,
+    /// The tier has the rows up to here.
+    held: usize,
+}
+
+/// A call's arguments.
+struct Save<'a> {
+    store: &'a Store,
+    prefix: &'a Prefix,
+    cache: &'a KvCache,
+}
 
 impl Store {
     /// Extends every tier to `offered.end`, with rows that `copy_out` supplies on demand.
@@ -26,52 +48,161 @@ impl Store {
         staging: &mut Vec<u8>,
         copy_out: impl Fn(Range<usize>, &mut [u8]) -> bool,
     ) {
-        // The slowest tier comes first, as other processes are waiting for it.
-        for tier in self.tiers.iter().rev() {
-            self.extend(&**tier, prefix, offered.clone(), cache, &copy_out, staging);
-        }
+        Save { store: self, prefix, cache }.extend(offered, Source::Bytes(&copy_out), staging);
     }
 
-    fn extend(
+    /// As [`Self::save`], for rows that are still in their cells. `gather` gets all or some of the
+    /// cache's planes, and a payload that may lie in a pool.
+    pub fn save_live(
         &self,
-        tier: &dyn Tier,
         prefix: &Prefix,
         offered: Range<usize>,
         cache: &KvCache,
-        copy_out: &CopyOut<'_>,
         staging: &mut Vec<u8>,
+        gather: impl Fn(Range<usize>, &KvCache, PayloadMut) -> bool,
     ) {
-        let mut visit = Visit::at(SystemTime::now());
-        let (mut held, mut last_attempt) = (0, None);
-        loop {
-            for (id, matched) in walk(tier, prefix, held..offered.end) {
-                tier.touch(id, visit.time);
-                visit.path.insert(id);
-                held = matched.end;
-            }
-            // A name that is taken, and still leads nowhere, would be tried for ever.
-            if !offered.contains(&held) || last_attempt.replace(held) == Some(held) {
-                return;
-            }
-            let boundary = (held + 1).next_multiple_of(self.block_size);
-            let end = offered.end.min(boundary).min(held + cache.rows_within(MAX_BLOCK_BYTES));
-            if cache.shape(end).bytes() as u64 > tier.budget() {
-                return;
-            }
-            let Some(payload) = staged(staging, cache.shape(end - held).bytes()) else { return };
-            if !copy_out(held..end, payload) {
-                return;
-            }
-            let (id, tokens) = (prefix.block_at(held), &prefix.tokens()[held..end]);
-            let block = Block { root: prefix.root(), id, tokens, payload };
-            match self.report(tier.put(&block, &visit)) {
-                Some(Put::Stored) => {
-                    visit.path.insert(id);
-                    held = end;
-                }
-                Some(Put::Taken) => {}
-                Some(Put::Full) | None => return,
-            }
+        Save { store: self, prefix, cache }.extend(offered, Source::Cells(&gather), staging);
+    }
+
+    /// Copies the blocks of a prefix from slower tiers to the pools, as long as `go_on` says so.
+    /// This is for rows that have left their cells.
+    pub fn promote(
+        &self,
+        prefix: &Prefix,
+        cache: &KvCache,
+        staging: &mut Vec<u8>,
+        go_on: impl Fn() -> bool,
+    ) {
+        let save = Save { store: self, prefix, cache };
+        for pair in self.levels().windows(2).rev() {
+            let mut walker = Walker::new(&pair[0], prefix, prefix.len());
+            while walker.held < prefix.len()
+                && go_on()
+                && save.copy_up(&pair[1].shares[0], &walker, staging).is_some()
+                && walker.advance(prefix, prefix.len())
+            {}
         }
+    }
+}
+
+impl<'a> Walker<'a> {
+    fn new(level: &'a Level, prefix: &Prefix, end: usize) -> Self {
+        let mut walker = Self { level, visit: Visit::at(SystemTime::now()), held: 0 };
+        walker.advance(prefix, end);
+        walker
+    }
+
+    /// Passes the blocks that the tier has. False if there was none.
+    fn advance(&mut self, prefix: &Prefix, end: usize) -> bool {
+        let before = self.held;
+        for (id, matched) in self.level.walk(prefix, before..end) {
+            self.level.visit(id, &mut self.visit);
+            self.held = matched.end;
+        }
+        self.held > before
+    }
+}
+
+impl Save<'_> {
+    fn extend(&self, offered: Range<usize>, source: Source<'_>, staging: &mut Vec<u8>) {
+        let levels = self.store.levels();
+        let mut walkers =
+            Vec::from_iter(levels.iter().map(|level| Walker::new(level, self.prefix, offered.end)));
+        walkers.retain(|walker| offered.contains(&walker.held));
+        // The slowest tier sets the pace, as other processes are waiting for it. Those that lack
+        // the same block get it in the same round.
+        while let Some(&Walker { held: start, .. }) = walkers.last() {
+            let boundary = (start + 1).next_multiple_of(self.store.block_size());
+            let largest = start + self.cache.rows_within(MAX_BLOCK_BYTES);
+            let positions = start..offered.end.min(boundary).min(largest);
+            let mut in_ram = None;
+            walkers.retain_mut(|walker| {
+                walker.held != start
+                    || self.add(walker, &positions, source, &mut in_ram, staging).is_some()
+                        // A name that is taken, and still leads nowhere, would be tried for ever.
+                        && walker.advance(self.prefix, offered.end)
+                        && walker.held < offered.end
+            });
+        }
+    }
+
+    /// Gives a tier one block. `None` if it has no room, or the rows are gone.
+    ///
+    /// Rows cross the bus once: they go straight to the RAM pool, and from there to the folder.
+    fn add(
+        &self,
+        Walker { level, visit, .. }: &Walker<'_>,
+        positions: &Range<usize>,
+        source: Source<'_>,
+        in_ram: &mut Option<Box<dyn OpenBlock>>,
+        staging: &mut Vec<u8>,
+    ) -> Option<()> {
+        level.can_hold(positions.end, self.cache).then_some(())?;
+        let (id, shape) =
+            (self.prefix.block_at(positions.start), self.cache.shape(positions.len()));
+        let tokens = &self.prefix.tokens()[positions.clone()];
+        if let (Source::Cells(gather), Some(_)) = (source, level.pools().next()) {
+            for (share, pool) in level.shares.iter().zip(level.pools()) {
+                let planes = share.of(self.cache);
+                let bytes = planes.shape(shape.rows).bytes();
+                let put = pool.put_with(share.id(id), tokens, bytes, visit, |extent| {
+                    gather(positions.clone(), planes, extent.payload_mut())
+                });
+                put.filter(|put| *put != Put::Full)?;
+            }
+            // Of all pools, only the RAM pool knows a block by its own name.
+            *in_ram = level.shares[0].tier.open(id).filter(|block| block.tokens() == tokens);
+            return Some(());
+        }
+        let payload = match in_ram.as_ref().filter(|block| block.shape() == shape) {
+            Some(block) => block.read(0..shape.pages(), staging)?,
+            None => {
+                let payload = staged(staging, shape.bytes())?;
+                let is_copied = match source {
+                    Source::Cells(gather) => {
+                        gather(positions.clone(), self.cache, (&mut *payload).into())
+                    }
+                    Source::Bytes(copy_out) => copy_out(positions.clone(), payload),
+                };
+                is_copied.then_some(payload)?
+            }
+        };
+        self.put(level, positions.start, tokens, payload, visit)
+    }
+
+    /// Gives a tier the block that it lacks next, as a slower one has it.
+    fn copy_up(&self, slower: &Share, walker: &Walker, staging: &mut Vec<u8>) -> Option<()> {
+        let Walker { level, ref visit, held } = *walker;
+        let block = slower.tier.open(self.prefix.block_at(held))?;
+        let shape = block.shape();
+        let fits = shape == self.cache.shape(shape.rows);
+        (fits && level.can_hold(held + shape.rows, self.cache)).then_some(())?;
+        self.put(level, held, block.tokens(), block.read(0..shape.pages(), staging)?, visit)
+    }
+
+    /// Gives each of a tier's shares its planes of a payload in host memory.
+    fn put(
+        &self,
+        level: &Level,
+        start: usize,
+        tokens: &[Token],
+        payload: &[u8],
+        visit: &Visit,
+    ) -> Option<()> {
+        let (root, id) = (self.prefix.root(), self.prefix.block_at(start));
+        level.shares.iter().try_for_each(|share| {
+            let put = |payload: &[u8]| {
+                let put = share.tier.put(&Block { root, id: share.id(id), tokens, payload }, visit);
+                // A back end that is off has said why.
+                let put = if self.cache.is_off() { put.ok() } else { self.store.report(put) };
+                (put? != Put::Full).then_some(())
+            };
+            let Some(planes) = &share.planes else { return put(payload) };
+            self.store.with_staging(|staging| {
+                let part = staged(staging, planes.shape(tokens.len()).bytes())?;
+                self.cache.extract(payload, planes, part);
+                put(part)
+            })
+        })
     }
 }

@@ -105,7 +105,7 @@ fn a_smaller_budget_shrinks_the_folder() {
 fn a_folder_that_is_turned_off_is_left_as_it_is() {
     let dir = tempfile::tempdir().unwrap();
     save(&store(dir.path(), |_| {}), &prefix(0..300));
-    let off = store(dir.path(), |config| (config.disk, config.ram) = (0, 1 << 20));
+    let off = store(dir.path(), |config| (config.disk, config.ram) = (0, Some(1 << 20)));
     fit_budget(&off);
     assert_eq!(restore(&off, &prefix(0..300)), 0);
     assert_eq!(folder::stats(dir.path()).unwrap().blocks, 2);

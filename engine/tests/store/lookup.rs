@@ -38,7 +38,7 @@ proptest! {
     ) {
         let dir = tempfile::tempdir().unwrap();
         let stores = [0, 1].map(|index| store(dir.path(), |config| {
-            (config.block_size, config.ram) = (block_sizes[index], (index as u64) << 30);
+            (config.block_size, config.ram) = (block_sizes[index], Some((index as u64) << 22));
         }));
         for (index, prompt) in prompts.iter().enumerate() {
             let shared = prompts[..index].iter().map(|p| p.shared_len(prompt)).max().unwrap_or(0);
@@ -72,7 +72,7 @@ fn no_row_is_stored_twice() {
 #[test]
 fn the_faster_tier_supplies_what_it_has_and_the_folder_the_rest() {
     let dir = tempfile::tempdir().unwrap();
-    let ours = store(dir.path(), |config| config.ram = 1 << 20);
+    let ours = store(dir.path(), |config| config.ram = Some(1 << 20));
     save(&ours, &prefix(0..100));
     save(&store(dir.path(), |_| {}), &prefix(0..300));
 
@@ -85,7 +85,7 @@ fn the_faster_tier_supplies_what_it_has_and_the_folder_the_rest() {
 #[test]
 fn a_prefix_larger_than_the_budget_keeps_its_start() {
     let dir = tempfile::tempdir().unwrap();
-    let ram_only = store(dir.path(), |config| (config.disk, config.ram) = (0, 60_000));
+    let ram_only = store(dir.path(), |config| (config.disk, config.ram) = (0, Some(60_000)));
     save(&ram_only, &prefix(0..5000));
     assert_eq!(restore(&ram_only, &prefix(0..5000)), 768);
     assert_eq!(folder::stats(dir.path()).unwrap().blocks, 0);

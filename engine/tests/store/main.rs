@@ -1,7 +1,11 @@
 //! The store and its tiers, with a KV cache in plain memory in the place of llama.cpp.
 
+#[path = "../churn/mod.rs"]
+mod churn;
+mod devices;
 mod folder;
 mod identity;
 mod lookup;
+mod pool;
 mod support;
 mod tiers;

@@ -56,7 +56,7 @@ impl Memory {
     }
 }
 
-fn cells(positions: Range<usize>) -> Vec<Cell> {
+pub fn cells(positions: Range<usize>) -> Vec<Cell> {
     positions.map(|position| Cell(position as u32)).collect()
 }
 

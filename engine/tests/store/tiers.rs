@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use kvkeep_engine::folder::Folder;
-use kvkeep_engine::ram::RamPool;
+use kvkeep_engine::pool::{HostMemory, Pool};
 use kvkeep_engine::tier::{Block, Put, Tier, Visit};
 use kvkeep_engine::{BlockId, PAGE_ROWS};
 
@@ -15,7 +15,7 @@ const PAYLOAD_BYTES: usize = ROWS * 1000;
 /// Runs a test on each kind of tier, with room for three blocks.
 fn on_every_tier(test: impl Fn(&dyn Tier)) {
     let budget = PAYLOAD_BYTES as u64 * 37 / 10;
-    test(&RamPool::new(budget));
+    test(&Pool::new("ram", Box::new(HostMemory::new(budget as usize).unwrap())));
     let dir = tempfile::tempdir().unwrap();
     test(&Folder::open(dir.path(), budget).unwrap());
 }

@@ -1,0 +1,70 @@
+//! How much memory a pool holds: a little more than it uses, and less when others need it.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::Pool;
+
+/// How much is committed above the highest block, so that a save seldom waits for the driver.
+pub const AHEAD_BYTES: usize = 64 << 20;
+/// How long spare pages are kept, and how long a pool does not grow after it was refused memory.
+pub const LATE: Duration = Duration::from_secs(10);
+/// How often a pool looks whether others need its memory.
+const WATCH: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Sizing {
+    /// After a commit has failed: a limit, and when it ends.
+    setback: Option<(usize, Instant)>,
+    /// When the pages that are spare are given back.
+    release_at: Option<Instant>,
+    was_refused: bool,
+}
+
+impl Pool {
+    /// Commits pages ahead of need, and gives back those that have long been spare or that others
+    /// need. This may wait for the driver. Returns when to do it again, if no block comes sooner.
+    pub fn tend(&self, now: Instant) -> Option<Instant> {
+        let sizing = &mut *self.sizing.lock();
+        sizing.setback.take_if(|(_, end)| *end <= now);
+        let (limit, is_contested) = self.fit(sizing);
+        let wanted = limit.min(self.arena.top() + AHEAD_BYTES);
+        if let Err(error) = self.arena.grow(wanted) {
+            self.back_off(sizing, now, &error);
+        }
+        if sizing.release_at.take_if(|time| *time <= now).is_some() {
+            self.arena.shrink(wanted);
+        }
+        let has_spare = self.committed() > wanted.next_multiple_of(self.arena.backing.page_bytes());
+        sizing.release_at = has_spare.then(|| sizing.release_at.unwrap_or(now + LATE));
+
+        let setback_end = sizing.setback.map(|(_, end)| end);
+        [is_contested.then(|| now + WATCH), sizing.release_at, setback_end]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Gives up what lies above the present limit. Returns that, and whether others decide it.
+    ///
+    /// An open block keeps its pages until a later call.
+    pub(super) fn fit(&self, sizing: &Sizing) -> (usize, bool) {
+        let allowance = self.arena.backing.allowance(self.committed());
+        let limits = allowance.into_iter().chain(sizing.setback.map(|(limit, _)| limit));
+        let limit = self.arena.whole_pages(limits.min().unwrap_or(usize::MAX));
+        if self.arena.top() > limit {
+            self.index.lock().evict_above(limit);
+        }
+        self.arena.shrink(limit);
+        (limit, allowance.is_some())
+    }
+
+    /// Where we are refused memory, the host is next. So it gets a quarter of ours.
+    pub(super) fn back_off(&self, sizing: &mut Sizing, now: Instant, error: &io::Error) {
+        sizing.setback = Some((self.committed() / 4 * 3, now + LATE));
+        self.fit(sizing);
+        if !std::mem::replace(&mut sizing.was_refused, true) {
+            log::info!("the {} pool cannot grow, so it shrinks for a while: {error}", self.name);
+        }
+    }
+}

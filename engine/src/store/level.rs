@@ -1,0 +1,87 @@
+//! A tier as one context sees it: whole, or made of a pool on each of the context's devices.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::pool::Pool;
+use crate::tier::{Tier, Visit};
+use crate::{BlockId, Key, KvCache, Prefix};
+
+/// It holds a position if each of its shares does.
+#[derive(Clone)]
+pub(super) struct Level {
+    /// At least one.
+    pub shares: Vec<Share>,
+}
+
+/// A tier that keeps some planes of each block, or all.
+#[derive(Clone)]
+pub(super) struct Share {
+    pub tier: Arc<dyn Tier>,
+    /// Its planes, unless those are all of them.
+    pub planes: Option<Arc<KvCache>>,
+    /// Stands for the choice of planes, and becomes part of each block's name. A context that is
+    /// split in another way thus finds nothing.
+    pub tag: Key,
+}
+
+impl Share {
+    /// The share's name for a block.
+    pub fn id(&self, mut id: BlockId) -> BlockId {
+        id.key.0.iter_mut().zip(self.tag.0).for_each(|(byte, tag)| *byte ^= tag);
+        id
+    }
+
+    /// Its planes of the context's cache.
+    pub fn of<'a>(&'a self, cache: &'a KvCache) -> &'a KvCache {
+        self.planes.as_deref().unwrap_or(cache)
+    }
+}
+
+impl Level {
+    /// One tier for all planes.
+    pub fn whole(tier: Arc<dyn Tier>) -> Self {
+        Self { shares: vec![Share { tier, planes: None, tag: Key([0; 32]) }] }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.shares[0].tier.name()
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.shares.iter().filter_map(|share| share.tier.as_pool())
+    }
+
+    /// Whether the budgets have room for this many rows.
+    pub fn can_hold(&self, rows: usize, cache: &KvCache) -> bool {
+        self.shares.iter().all(|s| s.of(cache).shape(rows).bytes() as u64 <= s.tier.budget())
+    }
+
+    /// Puts a block on a visit's path, as used at its time.
+    pub fn visit(&self, id: BlockId, visit: &mut Visit) {
+        for share in &self.shares {
+            share.tier.touch(share.id(id), visit.time);
+            visit.path.insert(share.id(id));
+        }
+    }
+
+    /// The blocks along a prefix, from the one at `positions.start` on, each with the positions for
+    /// which it matches. Tokens are compared, so a match never rests on a key alone.
+    ///
+    /// Shares evict on their own, so their blocks of one name may differ in length.
+    pub fn walk<'a>(
+        &'a self,
+        prefix: &'a Prefix,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = (BlockId, Range<usize>)> + 'a {
+        let Range { mut start, end } = positions;
+        std::iter::from_fn(move || {
+            let id = (start < end).then(|| prefix.block_at(start))?;
+            start = self.shares.iter().try_fold(end, |end, share| {
+                let block = share.tier.open(share.id(id))?;
+                Some(end.min(id.start + prefix.matching(id.start, block.tokens())))
+            })?;
+            (start > id.start).then_some((id, id.start..start))
+        })
+    }
+}

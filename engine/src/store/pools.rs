@@ -1,0 +1,85 @@
+//! Makes a process's pools once a context shows which devices it uses, and hands them out.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Weak};
+
+use super::level::{Level, Share};
+use crate::KvCache;
+use crate::config::{self, GpuBudget};
+use crate::kernels::Place;
+use crate::pool::{Backing, Driver, HostMemory, Pool};
+use crate::tier::Tier;
+
+pub(super) struct Pools {
+    pub ram: Option<Arc<Pool>>,
+    is_pinned: bool,
+    /// The GPU tier's pool on each device. It lasts only while a context uses it: a host that
+    /// unloads its model wants the GPU's memory back.
+    on_devices: BTreeMap<Place, Weak<Pool>>,
+}
+
+impl Pools {
+    /// The pools of a process without a GPU.
+    pub fn new(ram: u64) -> Self {
+        let ram = (ram > 0).then(|| open("ram", host_memory(ram))).flatten();
+        Self { ram, is_pinned: false, on_devices: BTreeMap::new() }
+    }
+
+    /// Puts a pinned RAM pool in the place of the plain one, unless that has been done.
+    pub fn pin(&mut self, bytes: u64, gpu: usize, driver: &dyn Driver) {
+        if bytes > 0 && !std::mem::replace(&mut self.is_pinned, true) {
+            self.ram = open("ram", driver.pinned(gpu, bytes as usize)).or(self.ram.take());
+        }
+    }
+
+    /// The GPU tier for a cache, which keeps each device's planes on that device.
+    pub fn gpu_tier(
+        &mut self,
+        cache: &KvCache,
+        budget: GpuBudget,
+        driver: &dyn Driver,
+    ) -> Option<Level> {
+        let mut parts = cache.split();
+        let is_split = parts.len() > 1;
+        // The GPUs come first, as they decide how many rows the host's share needs room for.
+        parts.sort_by_key(|part| part.gpu().is_none());
+        let (mut shares, mut rows) = (Vec::new(), u64::MAX);
+        for part in parts {
+            let token_bytes = part.token_bytes() as u64;
+            let pool = match part.gpu() {
+                Some(gpu) => self.on(Place::Gpu(gpu), || driver.on_gpu(gpu, budget)),
+                None => self.on(Place::Heap, || {
+                    host_memory(rows.saturating_mul(token_bytes).min(config::default_pinned_ram()))
+                }),
+            }?;
+            rows = rows.min(pool.budget() / token_bytes);
+            let tag = part.tag();
+            shares.push(Share { tier: pool, planes: is_split.then(|| Arc::new(part)), tag });
+        }
+        Some(Level { shares })
+    }
+
+    fn on(
+        &mut self,
+        place: Place,
+        backing: impl FnOnce() -> io::Result<Box<dyn Backing>>,
+    ) -> Option<Arc<Pool>> {
+        let known = self.on_devices.entry(place).or_default();
+        let pool = known.upgrade().or_else(|| open("gpu", backing()))?;
+        *known = Arc::downgrade(&pool);
+        Some(pool)
+    }
+}
+
+fn host_memory(bytes: u64) -> io::Result<Box<dyn Backing>> {
+    Ok(Box::new(HostMemory::new(bytes as usize)?))
+}
+
+fn open(name: &'static str, backing: io::Result<Box<dyn Backing>>) -> Option<Arc<Pool>> {
+    let backing = backing.inspect_err(|why| log::warn!("there is no {name} pool: {why}")).ok()?;
+    // On a card that is nearly full, this is far less than was asked for.
+    let room = backing.allowance(0).unwrap_or(usize::MAX).min(backing.bytes());
+    log::info!("the {name} pool has room for {room} bytes");
+    Some(Arc::new(Pool::new(name, backing)))
+}
