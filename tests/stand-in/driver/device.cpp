@@ -3,16 +3,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <atomic>
+#include <string>
 #include <utility>
 
 #include "driver.h"
 
 namespace {
 
-// Two, so that work in the wrong context shows.
-constexpr int DEVICES = 2;
 constexpr int CAPTURE_MODE_RELAXED = 2;
 constexpr int MOST_PUSHES = 16;
 
@@ -23,15 +23,17 @@ thread_local Context* stack[MOST_PUSHES];
 thread_local int depth;
 thread_local int capture_mode;
 
-bool is_device(int device) { return device >= 0 && device < DEVICES; }
-
 }  // namespace
 
 std::mutex driver_mutex;
 
 bool is_initialized() { return initialized; }
 
+bool is_device(int device) { return device >= 0 && device < DEVICES; }
+
 bool has_fault(const char* name) {
+    const char* folder = getenv("STAND_IN_FAULTS");
+    if (folder && access((std::string(folder) + "/" + name).c_str(), F_OK) == 0) return true;
     const char* fault = getenv("STAND_IN_FAULT");
     return fault && strcmp(fault, name) == 0;
 }
@@ -65,6 +67,8 @@ ENTRY cuGetErrorName(CUresult error, const char** name) {
         NAME(CUDA_ERROR_INVALID_HANDLE);
         NAME(CUDA_ERROR_NOT_FOUND);
         NAME(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
+        NAME(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+        NAME(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
         NAME(CUDA_ERROR_NOT_SUPPORTED);
         NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     }
@@ -89,6 +93,14 @@ ENTRY cuDeviceGet(int* device, int ordinal) {
 ENTRY cuDeviceGetName(char* name, int bytes, int device) {
     REQUIRE(is_device(device), INVALID_DEVICE);
     snprintf(name, bytes, "stand-in GPU %d", device);
+    return CUDA_SUCCESS;
+}
+
+ENTRY cuDeviceGetAttribute(int* value, int attribute, int device) {
+    enum { VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102 };
+    REQUIRE(is_device(device), INVALID_DEVICE);
+    REQUIRE(attribute == VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, NOT_SUPPORTED);
+    *value = !has_fault("no-vmm");
     return CUDA_SUCCESS;
 }
 

@@ -22,6 +22,8 @@ enum CUresult {
     CUDA_ERROR_INVALID_HANDLE = 400,
     CUDA_ERROR_NOT_FOUND = 500,
     CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES = 701,
+    CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712,
+    CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED = 713,
     CUDA_ERROR_NOT_SUPPORTED = 801,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900,
 };
@@ -34,6 +36,9 @@ enum CUresult {
 using Lock = std::lock_guard<std::mutex>;
 extern std::mutex driver_mutex;
 
+// Two, so that work in the wrong context shows.
+constexpr int DEVICES = 2;
+
 struct Context {
     int device;
     int retains;
@@ -43,6 +48,7 @@ struct Stream;
 
 // device.cpp
 bool is_initialized();
+bool is_device(int device);
 bool has_fault(const char* name);
 // The calling thread's context, or null.
 Context* current_context();
@@ -50,9 +56,20 @@ Context* current_context();
 bool would_break_capture();
 
 // memory.cpp
+bool can_allocate(int device, size_t bytes);
 bool is_device_memory(int device, uintptr_t start, size_t bytes);
 // A device's memory can be touched only while its queued work runs.
 void set_accessible(int device, bool accessible);
+
+// registered.cpp
+// Whether a range lies partly in a registration and partly outside it. No copy may.
+bool leaves_a_registration(const void* address, size_t bytes);
+
+// virtual_memory.cpp
+size_t created_bytes(int device);
+// Whether the device has access to all of a range, which may span mappings.
+bool is_mapped(int device, uintptr_t start, size_t bytes);
+void set_mappings_accessible(int device, bool accessible);
 
 // stream.cpp
 CUresult enqueue(Stream* stream, std::function<void()> work);

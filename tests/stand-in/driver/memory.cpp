@@ -33,6 +33,8 @@ struct Allocation {
 // By start. Never destroyed, as a thread may still call while the process exits.
 auto& allocations = *new std::map<uintptr_t, Allocation>;
 
+constexpr size_t DEVICE_BYTES = size_t(16) << 30;
+
 const size_t PAGE = sysconf(_SC_PAGESIZE);
 
 size_t whole_pages(size_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
@@ -48,12 +50,21 @@ const Allocation* find(uintptr_t address) {
     return address - found.start < found.bytes ? &found : nullptr;
 }
 
+size_t free_bytes(int device) {
+    if (has_fault("crowded")) return 0;
+    size_t used = created_bytes(device);
+    for (const auto& [start, allocation] : allocations) {
+        if (allocation.kind == Kind::Device && allocation.device == device) used += allocation.bytes;
+    }
+    return DEVICE_BYTES - used;
+}
+
 CUresult allocate(uintptr_t* address, size_t bytes, Kind kind) {
     Lock lock(driver_mutex);
     REQUIRE(current_context(), INVALID_CONTEXT);
     REQUIRE(!would_break_capture(), STREAM_CAPTURE_UNSUPPORTED);
     REQUIRE(bytes > 0, INVALID_VALUE);
-    REQUIRE(!has_fault("oom"), OUT_OF_MEMORY);
+    REQUIRE(can_allocate(current_context()->device, kind == Kind::Device ? bytes : 0), OUT_OF_MEMORY);
     void* mapping = mmap(nullptr, whole_pages(bytes) + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     REQUIRE(mapping != MAP_FAILED, OUT_OF_MEMORY);
 
@@ -85,16 +96,28 @@ CUresult release(uintptr_t address, bool pinned) {
 
 }  // namespace
 
+bool can_allocate(int device, size_t bytes) { return !has_fault("oom") && bytes <= free_bytes(device); }
+
 bool is_device_memory(int device, uintptr_t start, size_t bytes) {
+    if (is_mapped(device, start, bytes)) return true;
     const Allocation* found = find(start);
     return found && found->kind != Kind::Pinned && found->device == device &&
            bytes <= found->bytes - (start - found->start);
 }
 
 void set_accessible(int device, bool accessible) {
+    set_mappings_accessible(device, accessible);
     for (const auto& [start, allocation] : allocations) {
         if (allocation.kind == Kind::Device && allocation.device == device) protect(start, allocation.bytes, accessible);
     }
+}
+
+ENTRY cuMemGetInfo_v2(size_t* free, size_t* total) {
+    Lock lock(driver_mutex);
+    REQUIRE(current_context(), INVALID_CONTEXT);
+    *free = free_bytes(current_context()->device);
+    *total = DEVICE_BYTES;
+    return CUDA_SUCCESS;
 }
 
 ENTRY cuMemAlloc_v2(uintptr_t* address, size_t bytes) { return allocate(address, bytes, Kind::Device); }
@@ -127,10 +150,11 @@ ENTRY cuPointerGetAttributes(unsigned count, const int* questions, void** answer
     return CUDA_SUCCESS;
 }
 
-// For the shim: from now on this range counts as device 0's. What it overlaps must have been freed.
-extern "C" void stand_in_adopt(uintptr_t start, size_t bytes) {
+// For the shim: from now on this range counts as a device's, or as none's if there is no such
+// device. What it overlaps must have been freed.
+extern "C" void stand_in_adopt(uintptr_t start, size_t bytes, int device) {
     Lock lock(driver_mutex);
     if (const Allocation* stale = find(start)) allocations.erase(uintptr_t(stale->start));
     allocations.erase(allocations.lower_bound(start), allocations.lower_bound(start + bytes));
-    allocations[start] = {start, bytes, Kind::Adopted, 0};
+    if (is_device(device)) allocations[start] = {start, bytes, Kind::Adopted, device};
 }

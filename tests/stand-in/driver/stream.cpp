@@ -32,6 +32,7 @@ CUresult copy(Stream* stream, void* to, const void* from, size_t bytes, const vo
     Lock lock(driver_mutex);
     REQUIRE(current_context(), INVALID_CONTEXT);
     REQUIRE(is_device_memory(current_context()->device, reinterpret_cast<uintptr_t>(on_device), bytes), INVALID_VALUE);
+    REQUIRE(!leaves_a_registration(to, bytes) && !leaves_a_registration(from, bytes), INVALID_VALUE);
     return enqueue(stream, [=] { memcpy(to, from, bytes); });
 }
 
