@@ -3,6 +3,7 @@
 mod backend;
 mod driver;
 mod paged_copy;
+mod pool;
 mod staging;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,11 @@ use parking_lot::Mutex;
 
 use backend::Cuda;
 pub use driver::{device_of, devices};
+pub use pool::{CudaDriver, pinned};
+
+/// Pinned memory is registered in pieces that start at multiples of this address, and one DMA must
+/// stay within one piece.
+pub(crate) const PINNED_GRANULE: usize = 32 << 20;
 
 /// The back end for memory on the GPU with this ordinal.
 ///

@@ -30,6 +30,10 @@ impl Context {
         Ok(Arc::new(Self { device, handle }))
     }
 
+    pub(super) fn device(&self) -> sys::CUdevice {
+        self.device
+    }
+
     /// Makes the context current on this thread for as long as the result lives.
     pub fn enter(self: &Arc<Self>) -> Result<Current<'_>> {
         // SAFETY: the context is retained, and `Current` pops it.

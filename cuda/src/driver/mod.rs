@@ -5,6 +5,7 @@
 
 mod context;
 mod device;
+mod mapping;
 mod memory;
 mod module;
 mod stream;
@@ -17,6 +18,7 @@ use kvkeep_engine::kernels::KernelError;
 
 pub(crate) use context::{Context, Current};
 pub use device::{device_of, devices};
+pub(crate) use mapping::{Reservation, Usage};
 pub(crate) use memory::{DeviceBuffer, PinnedBuffer};
 pub(crate) use module::{Fatbin, Function, Module};
 pub(crate) use stream::Stream;
@@ -38,8 +40,7 @@ fn load() -> Result<()> {
     if !unsafe { sys::is_culib_present() } {
         return Err(KernelError("no NVIDIA driver is installed (libcuda.so.1 not found)".into()));
     }
-    // SAFETY: the library is there, and the symbol is only looked up.
-    if unsafe { sys::culib().get::<*const c_void>(b"cuDriverGetVersion") }.is_err() {
+    if !has_function("cuDriverGetVersion") {
         return Err(KernelError("the libcuda.so on the library path is not a driver".into()));
     }
     let mut version = 0;
@@ -53,6 +54,12 @@ fn load() -> Result<()> {
     }
     // SAFETY: this may be called at any time, and again after the host has.
     check("cuInit", unsafe { sys::cuInit(0) })
+}
+
+/// Only to be asked once the library is known to be there.
+fn has_function(name: &str) -> bool {
+    // SAFETY: the symbol is only looked up.
+    unsafe { sys::culib().get::<*const c_void>(name.as_bytes()) }.is_ok()
 }
 
 /// Turns a status into an error that names the call.

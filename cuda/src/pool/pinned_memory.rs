@@ -1,0 +1,62 @@
+//! Host memory that is pinned granule by granule, as a pool's backing.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Once};
+
+use kvkeep_engine::kernels::Place;
+use kvkeep_engine::pool::{Backing, HostMemory, Page};
+
+use crate::PINNED_GRANULE;
+use crate::driver::Context;
+
+/// Each page is one registration. One that cannot be pinned serves as ordinary memory.
+pub(super) struct PinnedMemory {
+    host: HostMemory,
+    context: Arc<Context>,
+    failure: Once,
+}
+
+impl PinnedMemory {
+    pub fn new(gpu: usize, bytes: usize) -> io::Result<Self> {
+        let context = Context::primary(gpu).map_err(io::Error::other)?;
+        Ok(Self {
+            host: HostMemory::with_pages(bytes, PINNED_GRANULE)?,
+            context,
+            failure: Once::new(),
+        })
+    }
+}
+
+// SAFETY: the pages are those of `HostMemory`, and count as pinned only if they are.
+unsafe impl Backing for PinnedMemory {
+    fn bytes(&self) -> usize {
+        self.host.bytes()
+    }
+
+    fn page_bytes(&self) -> usize {
+        self.host.page_bytes()
+    }
+
+    fn commit(&self, page: Range<usize>) -> io::Result<Page> {
+        let mut page = self.host.commit(page)?;
+        // SAFETY: the page stays mapped until `release`, which unpins it first.
+        match unsafe { self.context.pin(page.address, page.bytes) } {
+            Ok(()) => page.place = Place::Pinned,
+            Err(error) => self.failure.call_once(|| {
+                log::info!("not all of the ram pool is pinned, so restores are slower: {error}");
+            }),
+        }
+        Ok(page)
+    }
+
+    unsafe fn release(&self, page: Page) {
+        // SAFETY: the page is ours, and nobody uses it.
+        unsafe {
+            if page.place == Place::Pinned {
+                self.context.unpin(page.address);
+            }
+            self.host.release(page);
+        }
+    }
+}

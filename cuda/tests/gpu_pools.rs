@@ -1,0 +1,46 @@
+//! The pools on a real GPU. This binary needs nothing beside it but the driver.
+
+#[expect(dead_code, reason = "only the context is needed")]
+mod device;
+mod pool_checks;
+#[expect(dead_code, reason = "only `device` needs it")]
+#[path = "../../engine/tests/suite/mod.rs"]
+mod suite;
+
+use std::io::{Write, stderr};
+use std::{ptr, thread};
+
+use cudarc::driver::{result, sys};
+
+/// It is one test, since a second would disturb the count of free memory.
+#[test]
+fn the_pools_work_on_a_real_gpu() {
+    // Written past the harness, which would swallow the output of a test that passes.
+    match kvkeep_cuda::devices() {
+        Ok(names) => writeln!(stderr(), "testing on {}", names[0]).unwrap(),
+        Err(error) => {
+            return writeln!(stderr(), "SKIPPED the test on a real GPU: {error}").unwrap();
+        }
+    }
+    // As llama.cpp does, this keeps the context alive throughout.
+    device::in_context(0, || ());
+    pool_checks::churn_on_the_gpu(0);
+    pool_checks::churn_in_pinned_memory();
+    pool_checks::kernels_reach_both_kinds_of_memory(0);
+    assert_a_capture_survives(pool_checks::grow_and_drop_both_pools);
+    pool_checks::memory_follows_the_pool();
+}
+
+/// Captures a graph as llama.cpp does, while another thread runs `work`.
+fn assert_a_capture_survives(work: fn()) {
+    // SAFETY: a context is current, and the memory outlives the graph, which never runs.
+    device::in_context(0, || unsafe {
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking).unwrap();
+        let (memory, mut graph) = (result::malloc_sync(64).unwrap(), ptr::null_mut());
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        sys::cuStreamBeginCapture_v2(stream, mode).result().unwrap();
+        result::memset_d8_async(memory, 1, 64, stream).unwrap();
+        thread::spawn(work).join().unwrap();
+        sys::cuStreamEndCapture(stream, &mut graph).result().expect("the capture was broken");
+    });
+}
