@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
-use kvkeep_engine::config::{self, parse_block_size, parse_size};
+use kvkeep_engine::config::{self, GpuBudget, parse_block_size, parse_gpu_budget, parse_size};
 
 use crate::UsageError;
 
@@ -40,9 +40,13 @@ pub struct Settings {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     pub disk: Option<u64>,
 
-    /// The budget of a pool in the process's own memory [default: 0] [env: KVKEEP_RAM]
+    /// The budget of a pool in the process's own memory; 0 turns it off [default: 0, or with CUDA an eighth of the memory, up to 4GiB] [env: KVKEEP_RAM]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     pub ram: Option<u64>,
+
+    /// The budget of a pool on each NVIDIA GPU; a fraction such as 0.85 caps the use of the whole card [default: 0] [env: KVKEEP_GPU]
+    #[arg(long, value_name = "SIZE|FRACTION", value_parser = parse_gpu_budget, allow_hyphen_values = true)]
+    pub gpu: Option<GpuBudget>,
 
     /// Share only with processes that give the same name [env: KVKEEP_NAMESPACE]
     #[arg(long, value_name = "NAME")]
@@ -64,6 +68,7 @@ impl Settings {
             dir.map(|dir| ("KVKEEP_DIR", dir.into())),
             setting("KVKEEP_DISK", &self.disk, parse_size)?,
             setting("KVKEEP_RAM", &self.ram, parse_size)?,
+            setting("KVKEEP_GPU", &self.gpu, parse_gpu_budget)?,
             setting("KVKEEP_NAMESPACE", &self.namespace, |name| Ok(name.into()))?,
             setting("KVKEEP_BLOCK_SIZE", &self.block_size, parse_block_size)?,
         ];

@@ -186,6 +186,10 @@ impl Keeper {
     /// Reads a batch and whether it is plain, and attaches at the first that is.
     fn examine(&mut self, batch: impl FnOnce() -> Batch) -> Option<(Batch, bool)> {
         self.give_up_if_forked();
+        // The back end has said why.
+        if matches!(&self.phase, Phase::Caching(session) if session.is_off()) {
+            self.phase = Phase::Passing;
+        }
         if matches!(self.phase, Phase::Passing) {
             return None;
         }
@@ -228,7 +232,8 @@ impl Keeper {
         let Some(process) = process::get() else { return };
         let started = attach::attach(self.context, process).and_then(|attachment| {
             let (back_ends, bytes) = (attachment.cache.back_ends(), attachment.cache.token_bytes());
-            let session = Session::start(attachment, &process.store)
+            let store = process.store_for(&attachment.cache)?;
+            let session = Session::start(attachment, store)
                 .map_err(|error| format!("cannot start a thread: {error}"))?;
             let dir = process.config.dir.display();
             log::info!("caching in {dir} ({bytes} bytes a token, moved by {back_ends})");

@@ -5,8 +5,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Once};
 
-use kvkeep_engine::Store;
-use kvkeep_engine::config::Config;
+use kvkeep_cuda::CudaDriver;
+use kvkeep_engine::config::{Config, GpuBudget};
+use kvkeep_engine::{KvCache, Store};
 use parking_lot::RwLock;
 
 /// The host holds this shared while it is inside one of our hooks. A saver that has to call
@@ -37,6 +38,17 @@ pub struct Process {
     pub store: Store,
 }
 
+impl Process {
+    /// The tiers for a context with this KV cache, unless there are none.
+    pub fn store_for(&self, cache: &KvCache) -> Result<Store, &'static str> {
+        if self.config.gpu != GpuBudget::OFF && cache.gpu().is_none() {
+            log::warn!("--gpu has no effect, as CUDA does not move this KV cache's rows");
+        }
+        let store = self.store.for_cache(cache, &CudaDriver);
+        if store.tiers().is_empty() { Err("--disk is 0, and there is no pool") } else { Ok(store) }
+    }
+}
+
 /// The process's cache, which is opened on first use. If there is none, the log says why, once.
 pub fn get() -> Option<&'static Process> {
     static PROCESS: LazyLock<Option<Process>> = LazyLock::new(|| {
@@ -47,8 +59,8 @@ pub fn get() -> Option<&'static Process> {
 
 fn open() -> Result<Process, String> {
     let config = Config::from_env().map_err(|error| error.to_string())?;
-    if config.disk == 0 && config.ram == 0 {
-        return Err("the budgets of both --disk and --ram are 0".into());
+    if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF) {
+        return Err("the budgets of --disk, --ram and --gpu are all 0".into());
     }
     let store = Store::open(&config).map_err(|error| {
         format!("cannot use the cache folder {}: {error}", config.dir.display())

@@ -7,7 +7,7 @@ use kvkeep_tests::{Cache, Launch, words};
 use crate::assert_restores_like_a_warm_slot;
 
 /// A server whose KV cache seems to be on a GPU.
-fn on_a_gpu(model: &str) -> Launch {
+pub fn on_a_gpu(model: &str) -> Launch {
     let launch = Launch::new(model).preload(kvkeep_stand_in::shim());
     launch.env("LD_LIBRARY_PATH", kvkeep_stand_in::driver_dir())
 }

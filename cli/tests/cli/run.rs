@@ -6,7 +6,7 @@ use std::process::Stdio;
 use crate::sandbox::{Sandbox, finish};
 
 const PRINT_SETTINGS: &str =
-    "printenv KVKEEP_DIR KVKEEP_DISK KVKEEP_RAM KVKEEP_NAMESPACE KVKEEP_BLOCK_SIZE";
+    "printenv KVKEEP_DIR KVKEEP_DISK KVKEEP_RAM KVKEEP_GPU KVKEEP_NAMESPACE KVKEEP_BLOCK_SIZE";
 
 #[test]
 fn the_command_takes_over_the_process() {
@@ -30,10 +30,13 @@ fn arguments_arrive_untouched() {
 #[test]
 fn options_become_variables() {
     let sandbox = Sandbox::new();
-    let options = "--dir cache --disk 1.5G --ram 2MiB --namespace team --block-size 64";
+    let options = "--dir cache --disk 1.5G --ram 2MiB --gpu 0.85 --namespace team --block-size 64";
     let run = finish(&mut sandbox.kvkeep(&format!("run {options} -- {PRINT_SETTINGS}")));
     let dir = sandbox.path("").canonicalize().unwrap().join("cache");
-    assert_eq!(run.exits(0).stdout, format!("{}\n1500000000\n2097152\nteam\n64\n", dir.display()));
+    assert_eq!(
+        run.exits(0).stdout,
+        format!("{}\n1500000000\n2097152\n0.85\nteam\n64\n", dir.display())
+    );
 }
 
 #[test]
@@ -44,13 +47,14 @@ fn variables_pass_through_unless_an_option_overrides_them() {
         ("KVKEEP_DIR", "cache"),
         ("KVKEEP_DISK", "nonsense"),
         ("KVKEEP_RAM", "1 gb"),
+        ("KVKEEP_GPU", "8GiB"),
         ("KVKEEP_NAMESPACE", "team"),
         ("KVKEEP_BLOCK_SIZE", ""),
     ]);
     let dir = sandbox.path("").canonicalize().unwrap().join("cache");
     assert_eq!(
         finish(&mut command).exits(0).stdout,
-        format!("{}\n5\n1 gb\nteam\n\n", dir.display())
+        format!("{}\n5\n1 gb\n8GiB\nteam\n\n", dir.display())
     );
 }
 
@@ -61,6 +65,8 @@ fn a_wrong_option_is_named_and_nothing_runs() {
         ("--disk", "lots", "512MiB"),
         ("--disk", "-1", "512MiB"),
         ("--ram", "-1G", "512MiB"),
+        ("--gpu", "85", "0.85"),
+        ("--gpu", "-0.5", "8GiB"),
         ("--block-size", "0", "1 to 4096"),
         ("--block-size", "-5", "1 to 4096"),
         ("--colour", "", "Usage"),
@@ -74,7 +80,7 @@ fn a_wrong_option_is_named_and_nothing_runs() {
 #[test]
 fn a_wrong_variable_is_named_and_nothing_runs() {
     let sandbox = Sandbox::new();
-    for name in ["KVKEEP_DISK", "KVKEEP_RAM", "KVKEEP_BLOCK_SIZE"] {
+    for name in ["KVKEEP_DISK", "KVKEEP_RAM", "KVKEEP_GPU", "KVKEEP_BLOCK_SIZE"] {
         let run = finish(sandbox.kvkeep("run -- echo ran").env(name, "-1"));
         assert_eq!(run.exits(2).says(name).says("'-1'").stdout, "");
     }

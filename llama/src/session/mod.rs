@@ -35,18 +35,23 @@ pub struct Session {
 /// What the host's thread and the saver share.
 struct Shared {
     attachment: Attachment,
-    store: &'static Store,
+    store: Store,
     tracker: Mutex<Tracker>,
     /// Tells the saver that there is work, and the host that work was done.
     changed: Condvar,
 }
 
 impl Session {
-    pub fn start(attachment: Attachment, store: &'static Store) -> io::Result<Self> {
+    pub fn start(attachment: Attachment, store: Store) -> io::Result<Self> {
         let tracker = Mutex::new(Tracker::new(attachment.root));
         let shared = Arc::new(Shared { attachment, store, tracker, changed: Condvar::new() });
         saver::spawn(&shared)?;
         Ok(Self { shared, receipts: Receipts::default() })
+    }
+
+    /// Whether a back end has failed for good, so that rows can no longer be moved.
+    pub fn is_off(&self) -> bool {
+        self.shared.attachment.cache.is_off()
     }
 
     /// To be called before the host changes the memory.
@@ -67,5 +72,7 @@ impl Drop for Session {
         // The saver touches the context only under this lock, and only while it is open.
         self.shared.tracker.lock().closed = true;
         self.shared.changed.notify_all();
+        // Not left to the saver: the host may go on to load another model, or to exit.
+        self.shared.store.leave_gpus();
     }
 }

@@ -157,7 +157,7 @@ impl Session {
             }
             let targets = &cells[positions.start - run.start..positions.end - run.start];
             if let Err(error) = self.copy(source, positions.start, targets) {
-                log::warn!("cannot restore rows, so they are computed: {error}");
+                cache.warn("cannot restore rows, so they are computed", &error);
                 break;
             }
             run.hit.add_source("slot");

@@ -1,13 +1,14 @@
 //! The thread that saves a context's rows, straight from their cells, while inference goes on.
+//! It also tends the pools.
 
 use std::mem::{self, MaybeUninit};
 use std::ops::Range;
 use std::sync::{Arc, Once, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
-use kvkeep_engine::Prefix;
 use kvkeep_engine::folder::Counters;
+use kvkeep_engine::{KvCache, PayloadMut, Prefix};
 use parking_lot::{Mutex, RwLockWriteGuard};
 
 use super::Shared;
@@ -34,6 +35,8 @@ enum Job {
     },
     /// A prompt was abandoned half-way, so nobody else is going to wait for the device.
     Synchronize,
+    /// The pools may have to grow or shrink.
+    Tend,
 }
 
 pub(super) fn spawn(shared: &Arc<Shared>) -> io::Result<()> {
@@ -93,11 +96,14 @@ fn block_signals() {
 }
 
 fn run(shared: &Shared) {
-    let (store, cache) = (shared.store, &shared.attachment.cache);
+    let (store, cache) = (&shared.store, &shared.attachment.cache);
     let mut staging = Vec::new();
     store.fit_budget(cache);
-    while let Some(job) = next_job(shared) {
+    let mut tend_at = Some(Instant::now());
+    while let Some(job) = next_job(shared, tend_at) {
+        tend_at = Some(Instant::now());
         match job {
+            Job::Tend => tend_at = store.tend(Instant::now()),
             Job::Count(counters) => store.count(counters),
             Job::Spill(spill) => {
                 let Spill { prefix, start, payload } = &*spill;
@@ -107,11 +113,23 @@ fn run(shared: &Shared) {
                     true
                 });
                 shared.tracker.lock().spills.pop_front();
+                // Rows before the spill that were restored may not have reached the pools yet.
+                store.promote(prefix, cache, &mut staging, || {
+                    let tracker = shared.tracker.lock();
+                    !tracker.flushing && !tracker.closed
+                });
             }
             Job::Live { seq, prefix, from } => {
-                store.save(&prefix, from..prefix.len(), cache, &mut staging, |positions, rows| {
-                    copy_live(shared, seq, &prefix, positions, rows)
-                });
+                let offered = from..prefix.len();
+                store.save_live(
+                    &prefix,
+                    offered,
+                    cache,
+                    &mut staging,
+                    |positions, planes, rows| {
+                        copy_live(shared, seq, &prefix, positions, planes, rows)
+                    },
+                );
                 let mut tracker = shared.tracker.lock();
                 let sequence = tracker.sequence(seq);
                 sequence.saved = sequence.saved.max(sequence.prefix.shared_len(&prefix));
@@ -125,25 +143,33 @@ fn run(shared: &Shared) {
             }
         }
     }
+    if cache.is_off() {
+        // The host ends the session at its next decode, which may be long in coming.
+        store.leave_gpus();
+    }
 }
 
-/// Sleeps until there is work. `None` once the session is closed.
-fn next_job(shared: &Shared) -> Option<Job> {
+/// Sleeps until there is work. `None` once the session is flushed or closed, or a back end is off.
+fn next_job(shared: &Shared, tend_at: Option<Instant>) -> Option<Job> {
     let mut tracker = shared.tracker.lock();
     tracker.saver_steps += 1;
-    while !tracker.closed {
+    while !tracker.closed && !shared.attachment.cache.is_off() {
         if let Some(job) = find_job(shared, &mut tracker) {
             return Some(job);
         }
         if mem::take(&mut tracker.flushing) {
-            shared.changed.notify_all();
+            // The process may be about to exit, which is no time to call the driver.
+            return None;
+        }
+        if tend_at.is_some_and(|time| time <= Instant::now()) {
+            return Some(Job::Tend);
         }
         // While tokens are generated we look by ourselves, which spares each of them a wake-up.
         tracker.saver_asleep = !tracker.sequences.values().any(Sequence::has_unsaved_rows);
-        if tracker.saver_asleep {
-            shared.changed.wait(&mut tracker);
-        } else {
-            shared.changed.wait_for(&mut tracker, IDLE / 2);
+        let look_at = (!tracker.saver_asleep).then(|| Instant::now() + IDLE / 2);
+        match look_at.into_iter().chain(tend_at).min() {
+            Some(time) => _ = shared.changed.wait_until(&mut tracker, time),
+            None => shared.changed.wait(&mut tracker),
         }
         tracker.saver_asleep = false;
     }
@@ -180,7 +206,8 @@ fn copy_live(
     seq: SeqId,
     prefix: &Prefix,
     positions: Range<usize>,
-    payload: &mut [u8],
+    planes: &KvCache,
+    payload: PayloadMut,
 ) -> bool {
     let gate = shared.attachment.calls_ggml.then(|| wait_for_gate(shared, seq, prefix.len()));
     if matches!(gate, Some(None)) {
@@ -194,7 +221,7 @@ fn copy_live(
     !closed
         && intact
         && !sequence.moving
-        && copy_out(&shared.attachment, &sequence.cells[positions], payload)
+        && copy_out(&shared.attachment, planes, &sequence.cells[positions], payload)
 }
 
 /// `None` once a sequence's rows up to `end` need it no more: before a long decode the host spills

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use kvkeep_engine::folder::Counters;
 use kvkeep_engine::kernels::Cell;
-use kvkeep_engine::{Key, Prefix, staged};
+use kvkeep_engine::{Key, KvCache, PayloadMut, Prefix, staged};
 
 use super::restore::Hit;
 use super::sequence::Sequence;
@@ -190,7 +190,7 @@ impl Tracker {
 
     /// Copies out as many of a sequence's unsaved rows as there is room for.
     pub fn spill(&mut self, seq: SeqId, attachment: &Attachment) {
-        if self.closed || !self.sequence(seq).has_unsaved_rows() {
+        if self.closed || attachment.cache.is_off() || !self.sequence(seq).has_unsaved_rows() {
             return;
         }
         self.synchronize(attachment);
@@ -202,7 +202,7 @@ impl Tracker {
 
         let mut payload = Vec::new();
         let Some(rows) = staged(&mut payload, cache.shape(end - start).bytes()) else { return };
-        if start < end && copy_out(attachment, &sequence.cells[start..end], rows) {
+        if start < end && copy_out(attachment, cache, &sequence.cells[start..end], rows.into()) {
             sequence.saved = end;
             let mut prefix = sequence.prefix.clone();
             prefix.truncate(end);
@@ -211,8 +211,9 @@ impl Tracker {
     }
 }
 
-/// Gathers rows that are to be saved. False if they cannot be had, or cannot be trusted.
-pub fn copy_out(attachment: &Attachment, cells: &[Cell], payload: &mut [u8]) -> bool {
-    let log = |error| log::warn!("cannot copy rows out, so they are not kept: {error}");
-    !attachment.model.was_written() && attachment.cache.gather(cells, payload).map_err(log).is_ok()
+/// Gathers rows that are to be saved, from all or some of the attachment's planes. False if they
+/// cannot be had, or cannot be trusted.
+pub fn copy_out(attachment: &Attachment, planes: &KvCache, cells: &[Cell], to: PayloadMut) -> bool {
+    let log = |error| planes.warn("cannot copy rows out, so they are not kept", &error);
+    !attachment.model.was_written() && planes.gather_all(vec![(cells, to)]).map_err(log).is_ok()
 }
