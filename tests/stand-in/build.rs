@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const KERNELS: &str = "../../cuda/kernels";
+const FAMILIES: [&str; 5] = ["paged_copy", "quantize", "dequantize", "rope", "defrag"];
 
 fn main() {
     for folder in ["driver", "shim", "simt", KERNELS] {
@@ -23,7 +24,7 @@ fn main() {
     let _ = fs::remove_file(out.join("libcuda.so"));
     symlink("libcuda.so.1", out.join("libcuda.so")).expect("cannot link libcuda.so");
 
-    compile::kernels(&out.join("kernels.so"), Path::new(KERNELS), &[]);
+    compile::kernels(&out.join("kernels.so"), Path::new(KERNELS), &FAMILIES, &[]);
 
     let driver = format!("-DDRIVER={:?}", out.join("libcuda.so.1"));
     compile::library(&out.join("shim.so"), &["shim/shim.cpp"], &[&driver, "-Wl,--as-needed"]);

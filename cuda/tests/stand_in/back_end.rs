@@ -8,7 +8,7 @@ use kvkeep_cuda::{device_of, devices, kernels};
 use kvkeep_engine::Shape;
 use kvkeep_engine::kernels::{Cell, KernelError, Layout, Part, Place, Plane};
 
-use crate::child::{Child, SOURCE, set_fault};
+use crate::child::{Child, set_fault};
 use crate::device::{self, OnGpu, in_context};
 use crate::suite::{self, Memory};
 
@@ -38,14 +38,25 @@ pub fn scatter_ones(
     unsafe { kernels(0)?.scatter(&planes, &[part], 0) }
 }
 
-#[test]
-fn the_kernels_copy_the_given_rows_and_nothing_else() {
-    Child::new().sanitized(SOURCE).check(|| suite::run::<OnGpu<0>>(&*kernels(0).unwrap()));
+macro_rules! passes_under_the_sanitizer {
+    ($($family:ident),*) => {$(
+        #[test]
+        fn $family() {
+            let family = stringify!($family);
+            Child::new().sanitized(family, |_, source| source).check(|| crate::run_family(family));
+        }
+    )*};
+}
+
+mod the_suite_passes_under_the_sanitizer {
+    use super::*;
+
+    passes_under_the_sanitizer!(paged_copy, quantize, dequantize, rope, defrag);
 }
 
 #[test]
 fn a_copy_far_larger_than_the_staging_buffers_is_complete_on_a_second_gpu() {
-    Child::new().check(|| suite::run_huge::<OnGpu<1>>(&*kernels(1).unwrap()));
+    Child::new().check(|| suite::paged_copy::run_huge::<OnGpu<1>>(&*kernels(1).unwrap()));
 }
 
 #[test]
@@ -75,7 +86,7 @@ fn all_planes_of_a_page_take_one_launch() {
     Child::new().env("STAND_IN_LAUNCH_LOG", "launches").check(|| {
         let cache = OnGpu::<0>::holding(&vec![0; 60 * 64 * 384]);
         scatter_ones(cache.address(), 60, 64, 384).unwrap();
-        assert_eq!(fs::read_to_string("launches").unwrap(), "paged_scatter device=0 grid=2x60x1\n");
+        assert_eq!(fs::read_to_string("launches").unwrap(), "paged_scatter device=0 grid=1x60x1\n");
     });
 }
 
@@ -126,17 +137,33 @@ fn a_failed_launch_is_an_error_that_leaves_no_work_behind() {
         let error = scatter_ones(cache.address(), 1, 6 << 10, 1 << 10).unwrap_err();
         assert!(error.0.contains("cuLaunchKernel"));
         let after_error = cache.read();
-        scatter_ones(other.address(), 1, 1, 64).unwrap();
-        assert_eq!(other.read(), [1; 64]);
+        // Freeing memory lets every stream finish.
+        drop(other);
         assert!(cache.read() == after_error, "a kernel ran after its copy had returned");
     });
 }
 
 #[test]
-fn a_row_that_cannot_be_staged_is_an_error() {
+fn a_driver_error_turns_the_back_end_off_for_good() {
+    Child::new().env("STAND_IN_LAUNCH_LOG", "launches").check(|| {
+        let cache = OnGpu::<0>::holding(&[0; 64]);
+        set_fault("launch");
+        scatter_ones(cache.address(), 1, 1, 64).unwrap();
+        assert!(!kernels(0).unwrap().is_off());
+        scatter_ones(cache.address(), 1, 1, 64).unwrap_err();
+        set_fault("");
+        assert!(scatter_ones(cache.address(), 1, 1, 64).unwrap_err().0.contains("off"));
+        assert!(kernels(0).unwrap().is_off());
+        assert_eq!(fs::read_to_string("launches").unwrap().lines().count(), 1);
+    });
+}
+
+#[test]
+fn the_largest_rows_pass_through_the_staging_buffers() {
     Child::new().check(|| {
-        let cache = OnGpu::<0>::holding(&vec![0; 5 << 20]);
-        assert!(scatter_ones(cache.address(), 1, 1, 5 << 20).unwrap_err().0.contains("too large"));
+        let cache = OnGpu::<0>::holding(&vec![0; 16 << 20]);
+        scatter_ones(cache.address(), 2, 2, 4 << 20).unwrap();
+        assert!(cache.read().iter().all(|&byte| byte == 1));
     });
 }
 
