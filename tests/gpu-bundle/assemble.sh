@@ -31,7 +31,7 @@ rm -rf "$folder" "$bundle"
 mkdir -p "$bundle/bin" "$bundle/python" "$bundle/restore"
 
 carry_program kvkeep --package kvkeep --bin kvkeep
-carry_program host-kernel-tests --package kvkeep-engine --test paged_copy
+carry_program host-kernel-tests --package kvkeep-engine --test kernels
 carry_program gpu-kernel-tests --package kvkeep-cuda --test gpu
 carry_program kernel-benchmarks --package kvkeep-benches --bench paged_copy
 

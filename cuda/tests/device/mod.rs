@@ -1,9 +1,12 @@
 //! Plays llama.cpp's part: owns memory in a GPU's primary context, without the crate under test.
 
+use std::{ptr, slice};
+
 use cudarc::driver::result::stream::StreamKind;
 use cudarc::driver::{result, sys};
+use kvkeep_engine::kernels::Place;
 
-use crate::suite::Memory;
+use crate::suite::{Host, Memory};
 
 /// Memory on the GPU with this ordinal.
 pub struct OnGpu<const DEVICE: i32> {
@@ -20,6 +23,14 @@ impl<const DEVICE: i32> Memory for OnGpu<DEVICE> {
             address
         });
         Self { address, bytes: bytes.len() }
+    }
+
+    fn for_payloads(choice: usize, bytes: &[u8]) -> (Box<dyn Memory>, Place) {
+        match choice {
+            0 => (Box::new(Host::holding(bytes)), Place::Heap),
+            1 => (Box::new(Pinned::holding(bytes)), Place::Pinned),
+            _ => (Box::new(Self::holding(bytes)), Place::Gpu(DEVICE as usize)),
+        }
     }
 
     fn address(&self) -> usize {
@@ -43,6 +54,44 @@ impl<const DEVICE: i32> Drop for OnGpu<DEVICE> {
     }
 }
 
+/// Host memory that any GPU reaches by DMA.
+pub struct Pinned {
+    address: usize,
+    bytes: usize,
+}
+
+impl Memory for Pinned {
+    fn holding(bytes: &[u8]) -> Self {
+        // SAFETY: a context is current, and the allocation has room for the bytes.
+        let address = in_context(0, || unsafe {
+            let start = result::malloc_host(bytes.len(), sys::CU_MEMHOSTALLOC_PORTABLE).unwrap();
+            ptr::copy_nonoverlapping(bytes.as_ptr(), start.cast(), bytes.len());
+            start as usize
+        });
+        Self { address, bytes: bytes.len() }
+    }
+
+    fn for_payloads(choice: usize, bytes: &[u8]) -> (Box<dyn Memory>, Place) {
+        Host::for_payloads(choice, bytes)
+    }
+
+    fn address(&self) -> usize {
+        self.address
+    }
+
+    fn read(&self) -> Vec<u8> {
+        // SAFETY: the allocation is ours, and a back end has finished when it returns.
+        unsafe { slice::from_raw_parts(self.address as *const u8, self.bytes) }.to_vec()
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours.
+        let _ = in_context(0, || unsafe { result::free_host(self.address as *mut _) });
+    }
+}
+
 /// Runs `work` with a GPU's primary context current. The context is never released.
 pub fn in_context<T>(device: i32, work: impl FnOnce() -> T) -> T {
     result::init().unwrap();
@@ -53,7 +102,7 @@ pub fn in_context<T>(device: i32, work: impl FnOnce() -> T) -> T {
         .unwrap();
     let outcome = work();
     // SAFETY: this pops what was pushed.
-    unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) }.result().unwrap();
+    unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) }.result().unwrap();
     outcome
 }
 

@@ -1,0 +1,124 @@
+//! Defragmentation: each target gets what its source held before any move.
+
+use fastrand::Rng;
+use kvkeep_engine::kernels::{Cell, Kernels, MAX_MOVES, Move, MovePlan};
+
+use super::cache::{Cache, Size, Subject};
+use super::model::Model;
+use super::planes::Grain;
+use super::{Memory, cells, pick};
+
+const KINDS: [Subject; 2] = [|planes| planes.copied(), |planes| planes.any()];
+const GRAINS: [Grain; 3] = [Grain::Tidy, Grain::Odd, Grain::Even];
+
+#[derive(Clone, Copy, Debug)]
+enum Pattern {
+    /// No target is a source.
+    Disjoint,
+    /// Cells close ranks, as a defragmenter has them do.
+    Compaction,
+    /// A run moves by this many cells, which makes as many chains.
+    Slide(isize),
+    /// Cycles of this length.
+    Cycles(usize),
+    /// One cycle through all cells.
+    Ring,
+    /// A run's cells change places with those of the next run.
+    SwappedRuns,
+    /// Cycles of any length, and cells that stay.
+    Permutation,
+    /// Open chains beside cycles.
+    Any,
+}
+
+pub fn run<M: Memory>(kernels: &dyn Kernels) {
+    use Pattern::*;
+    let rng = &mut Rng::with_seed(0);
+    for seed in 0..180 {
+        let (slide, cycles) = (Slide(rng.isize(-20..=20)), Cycles(rng.usize(2..=9)));
+        let simple = [Disjoint, Compaction, Slide(1), Slide(-1), slide];
+        let cyclic = [Cycles(2), cycles, Ring, SwappedRuns, Permutation, Any];
+        let pattern = [&simple[..], &cyclic].concat()[seed as usize % 11];
+        check::<M>(kernels, seed, &Size::small(seed), pattern);
+    }
+    let long_chains = Size { planes: 2..=3, values: 1..=64, rows: 2500..=5000 };
+    let patterns = [Slide(1), Slide(-1), Slide(3), Slide(-64), Ring, Cycles(1100), Compaction, Any];
+    for (seed, pattern) in (200..).zip(patterns) {
+        check::<M>(kernels, seed, &long_chains, pattern);
+    }
+    for (seed, pattern) in (300..).zip([Disjoint, Slide(-5), Compaction, Permutation]) {
+        check::<M>(kernels, seed, &Size::large(), pattern);
+    }
+    check::<M>(kernels, 400, &Size::deep(), Ring);
+    check::<M>(kernels, 401, &Size::long(), Ring);
+    check::<M>(kernels, 402, &Size::long(), Slide(1));
+}
+
+pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
+    check::<M>(kernels, 0, &Size::huge(), Pattern::Any);
+    let most_moves = Size { planes: 1..=1, values: 1..=2, rows: MAX_MOVES..=MAX_MOVES };
+    check::<M>(kernels, 1, &most_moves, Pattern::Cycles(4096));
+}
+
+fn check<M: Memory>(kernels: &dyn Kernels, seed: u64, size: &Size, pattern: Pattern) {
+    let rng = &mut Rng::with_seed(seed);
+    let count = rng.usize(size.rows.clone());
+    let room = match pattern {
+        Pattern::Disjoint | Pattern::Compaction => 2 * count,
+        Pattern::Slide(by) => count + by.unsigned_abs(),
+        _ => count,
+    };
+    let cache = Cache::draw(rng, GRAINS[seed as usize % 3], size, room, KINDS);
+    let (sources, targets) = pattern.draw(rng, cache.cells, count);
+    let mut moves: Vec<_> =
+        sources.iter().zip(&targets).map(|(&from, &to)| Move { from, to }).collect();
+    rng.shuffle(&mut moves);
+    let plan = MovePlan::new(&moves).unwrap();
+
+    let mut model = Model::random(rng, &cache);
+    let memory = M::holding(&model.bytes);
+    // SAFETY: a case keeps the trait's rules, and the cache is this function's.
+    unsafe { kernels.defrag(&cache.given_at(memory.address()), &plan) }.unwrap();
+    for plane in cache.given() {
+        model.write(plane, &targets, &model.read(plane, &sources));
+    }
+    let first_moves =
+        Vec::from_iter(plan.moves().iter().take(40).map(|one| (one.from.0, one.to.0)));
+    model.assert_matches(&memory.read(), "defrag", &(seed, pattern, count, &cache, first_moves));
+}
+
+impl Pattern {
+    /// The sources and the targets of `count` moves.
+    fn draw(self, rng: &mut Rng, available: usize, count: usize) -> (Vec<Cell>, Vec<Cell>) {
+        let run =
+            |start: usize| Vec::from_iter((start..start + count).map(|cell| Cell(cell as u32)));
+        let mut sources = cells::draw(rng, available, count);
+        let mut targets = sources.clone();
+        match self {
+            Self::Disjoint => {
+                sources = cells::draw(rng, available, 2 * count);
+                targets = sources.split_off(count);
+            }
+            Self::Compaction => {
+                sources.sort_unstable();
+                targets = run(0);
+            }
+            Self::Slide(by) => {
+                let low = rng.usize(..=available - count - by.unsigned_abs());
+                let start = pick(rng, &[low, low / 32 * 32]) + by.min(0).unsigned_abs();
+                (sources, targets) = (run(start), run(start.wrapping_add_signed(by)));
+            }
+            Self::Cycles(length) => {
+                targets.chunks_mut(length).for_each(|cycle| cycle.rotate_left(1))
+            }
+            Self::Ring => targets.rotate_right(count.min(1)),
+            Self::SwappedRuns => targets[..count / 2 * 2].rotate_left(count / 2),
+            Self::Permutation => rng.shuffle(&mut targets),
+            Self::Any => {
+                targets = cells::draw(rng, available, count);
+                rng.shuffle(&mut targets[count / 2..]);
+            }
+        }
+        (sources, targets)
+    }
+}

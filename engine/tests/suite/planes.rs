@@ -1,0 +1,149 @@
+//! Draws what single planes hold. [`super::cache`] then finds each its place.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use kvkeep_engine::kernels::{
+    Codec, Element, Layout, MAX_HEAD, Pairing, Plane, Q8_VALUES, Rope, Spectrum,
+};
+
+use super::{one_in, pick};
+
+const FLOATS: [Element; 4] = [Element::F16, Element::F16, Element::Bf16, Element::F32];
+
+/// How well sizes and addresses are aligned.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Grain {
+    /// As in llama.cpp with a common model, so that back ends take their fast paths.
+    Tidy,
+    /// As badly as kernels that compute allow.
+    Even,
+    /// Not at all.
+    Odd,
+}
+
+/// The source of one case's planes.
+pub struct Planes<'a> {
+    pub rng: &'a mut Rng,
+    pub grain: Grain,
+    /// About how many values a row has.
+    pub values: RangeInclusive<usize>,
+}
+
+impl Planes<'_> {
+    /// Rows that are stored as they are, and never turned.
+    pub fn copied(&mut self) -> Plane {
+        let float = pick(self.rng, &FLOATS);
+        let element = pick(self.rng, &[float, float, Element::Opaque, Element::Q8_0]);
+        let unit = match (element, self.grain) {
+            (_, Grain::Tidy) => 64,
+            (Element::Q8_0, _) => Q8_VALUES,
+            (Element::Opaque, Grain::Even) => pick(self.rng, &[2, 4, 16, 18, 68]),
+            _ => pick(self.rng, &[1, 1, 2, 4, 8, 32, 34]),
+        };
+        let plane = plane(element, self.multiple_of(unit));
+        self.maybe_transposed(plane)
+    }
+
+    /// Floats that are stored as q8_0, and never turned.
+    pub fn quantized(&mut self) -> Plane {
+        let unit = if self.grain == Grain::Tidy { pick(self.rng, &[64, 128, 256]) } else { 32 };
+        let plane = plane(pick(self.rng, &FLOATS), self.multiple_of(unit));
+        self.maybe_transposed(Plane { codec: Codec::Q8_0, ..plane })
+    }
+
+    /// Keys of any type and codec.
+    pub fn keys(&mut self) -> Plane {
+        let float = pick(self.rng, &FLOATS);
+        let (native, quantized) = ((float, Codec::Native), (float, Codec::Q8_0));
+        let (element, codec) =
+            pick(self.rng, &[native, native, quantized, quantized, (Element::Q8_0, Codec::Native)]);
+        let head = loop {
+            let head = self.head();
+            if head.is_multiple_of(element.unit().1) {
+                break head;
+            }
+        };
+        // A stored group of q8_0 may straddle two heads.
+        let group = if codec == Codec::Q8_0 { Q8_VALUES } else { 1 };
+        let unit = (head..).step_by(head).find(|values| values.is_multiple_of(group)).unwrap();
+        let plane = plane(element, self.multiple_of(unit));
+        Plane { codec, rope: Some(Arc::new(self.rope(head))), ..plane }
+    }
+
+    /// A plane of any of those kinds.
+    pub fn any(&mut self) -> Plane {
+        pick(self.rng, &[Self::copied, Self::quantized, Self::keys])(self)
+    }
+
+    /// The same plane in another layer, which may have another base or no RoPE.
+    pub fn next_layer(&mut self, plane: &Plane) -> Plane {
+        let rope = plane.rope.as_ref().and_then(|rope| match self.rng.usize(..6) {
+            0 => None,
+            1 | 2 => {
+                let frequencies = self.frequencies(rope.frequencies.len());
+                Some(Arc::new(Rope { frequencies, ..Rope::clone(rope) }))
+            }
+            _ => Some(rope.clone()),
+        });
+        Plane { rope, ..plane.clone() }
+    }
+
+    fn head(&mut self) -> usize {
+        match self.rng.usize(..24) {
+            0 => MAX_HEAD,
+            1..=4 => pick(self.rng, &[512, 576, 576, 1024]),
+            5..=13 if self.grain != Grain::Tidy => pick(self.rng, &[2, 7, 32, 36, 40, 100, 160]),
+            _ => pick(self.rng, &[64, 64, 80, 96, 128, 128, 128, 128, 192, 256]),
+        }
+    }
+
+    fn rope(&mut self, head: usize) -> Rope {
+        let rng = &mut *self.rng;
+        let (offset, pairs) = match rng.usize(..6) {
+            0..=2 if self.grain != Grain::Tidy => {
+                let pairs = rng.usize(1..=head / 2);
+                let offset = rng.usize(..=head - 2 * pairs);
+                (pick(rng, &[0, offset, offset, head - 2 * pairs]), pairs)
+            }
+            // MLA turns only the end of a head.
+            choice if head > 64 && (choice == 0 || head == 576) => (head - 64, 32),
+            1 | 3 => (0, pick(rng, &[head / 4, head / 8, 16]).clamp(1, head / 2)),
+            _ => (0, head / 2),
+        };
+        let largest = head.trailing_zeros();
+        let hadamard = (largest >= 5 && one_in(rng, 3)).then(|| {
+            let any = rng.u32(5..=largest);
+            1 << pick(rng, &[any, largest])
+        });
+        let pairing = pick(rng, &[Pairing::Adjacent, Pairing::NeoX]);
+        Rope { head, offset, pairing, frequencies: self.frequencies(pairs), hadamard }
+    }
+
+    fn frequencies(&mut self, pairs: usize) -> Vec<f64> {
+        let base = 10f32.powf(3.0 + 4.0 * self.rng.f32());
+        let scale = pick(self.rng, &[1.0, 1.0, 0.25]);
+        Spectrum { pairs, base, scale, factors: &[], yarn: None }.frequencies()
+    }
+
+    fn multiple_of(&mut self, unit: usize) -> usize {
+        self.rng.usize(self.values.clone()).next_multiple_of(unit)
+    }
+
+    fn maybe_transposed(&mut self, plane: Plane) -> Plane {
+        let element_bytes = match plane.element {
+            Element::Opaque => pick(self.rng, &[2, 4]),
+            element => element.unit().0,
+        };
+        if element_bytes > 4 || !plane.row_bytes.is_multiple_of(element_bytes) || self.rng.bool() {
+            return plane;
+        }
+        let layout = Layout::Transposed { element_bytes, stream_cells: 0, stream_bytes: 0 };
+        Plane { layout, ..plane }
+    }
+}
+
+fn plane(element: Element, values: usize) -> Plane {
+    Plane { element, ..Plane::opaque(0, 0, element.bytes(values), 0, Layout::Rows) }
+}
