@@ -157,7 +157,19 @@ impl Plane {
                 || element.is_float() && self.values().is_multiple_of(Q8_VALUES),
             "a row of {row_bytes} bytes of {element:?} cannot be stored as q8_0"
         );
+        require!(self.end().is_some(), "a plane ends beyond the address space");
         Ok(())
+    }
+
+    /// The address behind the last stream, unless that overflows.
+    fn end(&self) -> Option<usize> {
+        let bytes = match self.layout {
+            Layout::Rows => self.cells.checked_mul(self.row_bytes),
+            Layout::Transposed { stream_cells, stream_bytes, .. } => {
+                self.cells.div_ceil(stream_cells).checked_mul(stream_bytes)
+            }
+        };
+        self.address.checked_add(bytes?)
     }
 
     /// Refuses a shift that this plane's keys cannot follow.

@@ -129,7 +129,8 @@ impl Rope {
             turning > 0 && offset <= head && turning <= head - offset,
             "{turning} values from {offset} on cannot turn in a head of {head}"
         );
-        require!(self.frequencies.iter().all(|f| f.is_finite()), "a frequency is not finite");
+        let has_angles = |frequency: &f64| (frequency * f64::from(i32::MIN)).is_finite();
+        require!(self.frequencies.iter().all(has_angles), "a frequency gives no finite angle");
         if let Some(size) = self.hadamard {
             require!(
                 size.is_power_of_two() && size >= 32 && head.is_multiple_of(size),
