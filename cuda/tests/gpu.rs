@@ -6,19 +6,45 @@ mod suite;
 
 use std::io::{Write, stderr};
 
+use kvkeep_engine::kernels::Kernels;
+
 use device::OnGpu;
 
-#[test]
-fn a_real_gpu_copies_the_given_rows_and_nothing_else() {
+fn on_a_real_gpu(test: impl FnOnce(&dyn Kernels)) {
     // Written past the harness, which would swallow the output of a test that passes.
     match kvkeep_cuda::devices() {
         Ok(names) => writeln!(stderr(), "testing on {}", names[0]).unwrap(),
-        Err(error) => {
-            return writeln!(stderr(), "SKIPPED the test on a real GPU: {error}").unwrap();
-        }
+        Err(error) => return writeln!(stderr(), "SKIPPED a test on a real GPU: {error}").unwrap(),
     }
-    device::check_device_of::<0>();
-    let kernels = kvkeep_cuda::kernels(0).unwrap();
-    suite::run::<OnGpu<0>>(&*kernels);
-    suite::run_huge::<OnGpu<0>>(&*kernels);
+    test(&*kvkeep_cuda::kernels(0).unwrap());
+}
+
+/// A module with one family's tests.
+macro_rules! family {
+    ($family:ident) => {
+        mod $family {
+            use super::*;
+
+            #[test]
+            fn a_real_gpu_writes_the_models_bytes() {
+                on_a_real_gpu(suite::$family::run::<OnGpu<0>>);
+            }
+
+            #[test]
+            fn a_huge_call_is_complete() {
+                on_a_real_gpu(suite::$family::run_huge::<OnGpu<0>>);
+            }
+        }
+    };
+}
+
+family!(paged_copy);
+family!(quantize);
+family!(dequantize);
+family!(rope);
+family!(defrag);
+
+#[test]
+fn only_a_range_wholly_in_a_gpus_memory_has_a_device() {
+    on_a_real_gpu(|_| device::check_device_of::<0>());
 }

@@ -83,6 +83,8 @@ impl Cache {
         let mut planes: Vec<_> = planes.into_iter().map(|plane| (plane, true)).collect();
         if size.planes.start() != size.planes.end() {
             planes[1..].iter_mut().for_each(|(_, given)| *given = !one_in(rng, 5));
+            // Now and then a call has no planes at all.
+            planes[0].1 = count > 1 || !one_in(rng, 12);
         }
         rng.shuffle(&mut planes);
         Self::lay_out(rng, grain, cells, planes)

@@ -3,6 +3,7 @@
 use std::{slice, thread};
 
 use fastrand::Rng;
+use kvkeep_engine::Shape;
 use kvkeep_engine::kernels::{Cell, Codec, KernelError, Kernels, Part, Place};
 
 use super::cache::{Cache, Size, Subject};
@@ -135,6 +136,12 @@ impl Transfer {
             (memory.address(), *place)
         });
         let call = |parts: &[Part]| kernel(parts).unwrap_or_else(|e| panic!("{e}, in {self:?}"));
+        // With nothing to do, a back end must not mind what an empty slice has for an address.
+        if cells.is_empty() {
+            let shape = Shape { rows: 0, ..parts[0].shape };
+            call(&[Part { address: 1, place: Place::Heap, shape, first_row: 0, cells }]);
+            call(&[]);
+        }
         if !self.threaded {
             return call(&parts);
         }
