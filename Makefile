@@ -25,11 +25,11 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	cargo run --release --locked --package kvkeep -- \
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
-# `cargo test` includes the tests of `test-cuda`.
-test: need-cargo test-deps check-fatbin test-gpu-bundle
+# `cargo test` includes the other tests of `test-cuda`.
+test: need-cargo test-deps check-fatbin test-cust test-gpu-bundle
 	cargo test --workspace --locked
 
-test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels
+test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 	cargo test --locked --package kvkeep-tests cuda::
 
 test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
@@ -37,9 +37,10 @@ test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/mode
 bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
 	cargo bench --locked --package kvkeep-benches
 
-lint: need-cargo $(PYTHON) $(LINTERS)/python
+lint: need-cargo cuda-stub $(PYTHON) $(LINTERS)/python
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(WITH_CUDA_STUB) cargo clippy --workspace --all-targets --features kvkeep-cust/cust \
+	    --locked -- -D warnings
 	$(LINTERS)/ruff format --check $(call sources,*.py)
 	$(LINTERS)/ruff check $(call sources,*.py)
 	$(LINTERS)/mypy --python-executable $(PYTHON) $(call sources,*.py)

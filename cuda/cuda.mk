@@ -4,6 +4,11 @@ CUDA_ENV := .deps/cuda
 # Exact versions, since another compiler would write other bytes.
 CUDA_PACKAGES := cuda-version=12.9 cuda-nvcc-tools=12.9.86 cuda-nvcc-dev_linux-64=12.9.86 cuda-cudart-dev=12.9.79
 
+# cust links libcuda when it is built, and looks for it beside cuda.h. NVIDIA's stub serves.
+CUDA_STUB := .deps/cuda-stub
+CUDA_STUB_PACKAGES := cuda-version=12.9 cuda-driver-dev_linux-64 cuda-cudart-dev_linux-64
+WITH_CUDA_STUB := CUDA_LIBRARY_PATH="$(abspath $(CUDA_STUB))"
+
 # Machine code runs on later cards of the same major version. The driver compiles PTX for the rest.
 CUDA_ARCHITECTURES := 61 70 75 80 86 89 90 100 120
 
@@ -16,7 +21,7 @@ NVCC_FLAGS := --fatbin -std=c++17 -O3 -Wno-deprecated-gpu-targets --Werror all-w
 FATBINS := $(patsubst cuda/kernels/%.cu,%.fatbin,$(wildcard cuda/kernels/*.cu))
 FRESH_FATBINS := $(addprefix target/fatbin/,$(FATBINS))
 
-.PHONY: fatbin check-fatbin test-cuda-kernels cuda-toolkit
+.PHONY: fatbin check-fatbin test-cuda-kernels test-cust cuda-toolkit cuda-stub
 
 fatbin: $(FRESH_FATBINS)
 	cp $^ cuda/kernels/
@@ -30,6 +35,9 @@ check-fatbin: $(FRESH_FATBINS)
 test-cuda-kernels:
 	cargo test --locked --package kvkeep-cuda
 
+test-cust: cuda-stub
+	$(WITH_CUDA_STUB) cargo test --locked --package kvkeep-cust --features cust
+
 # Always rebuilt, so that no timestamp can vouch for a stale file.
 target/fatbin/%.fatbin: cuda/kernels/%.cu cuda-toolkit
 	@mkdir -p $(@D)
@@ -37,3 +45,6 @@ target/fatbin/%.fatbin: cuda/kernels/%.cu cuda-toolkit
 
 cuda-toolkit:
 	@scripts/conda-env.sh $(CUDA_ENV) $(CUDA_PACKAGES)
+
+cuda-stub:
+	@scripts/conda-env.sh $(CUDA_STUB) $(CUDA_STUB_PACKAGES)

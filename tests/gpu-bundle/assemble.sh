@@ -33,6 +33,7 @@ mkdir -p "$bundle/bin" "$bundle/python" "$bundle/restore"
 carry_program kvkeep --package kvkeep --bin kvkeep
 carry_program host-kernel-tests --package kvkeep-engine --test kernels
 carry_program gpu-kernel-tests --package kvkeep-cuda --test gpu
+carry_program cust-owner --package kvkeep-cust --features cust --bin cust-owner
 carry_program kernel-benchmarks --package kvkeep-benches --bench paged_copy
 
 cp -R "$here/run.sh" "$here/prerequisites.sh" "$here/gpu-tests.sh" "$here/steps" "$here/probes" \

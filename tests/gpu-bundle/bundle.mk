@@ -4,8 +4,8 @@ GPU_BUNDLE := target/gpu-bundle
 
 .PHONY: gpu-bundle test-gpu-bundle
 
-gpu-bundle: need-cargo $(LLAMA_SOURCE) $(PYTHON)
-	tests/gpu-bundle/assemble.sh $(LLAMA_SOURCE) $(PYTHON) $(GPU_BUNDLE)
+gpu-bundle: need-cargo cuda-stub $(LLAMA_SOURCE) $(PYTHON)
+	$(WITH_CUDA_STUB) tests/gpu-bundle/assemble.sh $(LLAMA_SOURCE) $(PYTHON) $(GPU_BUNDLE)
 
 test-gpu-bundle: gpu-bundle llama-next
 	tests/gpu-bundle/rehearse.sh $(GPU_BUNDLE) $(LLAMA_NEXT) $(PYTHON)

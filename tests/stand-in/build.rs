@@ -15,8 +15,13 @@ fn main() {
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
 
-    let driver =
-        ["driver/device.cpp", "driver/memory.cpp", "driver/module.cpp", "driver/stream.cpp"];
+    let driver = [
+        "driver/device.cpp",
+        "driver/memory.cpp",
+        "driver/module.cpp",
+        "driver/owner.cpp",
+        "driver/stream.cpp",
+    ];
     let default_kernels = format!("-DDEFAULT_KERNELS={:?}", out.join("kernels.so"));
     let flags = ["-Wl,-soname,libcuda.so.1", "-Wl,-z,nodelete", &default_kernels];
     compile::library(&out.join("libcuda.so.1"), &driver, &flags);

@@ -1,6 +1,6 @@
 //! The stand-in refuses what a GPU would, or the other tests would prove little.
 
-use cudarc::driver::result;
+use cudarc::driver::{DriverError, result, sys};
 
 use crate::back_end::scatter_ones;
 use crate::child::{Child, SOURCE};
@@ -57,6 +57,23 @@ fn the_default_stream_is_refused() {
         // SAFETY: the null stream is a valid handle.
         in_context(0, || unsafe { result::stream::synchronize(result::stream::null()) })
             .unwrap_err();
+    });
+}
+
+#[test]
+fn calls_that_only_a_contexts_owner_may_make_are_refused() {
+    Child::new().check(|| {
+        let memory = OnGpu::<0>::holding(&[0; 64]);
+        // SAFETY: both sides have 64 bytes, and no context at all may be made current.
+        let outcomes = in_context(0, || unsafe {
+            [
+                result::memcpy_htod_sync(memory.address() as u64, &[1u8; 64]),
+                result::memcpy_dtoh_sync(&mut [1u8; 64], memory.address() as u64),
+                result::ctx::synchronize(),
+                result::ctx::set_current(std::ptr::null_mut()),
+            ]
+        });
+        assert_eq!(outcomes, [Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_SUPPORTED)); 4]);
     });
 }
 

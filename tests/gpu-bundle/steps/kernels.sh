@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs the kernel tests on the processor and on the GPU.
+# Runs the kernel tests on the processor and on the GPU, and then the kernels on cust's tensors.
 set -eu
 
 "$BUNDLE/bin/host-kernel-tests"
@@ -8,4 +8,6 @@ if [ "$DEVICE" = cpu ]; then
     "$BUNDLE/bin/gpu-kernel-tests" --list
 else
     "$BUNDLE/gpu-tests.sh"
+    # It is linked with the driver, so it cannot even start without one.
+    "$BUNDLE/bin/cust-owner"
 fi

@@ -1,7 +1,7 @@
 // What the parts of the stand-in driver share.
 //
-// It exports only the calls that kvkeep may make and that tests need. There is no default stream and
-// no cuCtxSynchronize, so code that would stall the host's work fails here.
+// It exports only the calls that kvkeep may make and that tests need. The default stream and
+// cuCtxSynchronize are refused (see owner.cpp), so code that would stall the host's work fails here.
 
 #pragma once
 

@@ -10,6 +10,7 @@
 //! | `STAND_IN_FAULT=launch` | Every second launch fails. |
 //! | `STAND_IN_FAULT=capture` | Calls fail that would break another thread's graph capture. |
 //! | `STAND_IN_FAULT=old` | The driver is one for CUDA 11.8. |
+//! | `STAND_IN_OWNER=1` | The calls of `driver/owner.cpp` work, which kvkeep must never make. |
 //! | `STAND_IN_KERNELS=FILE` | Kernels come from this library: see [`build_sanitized_kernels`]. |
 
 mod compile;
