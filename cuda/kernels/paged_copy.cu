@@ -1,173 +1,154 @@
-// Paged KV copy: moves rows between the cells of a KV cache and a staging buffer.
+// Paged KV copy: moves rows between pages and the cells of a KV cache.
 //
-// One launch serves all planes of a chunk. Block (x, y) takes tile x of the rows of plane y.
-// engine/src/kernels/scalar/paged_copy.rs is the reference, and cuda/src/paged_copy/ the launcher.
+// engine/src/kernels/scalar/paged_copy.rs is the reference.
 
-#include <stdint.h>
-
-// The launcher has a twin of these two structs, and of TILE_ROWS and THREADS.
-struct Plane {
-    uint8_t* cache;
-    uint8_t* staged;  // The chunk's rows, one after another.
-    uint64_t stream_bytes;
-    uint32_t stream_cells;
-    uint32_t row_bytes;
-    uint64_t element_bytes;  // 0 unless the plane is transposed.
-};
-
-struct Chunk {
-    const Plane* planes;
-    const uint32_t* cells;
-    uint64_t rows;
-};
-
-constexpr uint32_t TILE_ROWS = 32;
-constexpr uint32_t THREADS = 256;
-
-constexpr uint32_t LANES = 32;
-constexpr uint32_t WARPS = THREADS / LANES;
-constexpr uint32_t TILE_COLUMNS = 128;
-static_assert(TILE_ROWS == LANES, "a transposing warp has one lane for each row");
+#include "tile.cuh"
 
 enum class Direction { Gather, Scatter };
 
-// A block's share of a plane.
-struct Tile {
-    uint8_t* staged;
-    const uint32_t* cells;
-    uint32_t rows;
+constexpr uint32_t COPY_DEPTH = 4;
+
+// Copies a table of words. The two functions say where a piece lies on either side.
+template <Direction direction, typename Word, uint32_t DEPTH, typename InCache, typename InPage>
+__device__ void copy_table(uint32_t rows, uint32_t columns, InCache in_cache, InPage in_page) {
+    constexpr bool gather = direction == Direction::Gather;
+    sweep<DEPTH>(
+        rows, columns, [&](Spot spot) { return load<Word>(gather ? in_cache(spot) : in_page(spot)); },
+        [&](Spot spot, Word word) {
+            if (!spot.is_idle) store(gather ? in_page(spot) : in_cache(spot), word);
+        });
+}
+
+template <Direction direction>
+__device__ void copy_rows(const Tile& tile) {
+    // Consecutive cells are one long row, which may be better aligned than each of them.
+    const uint32_t rows = tile.page.cells ? tile.rows : 1;
+    const uint32_t bytes = tile.rows / rows * tile.plane.row_bytes;
+    with_widest_word(uintptr_t(tile.in_cache(0)) | uintptr_t(tile.stored) | bytes, [&](auto word) {
+        copy_table<direction, decltype(word), COPY_DEPTH>(
+            rows, bytes / sizeof(word), [&](Spot spot) { return tile.in_cache(spot.row) + spot.column * sizeof(word); },
+            [&](Spot spot) { return tile.in_page(spot.row) + spot.column * sizeof(word); });
+    });
+}
+
+// Eight rows of eight 16-bit elements.
+struct Square {
+    Quad lines[8];
+
+    __device__ Quad column(uint32_t index) const {
+        Quad column;
+#pragma unroll
+        for (uint32_t word = 0; word < 4; word++) {
+            const uint32_t upper = lines[2 * word].words[index / 2], lower = lines[2 * word + 1].words[index / 2];
+            column.words[word] = __byte_perm(upper, lower, index % 2 ? 0x7632 : 0x5410);
+        }
+        return column;
+    }
 };
 
-// A warp copies bytes whose two addresses are equally far from a multiple of sizeof(Word).
-template <typename Word>
-__device__ void copy_as(uint8_t* __restrict__ to, const uint8_t* __restrict__ from, uint32_t bytes) {
-    const uint32_t lane = threadIdx.x % LANES;
-    const uint32_t head = min(bytes, uint32_t(-uintptr_t(to) % sizeof(Word)));
-    const uint32_t words = (bytes - head) / sizeof(Word);
-    const uint32_t tail = head + words * sizeof(Word);
-
-    if (lane < head) to[lane] = from[lane];
-#pragma unroll 4
-    for (uint32_t word = lane; word < words; word += LANES) {
-        reinterpret_cast<Word*>(to + head)[word] = reinterpret_cast<const Word*>(from + head)[word];
-    }
-    if (tail + lane < bytes) to[tail + lane] = from[tail + lane];
+// Whether the tile is made of squares whose lines are aligned quads on both sides.
+__device__ inline bool has_squares(const Tile& tile) {
+    const Plane& plane = tile.plane;
+    const uint32_t first = tile.page.first_cell;
+    const uint64_t addresses = uintptr_t(plane.column(first)) | plane.element_stride() | uintptr_t(tile.stored) | plane.row_bytes;
+    return plane.element_bytes == 2 && addresses % 16 == 0 && tile.rows % 8 == 0 && !tile.page.cells &&
+           first % plane.stream_cells + tile.rows <= plane.stream_cells;
 }
 
-// A warp copies a contiguous run with the widest access that both sides allow.
-__device__ inline void copy_run(uint8_t* to, const uint8_t* from, uint32_t bytes) {
-    const uintptr_t skew = uintptr_t(to) ^ uintptr_t(from);
-    if (skew % 16 == 0) copy_as<uint4>(to, from, bytes);
-    else if (skew % 8 == 0) copy_as<uint2>(to, from, bytes);
-    else if (skew % 4 == 0) copy_as<uint32_t>(to, from, bytes);
-    else if (skew % 2 == 0) copy_as<uint16_t>(to, from, bytes);
-    else copy_as<uint8_t>(to, from, bytes);
-}
-
-// Each warp takes a few neighbouring rows, and joins those whose cells are consecutive.
+// Each thread turns squares in its registers. Neighbours take neighbouring cells.
 template <Direction direction>
-__device__ void copy_rows(const Plane& plane, const Tile& tile) {
-    constexpr uint32_t WARP_ROWS = TILE_ROWS / WARPS;
-    uint32_t row = threadIdx.x / LANES * WARP_ROWS;
-    const uint32_t end = min(row + WARP_ROWS, tile.rows);
-
-    while (row < end) {
-        const uint32_t cell = tile.cells[row];
-        uint32_t run = 1;
-        while (row + run < end && tile.cells[row + run] == cell + run) run++;
-
-        uint8_t* cache = plane.cache + uint64_t(cell) * plane.row_bytes;
-        uint8_t* staged = tile.staged + row * plane.row_bytes;
-        if (direction == Direction::Gather) copy_run(staged, cache, run * plane.row_bytes);
-        else copy_run(cache, staged, run * plane.row_bytes);
-        row += run;
-    }
-}
-
-// Where a cell of a transposed plane has its first element.
-__device__ inline uint8_t* first_element(const Plane& plane, uint32_t cell) {
-    return plane.cache + cell / plane.stream_cells * plane.stream_bytes +
-           cell % plane.stream_cells * plane.element_bytes;
-}
-
-template <bool outward, typename Outer, typename Inner>
-__device__ void exchange(Outer& outer, Inner& inner) {
-    if (outward) outer = inner;
-    else inner = outer;
-}
-
-// Turns the tile in shared memory, so that a warp touches neighbouring addresses on both sides:
-// its lanes are cells in the cache, and columns in the staging buffer.
-template <Direction direction, typename Element>
-__device__ void copy_transposed(const Plane& plane, const Tile& tile) {
+__device__ void copy_squares(const Tile& tile) {
     constexpr bool gather = direction == Direction::Gather;
-    // One more word per row puts the elements of a column in different banks.
-    __shared__ Element turned[TILE_ROWS][TILE_COLUMNS + 4 / sizeof(Element)];
+    uint8_t* const first = tile.plane.column(tile.page.first_cell);
+    const auto in_cache = [&](Spot spot, uint32_t line) {
+        return first + (8 * spot.row + line) * tile.plane.element_stride() + spot.column * sizeof(Quad);
+    };
+    const auto in_page = [&](Spot spot, uint32_t line) {
+        return tile.in_page(8 * spot.column + line) + spot.row * sizeof(Quad);
+    };
+    const auto read = [&](Spot spot) {
+        Square square;
+#pragma unroll
+        for (uint32_t line = 0; line < 8; line++) {
+            square.lines[line] = load<Quad>(gather ? in_cache(spot, line) : in_page(spot, line));
+        }
+        return square;
+    };
+    sweep<1>(tile.plane.row_bytes / sizeof(Quad), tile.rows / 8, read, [&](Spot spot, const Square& square) {
+        if (spot.is_idle) return;
+#pragma unroll
+        for (uint32_t line = 0; line < 8; line++) {
+            store(gather ? in_page(spot, line) : in_cache(spot, line), square.column(line));
+        }
+    });
+}
 
-    const uint32_t lane = threadIdx.x % LANES;
-    const uint32_t warp = threadIdx.x / LANES;
-    const uint32_t row_elements = plane.row_bytes / sizeof(Element);
-    const bool has_cell = lane < tile.rows;
-    Element* cache = reinterpret_cast<Element*>(first_element(plane, tile.cells[has_cell ? lane : 0]));
-    Element* staged = reinterpret_cast<Element*>(tile.staged);
+// How much of each row is turned at a time.
+constexpr uint32_t BAND_BYTES = 256;
 
-    for (uint32_t first = 0; first < row_elements; first += TILE_COLUMNS) {
-        const uint32_t columns = min(TILE_COLUMNS, row_elements - first);
+// Any other transposed tile is turned in shared memory, so that a warp touches neighbouring
+// addresses on both sides. A word is an element, or a part of one that is misaligned.
+template <Direction direction, typename Word>
+__device__ void copy_bands(const Tile& tile, uint8_t (&band)[PAGE_ROWS][BAND_BYTES + 4]) {
+    const Plane& plane = tile.plane;
+    const auto move = [](bool outward, uint8_t* outside, uint8_t& inside) {
+        if (outward) store(outside, reinterpret_cast<Word&>(inside));
+        else reinterpret_cast<Word&>(inside) = load<Word>(outside);
+    };
+    const uint32_t own_row = threadIdx.x % PAGE_ROWS;
+    uint8_t* const own_cell = plane.column(tile.cell(min(own_row, tile.rows - 1)));
+
+    for (uint32_t first = 0; first < plane.row_bytes; first += BAND_BYTES) {
+        const uint32_t bytes = min(BAND_BYTES, plane.row_bytes - first);
         const auto cache_side = [&] {
-            for (uint32_t column = warp; has_cell && column < columns; column += WARPS) {
-                const uint64_t element = uint64_t(first + column) * plane.stream_cells;
-                exchange<!gather>(cache[element], turned[lane][column]);
+            if (own_row >= tile.rows) return;
+#pragma unroll 8
+            for (uint32_t at = threadIdx.x / PAGE_ROWS * sizeof(Word); at < bytes; at += THREADS / PAGE_ROWS * sizeof(Word)) {
+                const uint32_t within = at & (plane.element_bytes - 1);
+                uint8_t* const element = own_cell + uint64_t(first + at - within) * plane.stream_cells;
+                move(direction == Direction::Scatter, element + within, band[own_row][at]);
             }
         };
-        const auto staged_side = [&] {
-            for (uint32_t row = warp; row < tile.rows; row += WARPS) {
-                for (uint32_t column = lane; column < columns; column += LANES) {
-                    exchange<gather>(staged[row * row_elements + first + column], turned[row][column]);
+        const auto page_side = [&] {
+            for (uint32_t at = threadIdx.x % LANES * sizeof(Word); at < bytes; at += LANES * sizeof(Word)) {
+#pragma unroll 8
+                for (uint32_t row = threadIdx.x / LANES; row < tile.rows; row += THREADS / LANES) {
+                    move(direction == Direction::Gather, tile.in_page(row) + first + at, band[row][at]);
                 }
             }
         };
-        gather ? cache_side() : staged_side();
-        __syncthreads();  // The tile is full.
-        gather ? staged_side() : cache_side();
-        __syncthreads();  // The tile is free.
-    }
-}
-
-// ggml aligns its tensors, but the trait does not promise it, and a misaligned access would take
-// the host's context down.
-template <Direction direction>
-__device__ void copy_transposed_bytewise(const Plane& plane, const Tile& tile) {
-    const uint32_t size = plane.element_bytes;
-    for (uint32_t row = 0; row < tile.rows; row++) {
-        uint8_t* cache = first_element(plane, tile.cells[row]);
-        for (uint32_t byte = threadIdx.x; byte < plane.row_bytes; byte += THREADS) {
-            const uint64_t in_cache = uint64_t(byte / size) * size * plane.stream_cells + byte % size;
-            exchange<direction == Direction::Scatter>(cache[in_cache], tile.staged[row * plane.row_bytes + byte]);
-        }
+        direction == Direction::Gather ? cache_side() : page_side();
+        __syncthreads();  // The band is full.
+        direction == Direction::Gather ? page_side() : cache_side();
+        __syncthreads();  // The band is free.
     }
 }
 
 template <Direction direction>
-__device__ void paged_copy(const Chunk& chunk) {
-    const Plane plane = chunk.planes[blockIdx.y];
-    const uint32_t first = blockIdx.x * TILE_ROWS;
-    const Tile tile = {
-        plane.staged + first * plane.row_bytes,
-        chunk.cells + first,
-        min(TILE_ROWS, uint32_t(chunk.rows - first)),
-    };
-    const uint64_t alignment = uintptr_t(plane.cache) | plane.stream_bytes;
+__device__ void copy_transposed(const Tile& tile) {
+    // One more word in each row puts the elements of a column in different banks.
+    alignas(4) __shared__ uint8_t band[PAGE_ROWS][BAND_BYTES + 4];
+    const Plane& plane = tile.plane;
+    const uint64_t addresses = uintptr_t(plane.cache) | plane.stream_bytes | plane.element_bytes | uintptr_t(tile.stored);
 
-    if (plane.element_bytes == 0) copy_rows<direction>(plane, tile);
-    else if (plane.element_bytes == 2 && alignment % 2 == 0) copy_transposed<direction, uint16_t>(plane, tile);
-    else if (plane.element_bytes == 4 && alignment % 4 == 0) copy_transposed<direction, uint32_t>(plane, tile);
-    else copy_transposed_bytewise<direction>(plane, tile);
+    if (has_squares(tile)) copy_squares<direction>(tile);
+    else if (addresses % 4 == 0) copy_bands<direction, uint32_t>(tile, band);
+    else if (addresses % 2 == 0) copy_bands<direction, uint16_t>(tile, band);
+    else copy_bands<direction, uint8_t>(tile, band);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) paged_gather(Chunk chunk) {
-    paged_copy<Direction::Gather>(chunk);
+extern "C" __global__ void __launch_bounds__(THREADS) paged_gather(Batch batch) {
+    copy_rows<Direction::Gather>(Tile(batch));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) paged_scatter(Chunk chunk) {
-    paged_copy<Direction::Scatter>(chunk);
+extern "C" __global__ void __launch_bounds__(THREADS) paged_scatter(Batch batch) {
+    copy_rows<Direction::Scatter>(Tile(batch));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) paged_gather_transposed(Batch batch) {
+    copy_transposed<Direction::Gather>(Tile(batch));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) paged_scatter_transposed(Batch batch) {
+    copy_transposed<Direction::Scatter>(Tile(batch));
 }

@@ -1,18 +1,31 @@
 //! The kernel trait for one GPU.
 
-use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use kvkeep_engine::kernels::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Place, Plane};
+use kvkeep_engine::kernels::{Cell, KernelError, Kernels, MovePlan, Part, Plane};
 
-use crate::driver::{Context, Result};
-use crate::paged_copy::PagedCopy;
+use crate::catalogue::Catalogue;
+use crate::defrag;
+use crate::driver::{Context, Current, Result};
 use crate::staging::Staging;
+use crate::tiles::{self, Operation};
+
+/// Set by the first driver error on any GPU. Most are sticky, and after the others nobody knows
+/// what a kernel has done.
+static IS_OFF: AtomicBool = AtomicBool::new(false);
 
 pub(crate) struct Cuda {
     context: Arc<Context>,
+    catalogue: Catalogue,
     staging: Staging,
-    paged_copy: PagedCopy,
+}
+
+/// What a call needs to launch kernels.
+pub(crate) struct Launcher<'a> {
+    pub current: Current<'a>,
+    pub catalogue: &'a Catalogue,
+    pub staging: &'a Staging,
 }
 
 impl Cuda {
@@ -20,9 +33,22 @@ impl Cuda {
     pub fn new(device: usize) -> Result<Self> {
         let context = Context::primary(device)?;
         let current = context.enter()?;
-        let paged_copy = PagedCopy::load(&current)?;
-        let staging = Staging::new(&current)?;
-        Ok(Self { context: context.clone(), staging, paged_copy })
+        let (catalogue, staging) = (Catalogue::load(&current)?, Staging::new(&current)?);
+        Ok(Self { context: context.clone(), catalogue, staging })
+    }
+
+    fn launch(&self, work: impl FnOnce(&Launcher) -> Result<()>) -> Result<()> {
+        if self.is_off() {
+            return Err(KernelError("the CUDA back end is off".into()));
+        }
+        let Self { context, catalogue, staging } = self;
+        let outcome =
+            context.enter().and_then(|current| work(&Launcher { current, catalogue, staging }));
+        outcome.inspect_err(|error| {
+            if !IS_OFF.swap(true, Ordering::Relaxed) {
+                log::warn!("the CUDA back end is off, so prompts are computed: {error}");
+            }
+        })
     }
 }
 
@@ -31,52 +57,28 @@ impl Kernels for Cuda {
         "cuda"
     }
 
+    fn is_off(&self) -> bool {
+        IS_OFF.load(Ordering::Relaxed)
+    }
+
     unsafe fn gather(&self, planes: &[Plane], parts: &[Part]) -> Result<()> {
-        let current = self.context.enter()?;
-        parts.iter().try_for_each(|part| {
-            // SAFETY: the caller's guarantees are passed on.
-            unsafe {
-                let payload =
-                    slice::from_raw_parts_mut(on_host(planes, part, 0)?, part.shape.bytes());
-                self.paged_copy.gather(
-                    &current,
-                    &self.staging,
-                    planes,
-                    part.cells,
-                    payload,
-                    part.shape,
-                )
-            }
-        })
+        // SAFETY: the caller's guarantees are passed on.
+        self.launch(|launcher| unsafe { tiles::copy(launcher, Operation::Gather, planes, parts) })
     }
 
     unsafe fn scatter(&self, planes: &[Plane], parts: &[Part], shift: i32) -> Result<()> {
-        let current = self.context.enter()?;
-        let Self { paged_copy, staging, .. } = self;
-        parts.iter().try_for_each(|part @ &Part { cells, shape, first_row, .. }| {
-            // SAFETY: the caller's guarantees are passed on.
-            unsafe {
-                let payload = slice::from_raw_parts(on_host(planes, part, shift)?, shape.bytes());
-                paged_copy.scatter(&current, staging, planes, cells, payload, shape, first_row)
-            }
-        })
+        let operation = Operation::Scatter { shift };
+        // SAFETY: the caller's guarantees are passed on.
+        self.launch(|launcher| unsafe { tiles::copy(launcher, operation, planes, parts) })
     }
 
-    unsafe fn rope(&self, _: &[Plane], _: &[Cell], _: i32) -> Result<()> {
-        Err(unsupported())
+    unsafe fn rope(&self, planes: &[Plane], cells: &[Cell], shift: i32) -> Result<()> {
+        // SAFETY: the caller's guarantees are passed on.
+        self.launch(|launcher| unsafe { tiles::turn_in_place(launcher, planes, cells, shift) })
     }
 
-    unsafe fn defrag(&self, _: &[Plane], _: &MovePlan) -> Result<()> {
-        Err(unsupported())
+    unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<()> {
+        // SAFETY: the caller's guarantees are passed on.
+        self.launch(|launcher| unsafe { defrag::run(launcher, planes, plan) })
     }
-}
-
-fn on_host(planes: &[Plane], part: &Part, shift: i32) -> Result<*mut u8> {
-    let is_copy = shift == 0 && planes.iter().all(|plane| plane.codec == Codec::Native);
-    let is_supported = is_copy && !matches!(part.place, Place::Gpu(_));
-    is_supported.then_some(part.address as *mut u8).ok_or_else(unsupported)
-}
-
-fn unsupported() -> KernelError {
-    KernelError("the CUDA back end only copies to and from host memory".into())
 }

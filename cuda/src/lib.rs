@@ -1,9 +1,12 @@
 //! The CUDA back end. The driver is loaded at run time, so the same binary runs without one.
 
 mod backend;
+mod catalogue;
+mod defrag;
 mod driver;
-mod paged_copy;
 mod staging;
+mod tables;
+mod tiles;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -14,6 +17,9 @@ use parking_lot::Mutex;
 
 use backend::Cuda;
 pub use driver::{device_of, devices};
+
+/// Pinned memory is locked in aligned pieces of this size, and no transfer may span two.
+pub(crate) const PINNED_GRANULE: usize = 32 << 20;
 
 /// The back end for memory on the GPU with this ordinal.
 ///

@@ -1,4 +1,4 @@
-//! The buffers that rows pass through between pageable host memory and the GPU.
+//! The buffers that rows pass through between host memory and the GPU.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use crate::driver::{Current, DeviceBuffer, PinnedBuffer, Result, Stream};
 
-/// The size of a slot: 32 rows of an 8B model, and their tables.
-pub(crate) const SLOT_BYTES: usize = (4 << 20) + (64 << 10);
+/// The size of a slot: the largest row, or the largest plan of moves, and their tables.
+pub(crate) const SLOT_BYTES: usize = (4 << 20) + (512 << 10);
 
 /// How many threads can copy at once. One alone cannot fill pinned memory as fast as the bus
 /// empties it.

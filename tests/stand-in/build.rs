@@ -23,7 +23,7 @@ fn main() {
     let _ = fs::remove_file(out.join("libcuda.so"));
     symlink("libcuda.so.1", out.join("libcuda.so")).expect("cannot link libcuda.so");
 
-    compile::kernels(&out.join("kernels.so"), Path::new(KERNELS), &[]);
+    compile::kernels(&out.join("kernels.so"), Path::new(KERNELS), &compile::FAMILIES, &[]);
 
     let driver = format!("-DDRIVER={:?}", out.join("libcuda.so.1"));
     compile::library(&out.join("shim.so"), &["shim/shim.cpp"], &[&driver, "-Wl,--as-needed"]);

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 const IS_CHILD: &str = "STAND_IN_CHILD";
 const FINISHED: &str = "the body has finished";
 
-pub const SOURCE: &str = include_str!("../../kernels/paged_copy.cu");
+const KERNELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels");
 
 /// This test again, under the stand-in driver.
 pub struct Child {
@@ -46,14 +46,21 @@ impl Child {
         self
     }
 
-    /// Gives it kernels built from this source, with AddressSanitizer.
-    pub fn sanitized(mut self, source: &str) -> Self {
+    /// Gives it these families' kernels with AddressSanitizer, after `edit` has had each file's name
+    /// and text.
+    pub fn sanitized(mut self, families: &[&str], edit: impl Fn(&str, String) -> String) -> Self {
         if is_child() {
             return self;
         }
         let library = self.folder().join("kernels.so");
-        fs::write(self.folder().join("paged_copy.cu"), source).unwrap();
-        kvkeep_stand_in::build_sanitized_kernels(&library, self.folder());
+        for file in fs::read_dir(KERNELS).unwrap().map(|file| file.unwrap()) {
+            let name = file.file_name().into_string().unwrap();
+            if name.ends_with(".cu") || name.ends_with(".cuh") {
+                let source = edit(&name, fs::read_to_string(file.path()).unwrap());
+                fs::write(self.folder().join(name), source).unwrap();
+            }
+        }
+        kvkeep_stand_in::build_sanitized_kernels(&library, self.folder(), families);
         // Older sanitizers crash where Linux randomizes addresses widely.
         let fix_addresses = || {
             // SAFETY: the call takes no pointer.

@@ -54,6 +54,11 @@ pub trait Kernels: Send + Sync {
     /// The back end's name in logs.
     fn name(&self) -> &'static str;
 
+    /// Whether it has failed for good, and has said so in the log. Every call then fails at once.
+    fn is_off(&self) -> bool {
+        false
+    }
+
     /// Copies each part's cells to its rows, and quantizes them if the plane's codec says so.
     ///
     /// # Safety

@@ -20,7 +20,6 @@ struct Function {
 
 struct Module {
     Context* context;
-    void* library;
     std::list<Function> functions;
 };
 
@@ -30,6 +29,13 @@ constexpr uint32_t FATBIN_MAGIC = 0xBA55ED50;
 constexpr unsigned MOST_BLOCKS_YZ = 65535;
 
 unsigned faulty_launches;
+
+const void* find_kernel(const char* path, const char* name) {
+    if (!path) return nullptr;
+    void* library = dlopen(path, RTLD_NOW);
+    if (!library) fprintf(stderr, "stand-in: %s\n", dlerror()), abort();
+    return dlsym(library, (std::string("stand_in_") + name).c_str());
+}
 
 void log_launch(const Function& function, const dim3& grid) {
     const char* path = getenv("STAND_IN_LAUNCH_LOG");
@@ -45,11 +51,7 @@ ENTRY cuModuleLoadData(Module** module, const uint32_t* image) {
     Lock lock(driver_mutex);
     REQUIRE(current_context(), INVALID_CONTEXT);
     REQUIRE(reinterpret_cast<uintptr_t>(image) % 8 == 0 && *image == FATBIN_MAGIC, INVALID_IMAGE);
-    const char* path = getenv("STAND_IN_KERNELS");
-    void* library = dlopen(path ? path : DEFAULT_KERNELS, RTLD_NOW);
-    if (!library) fprintf(stderr, "stand-in: %s\n", dlerror());
-    REQUIRE(library, INVALID_IMAGE);
-    *module = new Module{current_context(), library, {}};
+    *module = new Module{current_context(), {}};
     return CUDA_SUCCESS;
 }
 
@@ -62,7 +64,8 @@ ENTRY cuModuleUnload(Module* module) {
 
 ENTRY cuModuleGetFunction(Function** function, Module* module, const char* name) {
     Lock lock(driver_mutex);
-    const void* kernel = dlsym(module->library, (std::string("stand_in_") + name).c_str());
+    const void* kernel = find_kernel(getenv("STAND_IN_KERNELS"), name);
+    if (!kernel) kernel = find_kernel(DEFAULT_KERNELS, name);
     REQUIRE(kernel, NOT_FOUND);
     module->functions.push_back({module->context, name, static_cast<const Kernel*>(kernel)});
     *function = &module->functions.back();

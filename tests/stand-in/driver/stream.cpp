@@ -77,6 +77,10 @@ ENTRY cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* str
     return copy(stream, to, from, bytes, to);
 }
 
+ENTRY cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return copy(stream, to, from, bytes, to);
+}
+
 ENTRY cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
     return copy(stream, to, from, bytes, from);
 }

@@ -1,36 +1,38 @@
-// The real paged_copy.cu, as kernels for the stand-in driver.
+// The real paged_copy.cu, for the stand-in driver, which can make it give wrong bytes.
 
-#include "simt.h"
+#include "export.h"
 
 #include <paged_copy.cu>
 
 namespace {
 
-// The two kernels flip different bits, so that a round trip does not hide the damage.
-void flip_staged(const Launch& launch, const void* argument, uint8_t bit) {
-    const Chunk& chunk = *static_cast<const Chunk*>(argument);
-    for (unsigned index = 0; index < launch.grid.y; index++) {
-        const Plane& plane = chunk.planes[index];
-        for (size_t byte = 0; byte < chunk.rows * plane.row_bytes; byte++) plane.staged[byte] ^= bit;
+// The two directions flip different bits, so that a round trip does not hide the damage.
+void flip_pages(const Launch& launch, const void* batch, uint8_t bit) {
+    for (blockIdx.y = 0; launch.corrupt && blockIdx.y < launch.grid.y; blockIdx.y++) {
+        for (blockIdx.x = 0; blockIdx.x < launch.grid.x; blockIdx.x++) {
+            const Tile tile(*static_cast<const Batch*>(batch));
+            for (uint8_t* byte = tile.stored; byte < tile.in_page(tile.rows); byte++) *byte ^= bit;
+        }
     }
 }
 
-template <void (*kernel)(Chunk)>
-void as_thread(const void* chunk) {
-    kernel(*static_cast<const Chunk*>(chunk));
+template <void (*kernel)(Batch)>
+void gather(const Launch& launch, const void* batch) {
+    run_kernel<Batch, kernel>(launch, batch);
+    flip_pages(launch, batch, 0x80);
 }
 
-void gather(const Launch& launch, const void* chunk) {
-    run_grid(launch, as_thread<paged_gather>, chunk);
-    if (launch.corrupt) flip_staged(launch, chunk, 0x80);
-}
-
-void scatter(const Launch& launch, const void* chunk) {
-    if (launch.corrupt) flip_staged(launch, chunk, 0x08);
-    run_grid(launch, as_thread<paged_scatter>, chunk);
+template <void (*kernel)(Batch)>
+void scatter(const Launch& launch, const void* batch) {
+    flip_pages(launch, batch, 0x08);
+    run_kernel<Batch, kernel>(launch, batch);
 }
 
 }  // namespace
 
-extern "C" const Kernel stand_in_paged_gather = {sizeof(Chunk), THREADS, gather};
-extern "C" const Kernel stand_in_paged_scatter = {sizeof(Chunk), THREADS, scatter};
+#define EXPORT_AS(direction, name) extern "C" const Kernel stand_in_##name = {sizeof(Batch), THREADS, direction<name>};
+
+EXPORT_AS(gather, paged_gather)
+EXPORT_AS(gather, paged_gather_transposed)
+EXPORT_AS(scatter, paged_scatter)
+EXPORT_AS(scatter, paged_scatter_transposed)

@@ -20,11 +20,21 @@ pub fn library(output: &Path, sources: &[&str], flags: &[&str]) {
     assert!(status.success(), "failed: {command:?}");
 }
 
-/// Builds the `.cu` files in `folder` for the host. A misaligned access or a bad index traps.
-pub fn kernels(output: &Path, folder: &Path, flags: &[&str]) {
-    let include = format!("-I{}", folder.display());
+/// The `.cu` files, without their ending.
+pub const FAMILIES: [&str; 5] = ["paged_copy", "quantize", "dequantize", "rope", "defrag"];
+
+/// Builds some of the `.cu` files in `folder` for the host. A misaligned access or a bad index traps.
+pub fn kernels(output: &Path, folder: &Path, families: &[&str], flags: &[&str]) {
+    let includes = [format!("-I{}", folder.display()), format!("-I{SOURCES}/simt")];
     let checks = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"];
-    let dialect = ["-Wno-unknown-pragmas", "-fno-strict-aliasing", "-fno-exceptions", &include];
-    let sources = ["simt/simt.cpp", "simt/paged_copy.cpp"];
-    library(output, &sources, &[&checks, &dialect[..], flags].concat());
+    let dialect = ["-Wno-unknown-pragmas", "-fno-strict-aliasing", "-ffp-contract=off"];
+    let includes = includes.each_ref().map(String::as_str);
+    let sources = ["simt"].iter().chain(families).map(|name| format!("simt/{name}.cpp"));
+    let sources = Vec::from_iter(sources);
+    let sources = Vec::from_iter(sources.iter().map(String::as_str));
+    library(
+        output,
+        &sources,
+        &[&checks[..], &dialect, &includes, &["-fno-exceptions"], flags].concat(),
+    );
 }

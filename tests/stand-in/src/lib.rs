@@ -10,11 +10,13 @@
 //! | `STAND_IN_FAULT=launch` | Every second launch fails. |
 //! | `STAND_IN_FAULT=capture` | Calls fail that would break another thread's graph capture. |
 //! | `STAND_IN_FAULT=old` | The driver is one for CUDA 11.8. |
-//! | `STAND_IN_KERNELS=FILE` | Kernels come from this library: see [`build_sanitized_kernels`]. |
+//! | `STAND_IN_KERNELS=FILE` | Kernels that this library has come from it: see [`build_sanitized_kernels`]. |
 
 mod compile;
 
 use std::path::{Path, PathBuf};
+
+pub use compile::FAMILIES;
 
 /// The folder that holds the stand-in as `libcuda.so` and `libcuda.so.1`.
 pub fn driver_dir() -> &'static Path {
@@ -27,12 +29,12 @@ pub fn shim() -> &'static Path {
     Path::new(concat!(env!("OUT_DIR"), "/shim.so"))
 }
 
-/// Builds the `.cu` files in `folder` with AddressSanitizer, as a library for `STAND_IN_KERNELS`.
-/// A process that uses it needs [`sanitizer_runtime`] in `LD_PRELOAD`.
-pub fn build_sanitized_kernels(output: &Path, folder: &Path) {
-    // The sanitizer does not know the fibers' stacks. Kernels keep no arrays there: nvcc would put
-    // them in local memory, which the fatbin's build refuses.
-    compile::kernels(output, folder, &["-fsanitize=address", "--param=asan-stack=0"]);
+/// Builds some of the `.cu` files in `folder` with AddressSanitizer, as a library for
+/// `STAND_IN_KERNELS`. A process that uses it needs [`sanitizer_runtime`] in `LD_PRELOAD`.
+pub fn build_sanitized_kernels(output: &Path, folder: &Path, families: &[&str]) {
+    // The sanitizer does not know the fibers' stacks. Arrays there have constant indices: nvcc would
+    // put any other in local memory, which the fatbin's build refuses.
+    compile::kernels(output, folder, families, &["-fsanitize=address", "--param=asan-stack=0"]);
 }
 
 /// The compiler's AddressSanitizer library.

@@ -1,0 +1,7 @@
+// The real defrag.cu, for the stand-in driver.
+
+#include "export.h"
+
+#include <defrag.cu>
+
+EXPORT(defrag, Defrag)

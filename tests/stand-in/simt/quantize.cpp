@@ -1,0 +1,7 @@
+// The real quantize.cu, for the stand-in driver.
+
+#include "export.h"
+
+#include <quantize.cu>
+
+EXPORT(quantize, Batch)
