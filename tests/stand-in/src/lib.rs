@@ -16,6 +16,8 @@ mod compile;
 
 use std::path::{Path, PathBuf};
 
+pub use compile::FAMILIES;
+
 /// The folder that holds the stand-in as `libcuda.so` and `libcuda.so.1`.
 pub fn driver_dir() -> &'static Path {
     Path::new(env!("OUT_DIR"))
