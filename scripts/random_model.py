@@ -266,6 +266,11 @@ def realistic(model: Builder) -> None:
     plain(model, layers=16, heads=8, head=128)
 
 
+def qwen7b_shape(model: Builder) -> None:
+    """The KV cache and the number of layers of Qwen2.5-7B, behind very little compute."""
+    plain(model, layers=28, heads=4, head=128)
+
+
 # Each kind's architecture and recipe. Its name goes into the seed, so no two share weights.
 KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
     "plain": ("llama", plain),
@@ -279,6 +284,7 @@ KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
     "hybrid": ("qwen35", hybrid),
     "recurrent": ("mamba", recurrent),
     "realistic": ("llama", realistic),
+    "qwen7b-shape": ("llama", qwen7b_shape),
 }
 
 
@@ -293,7 +299,7 @@ def main() -> None:
     rng = np.random.default_rng([args.seed, zlib.crc32(args.kind.encode())])
     with gguf_file.create(args.out, architecture) as writer:
         # Test models are f32, which adds no rounding noise of its own.
-        recipe(Builder(writer, rng, f16=recipe is realistic))
+        recipe(Builder(writer, rng, f16=recipe in (realistic, qwen7b_shape)))
 
 
 if __name__ == "__main__":

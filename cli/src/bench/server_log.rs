@@ -61,7 +61,7 @@ fn parse_restore(message: &str) -> Option<Restore> {
         source: source.into(),
         ms: ms.parse().ok()?,
         bytes: bytes.parse().ok()?,
-        sequence: rest.strip_suffix(')')?.parse().ok()?,
+        sequence: rest.split_once(')')?.0.parse().ok()?,
     })
 }
 
@@ -73,7 +73,7 @@ mod tests {
     fn a_hit_is_found_among_the_servers_lines() {
         let log = "srv  main: model loaded\n\
                    slot update: kvkeep: restored 1500 of 1512 tokens from ram+disk in 9.1 ms \
-                   (34560000 bytes, sequence 2)\n";
+                   (34560000 bytes, sequence 2), 0.4 ms of that to reserve cells\n";
         let source = "ram+disk".into();
         let hit = Restore { tokens: 1500, source, ms: 9.1, bytes: 34_560_000, sequence: 2 };
         assert_eq!(restores(log).unwrap(), [hit]);

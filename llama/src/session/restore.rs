@@ -25,21 +25,25 @@ pub struct Hit {
     tokens: usize,
     sources: Vec<&'static str>,
     time: Duration,
+    /// The part of that time in which llama.cpp reserved cells.
+    reserving: Duration,
 }
 
 impl Hit {
     pub fn add(&mut self, more: &Self) {
         self.tokens += more.tokens;
         self.time += more.time;
+        self.reserving += more.reserving;
         more.sources.iter().for_each(|source| self.add_source(source));
     }
 
     pub fn log(&self, seq: impl std::fmt::Display, prompt_tokens: usize, token_bytes: usize) {
         let (tokens, sources) = (self.tokens, self.sources.join("+"));
-        let (ms, bytes) = (self.time.as_secs_f64() * 1e3, tokens * token_bytes);
+        let [ms, reserving] = [self.time, self.reserving].map(|time| time.as_secs_f64() * 1e3);
+        let bytes = tokens * token_bytes;
         log::info!(
             "restored {tokens} of {prompt_tokens} tokens from {sources} in {ms:.1} ms \
-             ({bytes} bytes, sequence {seq})"
+             ({bytes} bytes, sequence {seq}), {reserving:.1} ms of that to reserve cells"
         );
     }
 
@@ -83,7 +87,9 @@ impl Session {
             let began = Instant::now();
             let found = self.find(run);
             if found.end() > run.start {
+                let looked_up = Instant::now();
                 let mut cells = self.reserve(run, found.end() - run.start)?;
+                run.hit.reserving = looked_up.elapsed();
                 cells.truncate(if cells.is_empty() { 0 } else { self.fill(run, &found, &cells) });
                 if run.start + cells.len() < found.end() {
                     self.shared.attachment.context.remove_from(run.seq, run.start + cells.len());
