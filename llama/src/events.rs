@@ -9,7 +9,7 @@ use std::sync::Arc;
 use kvkeep_engine::WatchedFile;
 use parking_lot::{ReentrantMutex, RwLock};
 
-use crate::api::{Batch, Context, Graph, SeqId, Tensor};
+use crate::api::{Batch, Context, Graph, Placement, SeqId, Tensor};
 use crate::keeper::{Keeper, Mode};
 use crate::model;
 use crate::process::{self, GATE, contain};
@@ -163,7 +163,7 @@ pub fn load<'a, T>(
     })
 }
 
-/// What llama.cpp does inside the calls above. These only look, or say what to skip.
+/// What llama.cpp does inside the calls above. These look, and skip what a ghost does not need.
 pub mod inner {
     use super::*;
 
@@ -177,6 +177,24 @@ pub mod inner {
     /// It is about to fill an attention mask. False if nothing is going to read it.
     pub fn should_fill_mask() -> bool {
         watch::report(|watch| watch.skips_mask()) != Some(true)
+    }
+
+    /// It is about to split a batch and choose cells in the memory at this address. For a booking,
+    /// this returns the size of micro-batch to use, and [`end_booking`] must follow.
+    pub fn begin_booking(memory: usize) -> Option<u32> {
+        watch::report(|watch| watch.set_trial(memory, true))?.map(|tokens| tokens as u32)
+    }
+
+    /// It is about to enter a micro-batch's tokens into their cells. False if that is for nothing.
+    pub fn should_enter_tokens() -> bool {
+        watch::report(|watch| watch.skips_entering()) != Some(true)
+    }
+
+    /// It has chosen the cells of a booking. Having lost the placement, it ends the decode.
+    pub fn end_booking(memory: usize, placement: Option<Placement>) {
+        watch::report(|watch| watch.set_trial(memory, false));
+        let cells = placement.and_then(Placement::take_cells);
+        watch::report(|watch| watch.booked = cells);
     }
 
     /// It fetches bytes of a graph's result.

@@ -10,10 +10,11 @@ pub mod events;
 mod keeper;
 mod model;
 mod process;
+mod reserve;
 mod session;
 pub mod sys;
 mod watch;
 
-pub use api::{Batch, BatchBuilder, Context, Graph, Positions, SeqId, Tensor};
+pub use api::{Batch, BatchBuilder, Context, Graph, Placement, Positions, SeqId, Tensor};
 pub use keeper::Mode;
 pub use session::Edit;

@@ -42,6 +42,18 @@ pub struct Watch {
     pub written: Vec<Range<usize>>,
     /// The files that were opened; `None` for one that we could not keep open.
     pub files: Vec<Option<WatchedFile>>,
+    booking: Option<Booking>,
+    /// The cells that a booking took.
+    pub booked: Option<Vec<Cell>>,
+}
+
+/// A ghost that is to end as soon as its cells are taken.
+struct Booking {
+    /// The address of the memory that it is made in.
+    memory: usize,
+    tokens: usize,
+    /// Whether llama.cpp is trying whether the tokens fit.
+    in_trial: bool,
 }
 
 thread_local! {
@@ -55,6 +67,12 @@ impl Watch {
 
     pub fn of_writes_to(target: TensorId) -> Self {
         Self { target: Some(target), ..Self::default() }
+    }
+
+    /// Where our hooks miss llama.cpp's private calls, a booking is a ghost and `booked` is `None`.
+    pub fn of_booking(memory: usize, tokens: usize) -> Self {
+        let booking = Some(Booking { memory, tokens, in_trial: false });
+        Self { booking, ..Self::new(Purpose::Ghost) }
     }
 
     /// Runs a call to llama.cpp, and returns its result with what was seen.
@@ -79,6 +97,20 @@ impl Watch {
     /// A probe reads the attention mask. For other ghosts, filling it is most of the cost.
     pub fn skips_mask(&self) -> bool {
         self.purpose == Purpose::Ghost
+    }
+
+    /// Says whether llama.cpp is trying a batch in the memory at this address. If that batch is a
+    /// booking, returns the number of its tokens.
+    pub fn set_trial(&mut self, memory: usize, on: bool) -> Option<usize> {
+        let booking = self.booking.as_mut().filter(|booking| booking.memory == memory)?;
+        booking.in_trial = on;
+        Some(booking.tokens)
+    }
+
+    /// A trial enters each micro-batch to find the next one's cells, and then takes them all out
+    /// again. A booking has no next one.
+    pub fn skips_entering(&self) -> bool {
+        self.booking.as_ref().is_some_and(|booking| booking.in_trial)
     }
 
     /// Records where a graph puts its tokens. False if it has none, like that of a context shift.

@@ -7,6 +7,7 @@ mod faults;
 mod keys;
 mod load;
 mod pass_through;
+mod reserve;
 mod restore;
 mod server_features;
 mod visibility;

@@ -221,7 +221,8 @@ impl Server {
         self.child.try_wait().unwrap().is_some()
     }
 
-    fn log(&self) -> String {
+    /// All that it has logged, with kvkeep's lines.
+    pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.files.path().join("log")).unwrap()).into()
     }
 }

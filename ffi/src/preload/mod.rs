@@ -33,6 +33,8 @@ macro_rules! hooks {
 }
 
 mod batches;
+#[cfg(target_arch = "x86_64")]
+mod booking;
 mod inner;
 mod lifetime;
 mod memory;

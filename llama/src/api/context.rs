@@ -1,13 +1,12 @@
 //! A `llama_context`, and the names for its sequences and positions.
 
-use std::ffi::c_char;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 
-use super::{Entry, text};
+use super::{Entry, class_of};
 use crate::sys::bindings::{LLAMA_POOLING_TYPE_NONE, llama_batch, llama_context};
-use crate::sys::real;
+use crate::sys::{private, real};
 
 /// A sequence's number within its context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,15 +66,8 @@ impl Context {
     /// The name of its memory's C++ class, such as `llama_kv_cache_iswa`. The C API has no way to
     /// tell one kind from another that does not assume that we know them all.
     pub(crate) fn memory_class(self) -> Option<&'static str> {
-        // SAFETY: the memory is an object with virtual methods. By the Itanium ABI it begins with a
-        // pointer to its table, before which stands a pointer to its `type_info` (null without
-        // RTTI), whose second word points to its mangled name.
-        let mangled = unsafe {
-            let memory = real::llama_get_memory(self.0.as_ptr());
-            let table = *memory.cast::<*const *const [*const c_char; 2]>().as_ref()?;
-            text((*table.sub(1)).as_ref()?[1])
-        };
-        Some(mangled.trim_start_matches(|c: char| c.is_ascii_digit()))
+        // SAFETY: the context is live, and its memory is an object with virtual methods.
+        unsafe { class_of(real::llama_get_memory(self.0.as_ptr()).cast()) }
     }
 
     pub(crate) fn has_encoder(self) -> bool {
@@ -125,22 +117,14 @@ impl Context {
 
     /// The real `llama_decode`, and its result.
     pub(crate) fn decode(self, entries: &[Entry]) -> i32 {
-        let column = |field: fn(&Entry) -> i32| entries.iter().map(field).collect::<Vec<_>>();
-        let (mut tokens, mut positions) = (column(|e| e.token), column(|e| e.position));
-        let (mut seqs, mut seq_counts) = (column(|e| e.seq.0), column(|_| 1));
-        let mut seq_lists: Vec<_> = seqs.iter_mut().map(ptr::from_mut).collect();
-        let mut outputs: Vec<i8> = entries.iter().map(|entry| entry.output.into()).collect();
-        let batch = llama_batch {
-            n_tokens: entries.len() as i32,
-            token: tokens.as_mut_ptr(),
-            embd: ptr::null_mut(),
-            pos: positions.as_mut_ptr(),
-            n_seq_id: seq_counts.as_mut_ptr(),
-            seq_id: seq_lists.as_mut_ptr(),
-            logits: outputs.as_mut_ptr(),
-        };
-        // SAFETY: the context is live, and each array has `n_tokens` elements until after the call.
-        unsafe { real::llama_decode(self.0.as_ptr(), batch) }
+        // SAFETY: the context is live, and so are the batch's arrays.
+        with_batch(entries, |batch| unsafe { real::llama_decode(self.0.as_ptr(), batch) })
+    }
+
+    /// The private method behind `llama_decode`, which would log the end of a booking as an error.
+    pub(crate) fn decode_quietly(self, entries: &[Entry]) -> i32 {
+        // SAFETY: the context is live, and so are the batch's arrays.
+        with_batch(entries, |batch| unsafe { private::decode(self.0.as_ptr(), &raw const batch) })
     }
 
     /// A sequence as llama.cpp's state API writes it.
@@ -155,4 +139,23 @@ impl Context {
             state
         }
     }
+}
+
+/// Makes a call with a batch whose arrays each have an element for every entry.
+fn with_batch(entries: &[Entry], call: impl FnOnce(llama_batch) -> i32) -> i32 {
+    let column = |field: fn(&Entry) -> i32| entries.iter().map(field).collect::<Vec<_>>();
+    let (mut tokens, mut positions) = (column(|e| e.token), column(|e| e.position));
+    let (mut seqs, mut seq_counts) = (column(|e| e.seq.0), column(|_| 1));
+    let mut seq_lists: Vec<_> = seqs.iter_mut().map(ptr::from_mut).collect();
+    let mut outputs: Vec<i8> = entries.iter().map(|entry| entry.output.into()).collect();
+    let batch = llama_batch {
+        n_tokens: entries.len() as i32,
+        token: tokens.as_mut_ptr(),
+        embd: ptr::null_mut(),
+        pos: positions.as_mut_ptr(),
+        n_seq_id: seq_counts.as_mut_ptr(),
+        seq_id: seq_lists.as_mut_ptr(),
+        logits: outputs.as_mut_ptr(),
+    };
+    call(batch)
 }

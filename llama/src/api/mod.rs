@@ -4,15 +4,17 @@ mod batch;
 mod batch_builder;
 mod context;
 mod graph;
+mod placement;
 mod tensor_calls;
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::path::PathBuf;
 
 pub use batch::{Batch, Entry};
 pub use batch_builder::BatchBuilder;
 pub use context::{Context, Positions, SeqId};
 pub use graph::{Graph, Tensor, TensorId};
+pub use placement::Placement;
 pub use tensor_calls::TensorCalls;
 
 use crate::sys::{self, real};
@@ -28,6 +30,21 @@ pub fn source_version() -> Option<String> {
 /// The file that llama.cpp was loaded from.
 pub fn library() -> Option<PathBuf> {
     sys::library_of(real::address_of("llama_decode")?.as_ptr())
+}
+
+/// The name of a C++ object's class, unless llama.cpp was built without RTTI.
+///
+/// # Safety
+///
+/// `object` is null, or a live object with virtual methods.
+unsafe fn class_of(object: *const c_void) -> Option<&'static str> {
+    // SAFETY: by the Itanium ABI it begins with a pointer to its table, before which stands a
+    // pointer to its `type_info` (null without RTTI), whose second word points to its mangled name.
+    let mangled = unsafe {
+        let table = *object.cast::<*const *const [*const c_char; 2]>().as_ref()?;
+        text((*table.sub(1)).as_ref()?[1])
+    };
+    Some(mangled.trim_start_matches(|c: char| c.is_ascii_digit()))
 }
 
 /// # Safety

@@ -2,6 +2,7 @@
 
 mod anatomy;
 mod back_end;
+mod booking_test;
 mod root;
 mod self_test;
 mod signature;
@@ -34,6 +35,8 @@ pub struct Attachment {
     pub cache: KvCache,
     /// Whether copies call ggml, and so must wait until the host is outside llama.cpp.
     pub calls_ggml: bool,
+    /// Whether a booking may take the place of a ghost.
+    pub can_book: bool,
     pub streams: Streams,
     /// See [`Anatomy::shift_scales_keys`].
     pub shift_scales_keys: bool,
@@ -76,6 +79,10 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     let (anatomy, cells) = probe.reserve()?;
     let route = self_test::choose_route(&probe, &anatomy, cells)?;
     let root = root::key(process, &model, &anatomy)?;
+    let can_book = booking_test::passes(&probe);
+    if !can_book {
+        log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
+    }
     let Route { cache, calls_ggml } = route;
     let first_plane = (anatomy.planes[0].tensor, anatomy.planes[0].row_bytes);
     Ok(Attachment {
@@ -84,6 +91,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         root,
         cache,
         calls_ggml,
+        can_book,
         streams: anatomy.streams,
         shift_scales_keys: anatomy.shift_scales_keys,
         first_plane,

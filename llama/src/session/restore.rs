@@ -1,4 +1,4 @@
-//! Restores the start of a run: look it up, reserve cells with a ghost decode, and fill them.
+//! Restores the start of a run: look it up, reserve cells, and fill them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,8 +11,7 @@ use super::Session;
 use super::decode::{Decode, Run};
 use super::sequence::MIN_TOKENS;
 use super::tracker::{Spill, Tracker};
-use crate::api::Entry;
-use crate::watch::{Purpose, Watch};
+use crate::reserve::Request;
 
 /// How much goes from cell to cell at a time.
 const LIVE_COPY_BYTES: usize = 8 << 20;
@@ -91,7 +90,7 @@ impl Session {
                 let mut cells = self.reserve(run, found.end() - run.start)?;
                 run.hit.reserving = looked_up.elapsed();
                 cells.truncate(if cells.is_empty() { 0 } else { self.fill(run, &found, &cells) });
-                if run.start + cells.len() < found.end() {
+                if run.reserved && run.start + cells.len() < found.end() {
                     self.shared.attachment.context.remove_from(run.seq, run.start + cells.len());
                 }
                 (run.hit.tokens, run.hit.time) = (cells.len(), began.elapsed());
@@ -121,30 +120,24 @@ impl Session {
         found
     }
 
-    /// Has llama.cpp book cells for a run's first tokens without computing them. A cache that has
+    /// Has llama.cpp reserve cells for a run's first tokens without computing them. A cache that has
     /// too few gives none, and the real decode then fails as it would without us.
     fn reserve(&self, run: &mut Run, count: usize) -> Result<Vec<Cell>, String> {
-        let context = self.shared.attachment.context;
-        let entries = Entry::silent(run.seq, run.start, &run.tokens[..count]);
+        let attachment = &self.shared.attachment;
+        let (context, seq, start) = (attachment.context, run.seq, run.start);
         // If the sequence goes on with rows that we do not know, the batch is the host's mistake.
-        let is_valid = context.sequences().any(|seq| seq == run.seq);
-        if !is_valid || context.next_position(run.seq) != run.start as i32 {
+        if !context.sequences().any(|id| id == seq) || context.next_position(seq) != start as i32 {
             return Ok(Vec::new());
         }
         run.reserved = true;
-        let (status, seen) = Watch::new(Purpose::Ghost).during(|| context.decode(&entries));
-        if status != 0 {
-            return Ok(Vec::new());
-        }
-        if seen.fetched_results {
-            return Err("the context exports hidden states".into());
-        }
-        let (tokens, cells): (Vec<_>, Vec<_>) = seen.placed.into_iter().unzip();
-        if tokens != run.tokens[..count] {
-            return Err("the graphs do not show which cells were reserved".into());
-        }
+        // A booking has no graph, and only a graph shows whether the context still just predicts
+        // tokens. So the first token of each hit is left to a ghost.
+        let goes_on = self.shared.tracker.lock().hits.contains_key(&seq);
+        let request = Request { context, seq, start, tokens: &run.tokens[..count] };
+        let cells =
+            request.reserve(if attachment.can_book { usize::from(!goes_on) } else { count })?;
         // A device may still be computing, or shifting keys in the very cells that we are to fill.
-        self.shared.tracker.lock().synchronize(&self.shared.attachment);
+        self.shared.tracker.lock().synchronize(attachment);
         Ok(cells)
     }
 

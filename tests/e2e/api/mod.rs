@@ -1,5 +1,6 @@
 //! Programs on llama.cpp's C API, on conda-forge's libraries and on a newer build from source.
 
+mod booking;
 mod races;
 mod random_calls;
 

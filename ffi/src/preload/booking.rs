@@ -1,0 +1,25 @@
+//! The private methods of `llama_kv_cache` by which a decode is cut short to a booking.
+//!
+//! Where they have other names, a long restore is slower, and just as right.
+
+#![allow(non_snake_case)]
+
+use std::ffi::c_void;
+
+use kvkeep_llama::Placement;
+use kvkeep_llama::events::inner;
+
+hooks!(undeclared {
+    // `init_batch` returns a `unique_ptr`. On x86-64, the place for that is a first argument.
+    fn _ZN14llama_kv_cache10init_batchER18llama_batch_allocrjb(
+        result: *mut *mut c_void, cache: *mut c_void, batch: *mut c_void, ubatch_size: u32, embeds: bool,
+    ) -> *mut *mut c_void = |real with ubatch_size| {
+        let Some(tokens) = inner::begin_booking(cache.addr()) else { return real(ubatch_size) };
+        real(tokens);
+        inner::end_booking(cache.addr(), Placement::take(&mut *result, tokens as usize));
+        result
+    };
+    fn _ZN14llama_kv_cache12apply_ubatchERKNS_9slot_infoERK12llama_ubatch(
+        cache: *mut c_void, cells: *const c_void, ubatch: *const c_void,
+    ) = |real| if inner::should_enter_tokens() { real() };
+});

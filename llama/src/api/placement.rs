@@ -1,0 +1,85 @@
+//! The cells that llama.cpp has chosen for a batch, but not taken yet: a `llama_kv_cache_context`.
+
+use std::ffi::c_void;
+use std::mem;
+use std::ptr::NonNull;
+
+use kvkeep_engine::kernels::Cell;
+
+use super::class_of;
+use crate::sys::bindings::{GGML_TYPE_I64, ggml_tensor};
+use crate::sys::{private, real};
+
+const SUCCESS: i32 = 0;
+
+/// An owned placement. Dropping it leaves the cache as it is.
+pub struct Placement {
+    object: NonNull<c_void>,
+    tokens: usize,
+}
+
+/// ggml wants the memory of a buffer aligned.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Indices([i64; 8]);
+
+impl Placement {
+    /// Takes a placement away from llama.cpp, unless it only says that the batch does not fit.
+    ///
+    /// # Safety
+    ///
+    /// `owner` is what `llama_kv_cache::init_batch` has just returned for a batch of that many
+    /// tokens, and the private methods are exported.
+    pub unsafe fn take(owner: &mut *mut c_void, tokens: usize) -> Option<Self> {
+        let object = NonNull::new(mem::take(owner))?;
+        // SAFETY: it has virtual methods. One of another class can neither be used nor deleted,
+        // and is leaked: that happens once, when a context is attached.
+        if unsafe { class_of(object.as_ptr()) } != Some("llama_kv_cache_context") {
+            return None;
+        }
+        // SAFETY: the object is of the method's class.
+        if unsafe { private::get_status(object.as_ptr()) } != SUCCESS {
+            *owner = object.as_ptr();
+            return None;
+        }
+        Some(Self { object, tokens })
+    }
+
+    /// Enters the tokens into their cells and returns those, if they are all in one micro-batch.
+    pub(crate) fn take_cells(self) -> Option<Vec<Cell>> {
+        // SAFETY: the object is of the method's class, and its status is a success.
+        self.cells().filter(|_| unsafe { private::apply(self.object.as_ptr()) })
+    }
+
+    /// llama.cpp writes the first micro-batch's cells as it would into the input of a graph.
+    fn cells(&self) -> Option<Vec<Cell>> {
+        let tokens = self.tokens;
+        let mut indices = vec![Indices([-1; 8]); tokens.div_ceil(8)];
+        let (data, bytes) = (indices.as_mut_ptr().cast(), tokens * size_of::<i64>());
+        // SAFETY: zeros are a valid tensor. This one has an element for each token, in memory that
+        // outlives its buffer and is not freed with it.
+        unsafe {
+            let buffer = NonNull::new(real::ggml_backend_cpu_buffer_from_ptr(data, bytes))?;
+            let mut tensor = ggml_tensor {
+                type_: GGML_TYPE_I64,
+                buffer: buffer.as_ptr(),
+                ne: [tokens as i64, 1, 1, 1],
+                nb: [size_of::<i64>(), bytes, bytes, bytes],
+                data,
+                ..mem::zeroed()
+            };
+            let ubatch = private::get_ubatch(self.object.as_ptr());
+            private::set_input_k_idxs(self.object.as_ptr(), &raw mut tensor, ubatch);
+            real::ggml_backend_buffer_free(buffer.as_ptr());
+        }
+        let indices = indices.iter().flat_map(|indices| indices.0).take(tokens);
+        indices.map(|index| u32::try_from(index).ok().map(Cell)).collect()
+    }
+}
+
+impl Drop for Placement {
+    fn drop(&mut self) {
+        // SAFETY: the object is of the destructor's class, and llama.cpp has let go of it.
+        unsafe { private::delete(self.object.as_ptr()) }
+    }
+}

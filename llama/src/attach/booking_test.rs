@@ -1,0 +1,25 @@
+//! Checks that a booking, which rests on llama.cpp's private methods, does just what a ghost does.
+
+use kvkeep_engine::Token;
+
+use super::{PROBE_START, Probe};
+use crate::reserve::Request;
+use crate::sys::private;
+
+/// They differ, since newer versions keep a cell's token. Every vocabulary has them.
+const TOKENS: [Token; 5] = [1, 0, 2, 0, 1];
+
+/// Whether both ways give the same cells and the same state. It empties the probe's sequence.
+pub(super) fn passes(probe: &Probe) -> bool {
+    let &Probe { context, seq } = probe;
+    let tokens = &TOKENS[..TOKENS.len().min(context.batch_size())];
+    let request = Request { context, seq, start: PROBE_START, tokens };
+    let outcome = |reserve: &dyn Fn() -> Option<Vec<_>>| {
+        context.remove_from(seq, 0);
+        let cells = reserve().filter(|cells| !cells.is_empty())?;
+        Some((cells, context.state_of(seq)))
+    };
+    private::are_exported()
+        && outcome(&|| request.ghost().ok())
+            .is_some_and(|ghosted| outcome(&|| request.book()) == Some(ghosted))
+}

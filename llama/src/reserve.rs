@@ -1,0 +1,88 @@
+//! The two ways to have llama.cpp reserve cells for tokens without computing them.
+//!
+//! A ghost builds a graph for each micro-batch, and enters each token into the cache twice, as
+//! llama.cpp first tries whether all micro-batches fit. A booking is a decode of one micro-batch of
+//! any size, which needs no such trial, and which our hooks end before it has a graph.
+
+use std::iter;
+
+use kvkeep_engine::Token;
+use kvkeep_engine::kernels::Cell;
+
+use crate::api::{Context, Entry, SeqId};
+use crate::watch::{Purpose, Watch};
+
+/// The status of a decode that finds too few free cells.
+const FULL: i32 = 1;
+/// What llama.cpp allocates for a larger booking fits neither the processor's cache nor the memory
+/// that the last one freed, which makes it slower.
+const BOOKING_TOKENS: usize = 2048;
+
+/// Tokens that continue a sequence.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub context: Context,
+    pub seq: SeqId,
+    pub start: usize,
+    pub tokens: &'a [Token],
+}
+
+impl Request<'_> {
+    /// Leaves the first `ghosted` tokens to a ghost and books the others. Returns their cells, or
+    /// none if llama.cpp refuses any. An error says why this context must not be cached. In both
+    /// cases, the caller has to remove what was reserved.
+    pub fn reserve(self, ghosted: usize) -> Result<Vec<Cell>, &'static str> {
+        let (first, rest) = self.tokens.split_at(ghosted);
+        let pieces = iter::once(first).chain(rest.chunks(BOOKING_TOKENS));
+        let mut cells = Vec::with_capacity(self.tokens.len());
+        for tokens in pieces.filter(|tokens| !tokens.is_empty()) {
+            let piece = Self { start: self.start + cells.len(), tokens, ..self };
+            let booked = if cells.len() < ghosted { None } else { piece.book() };
+            let reserved = booked.map_or_else(|| piece.ghost(), Ok)?;
+            if reserved.is_empty() {
+                return Ok(Vec::new());
+            }
+            cells.extend(reserved);
+        }
+        Ok(cells)
+    }
+
+    /// Returns the tokens' cells, or none if llama.cpp refuses them.
+    pub fn ghost(self) -> Result<Vec<Cell>, &'static str> {
+        let entries = self.entries();
+        let (status, seen) = Watch::new(Purpose::Ghost).during(|| self.context.decode(&entries));
+        if status != 0 {
+            return Ok(Vec::new());
+        }
+        if seen.fetched_results {
+            return Err("the context exports hidden states");
+        }
+        let (tokens, cells): (Vec<_>, Vec<_>) = seen.placed.into_iter().unzip();
+        if tokens != self.tokens {
+            return Err("the graphs do not show which cells were reserved");
+        }
+        Ok(cells)
+    }
+
+    /// Returns the tokens' cells, or none if the cache is full. `None` if anything else happened,
+    /// and then the sequence is as it was.
+    pub fn book(self) -> Option<Vec<Cell>> {
+        let Self { context, seq, start, tokens } = self;
+        let entries = self.entries();
+        let watch = Watch::of_booking(context.memory(), tokens.len());
+        let (status, seen) = watch.during(|| context.decode_quietly(&entries));
+        let end = context.next_position(seq);
+        match seen.booked {
+            Some(cells) if end == (start + tokens.len()) as i32 => Some(cells),
+            None if status == FULL => Some(Vec::new()),
+            _ => {
+                context.remove_from(seq, start);
+                None
+            }
+        }
+    }
+
+    fn entries(self) -> Vec<Entry> {
+        Entry::silent(self.seq, self.start, self.tokens)
+    }
+}
