@@ -1,7 +1,8 @@
 //! kvkeep under the real llama-server, always as a ratio to a stock server in the same run.
 //!
-//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling]`
+//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping]`
 
+mod bookkeeping;
 mod hits;
 mod misses;
 mod scaling;
@@ -14,8 +15,12 @@ use serde_json::Value;
 
 fn main() {
     let chosen = Vec::from_iter(env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let all: [(&str, fn()); 3] =
-        [("hits", hits::run), ("misses", misses::run), ("scaling", scaling::run)];
+    let all: [(&str, fn()); 4] = [
+        ("hits", hits::run),
+        ("misses", misses::run),
+        ("scaling", scaling::run),
+        ("bookkeeping", bookkeeping::run),
+    ];
     for (name, run) in all {
         if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {
             run();
