@@ -36,7 +36,7 @@ expect() {
     echo "ok: $behaviour"
 }
 
-one_case=llama_decode/flash/unified/q8_0
+one_case=plain/llama_decode/flash/unified/q8_0
 setting=''
 
 expect "every step passes on the CPU" 0 '^restore  *passed' --cpu

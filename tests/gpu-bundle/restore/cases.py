@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 ALL_LAYERS = -1
+# Enough steps for ggml to capture a CUDA graph and to replay it.
+REPLY_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Case:
     gpu_layers: int = ALL_LAYERS
     # A timed prompt has the context to itself. Otherwise a neighbour generates between its batches.
     timed: bool = False
+    # The pools that it is also restored from. If there are any, stock's state API is timed too.
+    pools: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -30,7 +34,7 @@ class Case:
             "unified" if self.unified else "per-sequence",
             self.kv_type,
             "" if self.gpu_layers == ALL_LAYERS else "partial-offload",
-            f"timed-{self.prompt_tokens}" if self.timed else "",
+            f"timed-{self.prompt_tokens + REPLY_TOKENS}" if self.timed else "",
         ]
         return "/".join(filter(None, words))
 
@@ -52,12 +56,13 @@ class Case:
         }
 
 
-def all_cases(quick: bool) -> list[Case]:
+def all_cases(quick: bool, on_gpu: bool) -> list[Case]:
     """Prompts span several batches, and end in the middle of a page."""
     if quick:
         base = Case("plain", prompt_tokens=601, batch=256, threads=1)
         some_layers = 2
         timed = [replace(base, model="dense-small", timed=True)]
+        long_prompt = base.prompt_tokens
     else:
         threads = min(8, len(os.sched_getaffinity(0)))
         base = Case("realistic", prompt_tokens=4501, batch=2048, threads=threads)
@@ -66,6 +71,9 @@ def all_cases(quick: bool) -> list[Case]:
             replace(base, model=model, prompt_tokens=tokens, timed=True)
             for model, tokens in product(["realistic", "dense-1b"], [3001, 30001])
         ]
+        long_prompt = 28_930 - REPLY_TOKENS
+    pooled = replace(base, model="qwen7b-shape", prompt_tokens=long_prompt, kv_type="q8_0")
+    timed.append(replace(pooled, timed=True, pools=("ram", "gpu") if on_gpu else ("ram",)))
     both = [True, False]
     offloaded = [
         replace(base, call=call, flash=flash, unified=unified, kv_type=kv_type)

@@ -3,13 +3,15 @@
 import argparse
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import dense_model
+import pool
 import random_model
+import times
 import trial
-from cases import all_cases
-from conversation import Part
+from cases import Case, all_cases
 from trial import SECOND_TURN, Trial
 
 
@@ -35,22 +37,31 @@ def evidence(done: Trial) -> str:
     )
 
 
-def print_times(trials: list[Trial]) -> None:
-    """One run of each. The last three columns are times to the first token."""
-    header = "model", "tokens", "restore ms", "GB/s", "prefill ms", "restored ms", "warm slot ms"
-    rows: list[tuple[str, ...]] = [header, ("-" * 12,) * len(header)]
-    for done in trials:
-        [hit] = done.second.hits()
-        figures = (
-            hit.milliseconds,
-            hit.size / hit.milliseconds / 1e6,
-            done.stock.milliseconds(Part.PROMPT),
-            done.second.milliseconds(Part.PROMPT, Part.QUESTION),
-            done.stock.milliseconds(Part.QUESTION),
-        )
-        rows.append((done.case.model, str(hit.tokens), *(f"{figure:.1f}" for figure in figures)))
-    for row in rows:
-        print("|", " | ".join(f"{cell:>12}" for cell in row), "|")
+def passes(problems: Iterable[str]) -> bool:
+    """Prints the problems, if there are any."""
+    failures = [f"  FAILED: {problem}" for problem in problems]
+    for failure in failures:
+        print(failure)
+    return not failures
+
+
+def check(case: Case, args: argparse.Namespace, rows: list[times.Row]) -> bool:
+    """Whether a case passes. Adds the times of each restore that was right, whatever follows."""
+    model = model_file(case.model, args.work)
+    done = trial.run(case, args.kvkeep, args.decoder, model, args.work)
+    print(f"  {evidence(done)}")
+    if not passes(done.problems(on_gpu=args.device == "cuda")):
+        return False
+    if case.timed:
+        rows += times.of_trial(done)
+    failures = 0
+    for tier in case.pools:
+        pooled = pool.run(done, tier, args.kvkeep, args.work)
+        if passes(pooled.problems()):
+            rows += times.of_pool(pooled)
+        else:
+            failures += 1
+    return failures == 0
 
 
 def main() -> None:
@@ -63,30 +74,24 @@ def main() -> None:
     parser.add_argument("--cases", default="", help="only those with this text in their name")
     args = parser.parse_args()
 
-    cases = [case for case in all_cases(args.size == "quick") if args.cases in case.name]
+    known = all_cases(quick=args.size == "quick", on_gpu=args.device == "cuda")
+    cases = [case for case in known if args.cases in case.name]
     if not cases:
         sys.exit(f"no case has '{args.cases}' in its name")
 
-    passed = []
+    passed = 0
+    rows: list[times.Row] = []
     for case in cases:
         print(case.name)
         try:
-            model = model_file(case.model, args.work)
-            done = trial.run(case, args.kvkeep, args.decoder, model, args.work)
+            passed += check(case, args, rows)
         except subprocess.CalledProcessError as error:
             print(f"  FAILED: {error}")
-            continue
-        print(f"  {evidence(done)}")
-        problems = list(done.problems(on_gpu=args.device == "cuda"))
-        for problem in problems:
-            print(f"  FAILED: {problem}")
-        if not problems:
-            passed.append(done)
 
-    if timed := [done for done in passed if done.case.timed]:
-        print_times(timed)
-    print(f"{len(passed)} of {len(cases)} cases passed")
-    sys.exit(len(passed) != len(cases))
+    if rows:
+        times.print_table(rows)
+    print(f"{passed} of {len(cases)} cases passed")
+    sys.exit(passed != len(cases))
 
 
 if __name__ == "__main__":

@@ -7,12 +7,10 @@ import random
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from cases import Case
+from cases import REPLY_TOKENS, Case
 from random_model import FIRST_WORD, VOCABULARY
 
 NEIGHBOUR, MAIN = 0, 1
-# Enough steps for ggml to capture a CUDA graph and to replay it.
-REPLY_TOKENS = 12
 QUESTION_TOKENS = 21
 OTHER_TOKENS = 16
 
@@ -24,9 +22,13 @@ class Part(Enum):
     PROMPT = auto()
     NEIGHBOUR_BETWEEN = auto()
     REPLY = auto()
+    REMOVAL = auto()
+    PREFIX_ALONE = auto()
+    PROMPT_AGAIN = auto()
     QUESTION = auto()
     ANSWER = auto()
     NEIGHBOUR_AFTER = auto()
+    RELOAD = auto()
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,30 @@ class Batch:
     position: int
     wants_output: bool
     tokens: tuple[int, ...]
+
+    def line(self) -> str:
+        numbers = [self.sequence, self.position, int(self.wants_output), *self.tokens]
+        return " ".join(map(str, ["decode", *numbers]))
+
+
+@dataclass(frozen=True)
+class Call:
+    """A line for the decoder that is no batch."""
+
+    part: Part
+    text: str
+
+    def line(self) -> str:
+        return self.text
+
+
+Step = Batch | Call
+
+
+def joined(batches: list[Batch]) -> Batch:
+    """Consecutive batches of a sequence as one, which is otherwise like the last."""
+    tokens = tuple(token for batch in batches for token in batch.tokens)
+    return replace(batches[-1], position=batches[0].position, tokens=tokens)
 
 
 class Conversation:
@@ -71,10 +97,27 @@ class Conversation:
 
     def second_turn(self) -> list[Batch]:
         """As in a new process, which gets the prefix and the question as one prompt."""
-        last = [*self.end_of_prefix, self.question]
-        tokens = tuple(token for batch in last for token in batch.tokens)
-        joined = replace(self.question, position=last[0].position, tokens=tokens)
-        return [*self.opening, joined, *self.ending]
+        return [*self.opening, joined([*self.end_of_prefix, self.question]), *self.ending]
+
+    def both_turns_with_removals(self) -> list[Step]:
+        """As in a process that loses the prefix, decodes it alone, and loses it once more."""
+        prompt = [batch for batch in self.opening if batch.part is Part.PROMPT]
+        alone = [*prompt, joined(self.end_of_prefix)]
+        removal = [Call(Part.REMOVAL, "rest"), Call(Part.REMOVAL, f"remove {MAIN} 0")]
+        return [
+            *self.first_turn(),
+            *removal,
+            *(replace(batch, part=Part.PREFIX_ALONE, wants_output=False) for batch in alone),
+            *removal,
+            *(replace(batch, part=Part.PROMPT_AGAIN) for batch in prompt),
+            joined([*self.end_of_prefix, self.question]),
+            *self.ending,
+        ]
+
+    def reload(self) -> list[Call]:
+        """Takes the prefix through llama.cpp's state API."""
+        cut = Call(Part.REMOVAL, f"remove {MAIN} {self.prefix_tokens}")
+        return [cut, Call(Part.RELOAD, f"reload {MAIN}")]
 
     def both_turns_with_other_rows(self) -> list[Batch]:
         """The same batches, but for a few tokens at the start of the prompt."""

@@ -1,16 +1,22 @@
-// A llama.cpp program that decodes the batches on its standard input, and knows nothing of kvkeep.
+// A llama.cpp program that makes the calls on its standard input, and knows nothing of kvkeep.
 //
-// A line of input is one batch: SEQUENCE POSITION WANTS_OUTPUT TOKEN...
-// A line of output answers it: COMPUTED_TOKENS CUDA_GRAPH_LAUNCHES MILLISECONDS LOGIT...
+//     decode SEQUENCE POSITION WANTS_OUTPUT TOKEN...
+//     remove SEQUENCE POSITION   Removes the sequence from there on.
+//     reload SEQUENCE            Saves it, removes it, and times loading it.
+//     rest                       Waits until the process has gone idle.
+//
+// A line of output answers each: COMPUTED_TOKENS CUDA_GRAPH_LAUNCHES MILLISECONDS LOGIT...
 
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <ctime>
 #include <iostream>
 #include <iterator>
 #include <map>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -18,6 +24,9 @@
 #include "llama.h"
 
 namespace {
+
+using Clock = std::chrono::steady_clock;
+using Milliseconds = std::chrono::duration<double, std::milli>;
 
 [[noreturn]] void fail(const std::string &problem) {
     std::cerr << "decoder: " << problem << "\n";
@@ -58,12 +67,16 @@ struct Batch {
     std::vector<llama_token> tokens;
 };
 
-Batch parse(const std::string &line) {
-    std::istringstream words(line);
+struct Answer {
+    Milliseconds time{};
+    const float *logits = nullptr;
+};
+
+Batch parse(std::istream &words) {
     Batch batch{};
     words >> batch.sequence >> batch.position >> batch.wants_output;
     batch.tokens.assign(std::istream_iterator<llama_token>(words), {});
-    if (batch.tokens.empty()) fail("not a batch: " + line);
+    if (batch.tokens.empty()) fail("a batch has no tokens");
     return batch;
 }
 
@@ -96,6 +109,49 @@ int through_process(llama_context *context, const Batch &batch) {
     const int status = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, entries);
     llama_batch_ext_free(entries);
     return status;
+}
+
+Answer decode(llama_context *context, decltype(&through_decode) run, const Batch &batch) {
+    const auto start = Clock::now();
+    const int status = run(context, batch);
+    if (status != 0) fail("a batch failed with code " + std::to_string(status));
+    // Only this waits for the GPU. Waiting after every batch would hide a race with kvkeep.
+    const float *logits = nullptr;
+    if (batch.wants_output) {
+        logits = llama_get_logits_ith(context, batch.tokens.size() - 1);
+        if (!logits) fail("a batch gave no logits");
+    }
+    return {Clock::now() - start, logits};
+}
+
+void remove_rows(llama_context *context, std::istream &words) {
+    llama_seq_id sequence;
+    llama_pos position;
+    if (!(words >> sequence >> position)) fail("remove needs a sequence and a position");
+    llama_memory_seq_rm(llama_get_memory(context), sequence, position, -1);
+}
+
+Milliseconds reload(llama_context *context, std::istream &words) {
+    llama_seq_id sequence;
+    if (!(words >> sequence)) fail("reload needs a sequence");
+    std::vector<uint8_t> state(llama_state_seq_get_size(context, sequence));
+    const size_t size = llama_state_seq_get_data(context, state.data(), state.size(), sequence);
+    llama_memory_seq_rm(llama_get_memory(context), sequence, -1, -1);
+
+    const auto start = Clock::now();
+    if (!llama_state_seq_set_data(context, state.data(), size, sequence)) fail("cannot reload");
+    llama_synchronize(context);
+    return Clock::now() - start;
+}
+
+// A nap outlasts the 100 ms after which a sequence's last rows are saved. How long the saving takes
+// depends on the machine, and shows in the processor time of all threads.
+void rest() {
+    for (int naps = 0; naps < 100; naps++) {
+        const std::clock_t before = std::clock();
+        std::this_thread::sleep_for(std::chrono::milliseconds(250));
+        if (naps > 0 && std::clock() - before < CLOCKS_PER_SEC / 100) return;
+    }
 }
 
 llama_context *open_context(llama_model *model, const Settings &settings) {
@@ -134,23 +190,22 @@ int main(int argc, char **argv) {
     const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
 
     for (std::string line; std::getline(std::cin, line);) {
-        const Batch batch = parse(line);
-        const auto start = std::chrono::steady_clock::now();
-        const int status = run(context, batch);
-        if (status != 0) fail("a batch failed with code " + std::to_string(status));
-        // Only this waits for the GPU. Waiting after every batch would hide a race with kvkeep.
-        const float *logits = nullptr;
-        if (batch.wants_output) {
-            logits = llama_get_logits_ith(context, batch.tokens.size() - 1);
-            if (!logits) fail("a batch gave no logits");
-        }
-        const std::chrono::duration<double, std::milli> time =
-            std::chrono::steady_clock::now() - start;
+        std::istringstream words(line);
+        std::string call;
+        words >> call;
+        Answer answer;
+        if (call == "decode") answer = decode(context, run, parse(words));
+        else if (call == "remove") remove_rows(context, words);
+        else if (call == "reload") answer.time = reload(context, words);
+        else if (call == "rest") rest();
+        else fail("not a call: " + line);
 
         const Counters counted = std::exchange(counters, {});
-        std::printf("%ld %ld %f", counted.tokens, counted.cuda_graph_launches, time.count());
+        std::printf("%ld %ld %f", counted.tokens, counted.cuda_graph_launches, answer.time.count());
         // Nine digits tell any two floats apart.
-        for (int i = 0; logits && i < vocabulary; i++) std::printf(" %.9g", logits[i]);
+        for (int i = 0; answer.logits && i < vocabulary; i++) {
+            std::printf(" %.9g", answer.logits[i]);
+        }
         std::printf("\n");
     }
     llama_free(context);

@@ -2,19 +2,20 @@
 
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
-from conversation import Batch, Part
+from conversation import Batch, Part, Step
 
 
 @dataclass(frozen=True)
 class Result:
-    """What came of one batch."""
+    """What came of one step."""
 
-    batch: Batch
+    step: Step
     computed_tokens: int
     cuda_graph_launches: int
     milliseconds: float
@@ -26,8 +27,11 @@ class Hit:
     """A restore, as kvkeep logs it."""
 
     tokens: int
+    source: str
     milliseconds: float
     size: int
+    # The milliseconds of those in which llama.cpp reserved cells.
+    bookkeeping: float
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,14 @@ class Process:
     log: str
 
     def of(self, *parts: Part) -> list[Result]:
-        return [result for result in self.results if result.batch.part in parts]
+        return [result for result in self.results if result.step.part in parts]
 
     def computed_tokens(self) -> int:
         return sum(result.computed_tokens for result in self.results)
 
     def given_tokens(self) -> int:
-        return sum(len(result.batch.tokens) for result in self.results)
+        steps = (result.step for result in self.results)
+        return sum(len(step.tokens) for step in steps if isinstance(step, Batch))
 
     def milliseconds(self, *parts: Part) -> float:
         return sum(result.milliseconds for result in self.of(*parts))
@@ -58,28 +63,30 @@ class Process:
         return set(found[1].split("+")) if found else set()
 
     def hits(self) -> list[Hit]:
-        line = r"^kvkeep: restored (\d+) of \d+ tokens from disk in ([\d.]+) ms \((\d+) bytes"
-        found = re.findall(line, self.log, re.MULTILINE)
-        return [Hit(int(tokens), float(time), int(size)) for tokens, time, size in found]
+        line = (
+            r"^kvkeep: restored (\d+) of \d+ tokens from (\S+) in ([\d.]+) ms "
+            r"\((\d+) bytes.*\), ([\d.]+) ms of that to reserve cells"
+        )
+        return [
+            Hit(int(tokens), source, float(time), int(size), float(bookkeeping))
+            for tokens, source, time, size, bookkeeping in re.findall(line, self.log, re.MULTILINE)
+        ]
 
     def complaints(self) -> list[str]:
         return re.findall(r"^kvkeep: (?:warning|passing through).*", self.log, re.MULTILINE)
 
 
-def run(role: str, command: list[str], batches: list[Batch]) -> Process:
+def run(role: str, command: list[str], steps: Sequence[Step]) -> Process:
     """Prints the process's log under its role. Raises `CalledProcessError` if it fails."""
-    lines = (
-        " ".join(map(str, [batch.sequence, batch.position, int(batch.wants_output), *batch.tokens]))
-        for batch in batches
-    )
+    lines = (step.line() for step in steps)
     done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     for line in done.stderr.splitlines():
         print(f"    {role}: {line}")
     done.check_returncode()
 
     results = []
-    for batch, line in zip(batches, done.stdout.splitlines(), strict=True):
+    for step, line in zip(steps, done.stdout.splitlines(), strict=True):
         tokens, launches, time, *logits = line.split()
         values = np.array(logits, np.float64)
-        results.append(Result(batch, int(tokens), int(launches), float(time), values))
+        results.append(Result(step, int(tokens), int(launches), float(time), values))
     return Process(results, done.stderr)

@@ -21,6 +21,8 @@ NEIGHBOUR = (Part.NEIGHBOUR_BEFORE, Part.NEIGHBOUR_BETWEEN, Part.NEIGHBOUR_AFTER
 class Trial:
     case: Case
     prefix_tokens: int
+    # The decoder with its settings.
+    command: list[str]
     # Under kvkeep: one computes the prefix, and the next restores it.
     first: Process
     second: Process
@@ -58,7 +60,9 @@ class Trial:
             computed, expected = run.computed_tokens(), run.given_tokens() - restored
             if computed != expected:
                 yield f"the {role} process computed {computed} tokens instead of {expected}"
-        if [hit.tokens for hit in self.second.hits()] != [self.prefix_tokens]:
+        if [(hit.source, hit.tokens) for hit in self.second.hits()] != [
+            ("disk", self.prefix_tokens)
+        ]:
             yield f"kvkeep did not log one restore of {self.prefix_tokens} tokens from disk"
 
     def unused_gpu(self) -> Iterator[str]:
@@ -81,13 +85,15 @@ def run(case: Case, kvkeep: Path, decoder: Path, model: Path, work: Path) -> Tri
     talk = Conversation(case)
     settings = case.settings() | {"model": model}
     stock = [str(decoder), *(f"{name}={value}" for name, value in settings.items())]
+    reload = talk.reload() if case.pools else []
     with TemporaryDirectory(dir=work) as folder:
         cached = [str(kvkeep), "run", "--dir", f"{folder}/cache", "--", *stock]
         return Trial(
             case,
             talk.prefix_tokens,
+            stock,
             first=process.run("first", cached, talk.first_turn()),
             second=process.run("second", cached, talk.second_turn()),
-            stock=process.run("stock", stock, talk.both_turns()),
+            stock=process.run("stock", stock, [*talk.both_turns(), *reload]),
             control=process.run("control", stock, talk.both_turns_with_other_rows()),
         )
