@@ -34,7 +34,9 @@ test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels
 
 test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
 
-bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
+bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
+bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
+bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
 	cargo bench --locked --package kvkeep-benches
 
 lint: need-cargo $(PYTHON) $(LINTERS)/python

@@ -16,7 +16,7 @@ pub const LONG_PROMPT: usize = 28_930;
 const LEAST_BYTES: usize = 256 << 20;
 
 /// The keys and values of Qwen2.5-7B's 28 layers.
-const PLANES: usize = 56;
+pub const PLANES: usize = 56;
 
 #[derive(Clone, Copy)]
 pub struct Device {

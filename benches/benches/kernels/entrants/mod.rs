@@ -2,6 +2,7 @@
 
 mod ggml;
 mod kvkeep;
+mod llama;
 mod memcpy;
 mod pool;
 
@@ -15,6 +16,9 @@ pub fn entrants(workload: &Workload) -> Vec<Entrant> {
     let mut all: Vec<Entrant> = vec![("kvkeep", kvkeep::prepare), ("memcpy", memcpy::prepare)];
     if workload.device.is_cpu() && workload.case.is_like_ggml() {
         all.push(("ggml", ggml::prepare));
+    }
+    if workload.case.beside_llama && llama::is_provided(&workload.name()) {
+        all.push(("llama", llama::prepare));
     }
     all
 }
