@@ -28,15 +28,17 @@ carry_python_package() {
 }
 
 rm -rf "$folder" "$bundle"
-mkdir -p "$bundle/bin" "$bundle/python" "$bundle/restore"
+mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python" "$bundle/restore"
 
 carry_program kvkeep --package kvkeep --bin kvkeep
 carry_program host-kernel-tests --package kvkeep-engine --test paged_copy
 carry_program gpu-kernel-tests --package kvkeep-cuda --test gpu
-carry_program kernel-benchmarks --package kvkeep-benches --bench paged_copy
+carry_program kernel-benchmarks --package kvkeep-benches --bench kernels
+ggml=$(benches/build-ggml.sh)
+strip -o "$bundle/lib/ggml-avx2.so" "$ggml"
 
-cp -R "$here/run.sh" "$here/prerequisites.sh" "$here/gpu-tests.sh" "$here/steps" "$here/probes" \
-    scripts/build-llama.sh LICENSE-APACHE LICENSE-MIT "$bundle/"
+cp -R "$here/run.sh" "$here/prerequisites.sh" "$here/gpu-tests.sh" "$here/library-path.sh" \
+    "$here/steps" "$here/probes" scripts/build-llama.sh LICENSE-APACHE LICENSE-MIT "$bundle/"
 cp "$here"/restore/*.* "$bundle/restore/"
 cp docs/gpu.md "$bundle/README.md"
 

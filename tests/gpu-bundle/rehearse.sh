@@ -49,6 +49,9 @@ echo "ok: a second run keeps what has passed"
 
 expect "GPU tests that skip are a failure" 1 '^kernels  *FAILED.*real GPU' kernels
 expect "benchmarks without CUDA are a failure" 1 '^bench  *FAILED: cuda was not measured' bench
+expect "llama.cpp's own restore is a peer" 0 '^| cpu-restore/kvkeep .*x llama' \
+    --cpu --ids cpu-restore bench
+expect "a filter that matches nothing is a failure" 1 'FAILED: no id matches' --cpu --ids cpu-none bench
 expect "rows that CUDA did not move are a failure" 1 'FAILED: rows were moved by' \
     --cases "$one_case" restore
 expect "a wrong step is named" 2 "'kernel' is neither" kernel

@@ -5,7 +5,7 @@
 # folder holds each step's state, so a run that was cut off carries on when it is started again.
 set -eu
 
-ALL_STEPS="kernels bench build restore sanitizer"
+ALL_STEPS="kernels build bench restore sanitizer"
 SKIPPED=77
 
 usage() {
@@ -16,8 +16,8 @@ Tests kvkeep on this machine's NVIDIA GPU. With no STEP, runs all that have not 
 
 Steps:
   kernels    the kernel tests
-  bench      the kernel benchmarks
   build      build llama.cpp
+  bench      the kernel benchmarks
   restore    check and time restores on that build
   sanitizer  the kernel tests under compute-sanitizer, if it works here
 
@@ -26,6 +26,7 @@ Options:
   --work DIR      for builds, models and progress (default: ~/.cache/kvkeep-gpu-bundle)
   --llama PREFIX  use this llama.cpp (0.6.0, shared libraries) instead of building one
   --cases TEXT    only the restore cases with TEXT in their name
+  --ids REGEX     only the benchmarks whose id matches, such as cuda-rope
   --quick         small models and a short benchmark
   --cpu           rehearse on the CPU, which shows nothing about a GPU
 USAGE
@@ -42,7 +43,7 @@ state_of() {
 }
 
 summarize() {
-    echo "kvkeep $(cat "$BUNDLE/VERSION"), $SIZE size${CASES:+, only cases with \"$CASES\"}"
+    echo "kvkeep $(cat "$BUNDLE/VERSION"), $SIZE size${CASES:+, only cases with \"$CASES\"}${IDS:+, only ids like \"$IDS\"}"
     if [ "$DEVICE" = cpu ]; then
         echo "This is a rehearsal on the CPU. It shows nothing about a GPU."
     else
@@ -79,18 +80,19 @@ run_step() {
 }
 
 BUNDLE=$(cd "$(dirname "$0")" && pwd)
-DEVICE=cuda SIZE=full CASES='' PREBUILT=''
+DEVICE=cuda SIZE=full CASES='' IDS='' PREBUILT=''
 WORK=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/kvkeep-gpu-bundle
 out=gpu-results steps=''
 while [ $# -gt 0 ]; do
     case $1 in
-    --out | --work | --llama | --cases)
+    --out | --work | --llama | --cases | --ids)
         [ -n "${2:-}" ] || refuse "$1 needs a value"
         case $1 in
         --out) out=$2 ;;
         --work) WORK=$2 ;;
         --llama) PREBUILT=$(realpath -m "$2") ;;
         --cases) CASES=$2 ;;
+        --ids) IDS=$2 ;;
         esac
         shift
         ;;
@@ -106,7 +108,7 @@ done
 [ -f "$BUNDLE/VERSION" ] || refuse "this is only the bundle's source: run 'make gpu-bundle'"
 WORK=$(realpath -m "$WORK")
 LLAMA=${PREBUILT:-$WORK/llama-$DEVICE}
-progress=$WORK/progress-$(echo "$(cat "$BUNDLE/VERSION") $DEVICE $SIZE $CASES $LLAMA" | cksum | cut -d ' ' -f 1)
+progress=$WORK/progress-$(echo "$(cat "$BUNDLE/VERSION") $DEVICE $SIZE $CASES $IDS $LLAMA" | cksum | cut -d ' ' -f 1)
 mkdir -p "$out" "$progress"
 exec 9>"$WORK/lock"
 flock --nonblock 9 || refuse "another run is using $WORK"
@@ -114,7 +116,7 @@ flock --nonblock 9 || refuse "another run is using $WORK"
 # The toolkit's usual place is often missing from PATH.
 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
 PYTHONPATH=$BUNDLE/python PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
-export BUNDLE WORK DEVICE SIZE CASES LLAMA PREBUILT SKIPPED
+export BUNDLE WORK DEVICE SIZE CASES IDS LLAMA PREBUILT SKIPPED
 export PYTHONPATH PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE
 
 # The output folder may be a new one, or hold the logs of other settings.

@@ -1,18 +1,40 @@
 #!/bin/sh
-# Runs the kernel benchmarks, which end with a table of GB/s.
+# Runs the kernel benchmarks, which end with a table of speeds.
 set -eu
 
-# The slow reference back ends are left out.
-if [ "$DEVICE" = cpu ]; then back_end=avx2; else back_end=cuda; fi
-if [ "$SIZE" = quick ]; then copies='scatter/blocks/smollm2-135m'; else copies='.*'; fi
+fail() {
+    echo "$*"
+    exit 1
+}
+
+if [ -n "$IDS" ]; then
+    ids=$IDS
+elif [ "$SIZE" = quick ]; then
+    ids="^($DEVICE-copy/|cpu-quantize/ggml)"
+else
+    ids="^(cpu|$DEVICE)-"
+fi
 
 # Without a folder of its own, criterion asks cargo for one.
-export CRITERION_HOME="$WORK/criterion"
+export CRITERION_HOME="$WORK/criterion" KVKEEP_BENCH_GGML="$BUNDLE/lib/ggml-avx2.so"
 rm -rf "$CRITERION_HOME"
-table=$WORK/bench.txt
-"$BUNDLE/bin/kernel-benchmarks" --bench "^$copies/(memcpy|avx2|$back_end)\$" >"$table"
-if ! grep -q "| $back_end " "$table"; then
-    echo "$back_end was not measured"
-    exit 1
+
+# llama.cpp's own restore is a peer once there is a build.
+if [ -f "$LLAMA/lib/libllama.so" ]; then
+    export KVKEEP_BENCH_LLAMA="$LLAMA" KVKEEP_BENCH_MODEL="$WORK/qwen7b-shape.gguf"
+    python3 "$BUNDLE/python/random_model.py" qwen7b-shape "$KVKEEP_BENCH_MODEL"
+    LD_LIBRARY_PATH=$("$BUNDLE/library-path.sh")
+    export LD_LIBRARY_PATH
 fi
-grep '^|' "$table"
+
+# Times are shown as they come, in case the run is cut off. A pipeline hides the program's status.
+report=$WORK/bench.txt passed=$WORK/bench.passed
+rm -f "$passed"
+{ "$BUNDLE/bin/kernel-benchmarks" --bench --quiet "$ids" 2>&1 && : >"$passed"; } | tee "$report" |
+    grep --line-buffered -Ev '^$|^Benchmarking |^Warning: Unable to complete|^ +thrpt:'
+[ -f "$passed" ] || exit 1
+if [ -n "$IDS" ]; then
+    grep -q '^|' "$report" || fail "no id matches $IDS"
+else
+    grep -q "^| $DEVICE-" "$report" || fail "$DEVICE was not measured"
+fi

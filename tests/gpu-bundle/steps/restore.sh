@@ -18,13 +18,8 @@ trap 'rm -rf "$scratch"' EXIT
 c++ -std=c++17 -O1 -Wall -Wextra -I"$LLAMA/include" "$BUNDLE"/restore/*.cpp -o "$scratch/decoder" \
     -rdynamic -L"$LLAMA/lib" -lllama -lggml-base -ldl -Wl,--allow-shlib-undefined
 
-# The loader need not know where the toolkit is.
-libraries=$LLAMA/lib
-if [ "$DEVICE" = cuda ] && nvcc=$(command -v nvcc); then
-    toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
-    libraries=$libraries:$WORK/cublas/lib:$toolkit/lib64:$toolkit/targets/x86_64-linux/lib
-fi
-export LD_LIBRARY_PATH="$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+LD_LIBRARY_PATH=$("$BUNDLE/library-path.sh")
+export LD_LIBRARY_PATH
 
 python3 "$BUNDLE/restore/check.py" --kvkeep "$BUNDLE/bin/kvkeep" --decoder "$scratch/decoder" \
     --work "$scratch" --device "$DEVICE" --size "$SIZE" --cases="$CASES"
