@@ -22,7 +22,7 @@ pub use move_plan::{MAX_MOVES, Move, MovePlan};
 pub use part::{Part, Place};
 pub use plane::{Cell, Codec, Layout, Plane};
 pub use portable::Portable;
-pub use rope::{MAX_HEAD, Pairing, Rope, Spectrum, Turn, Yarn};
+pub use rope::{MAX_HEAD, Pairing, Rope, Sections, Spectrum, Turn, Yarn};
 pub use scalar::Scalar;
 
 /// A kernel was refused, or its back end could not run it.

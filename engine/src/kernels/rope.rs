@@ -12,7 +12,7 @@ pub const MAX_HEAD: usize = 2048;
 pub enum Pairing {
     /// Each even one and the next.
     Adjacent,
-    /// Each of the first half and its like in the second. M-RoPE on text is this too.
+    /// Each of the first half and its like in the second. M-RoPE pairs like this too.
     NeoX,
 }
 
@@ -69,6 +69,28 @@ pub struct Yarn {
     pub slow_circles: f32,
 }
 
+/// How M-RoPE shares the pairs among a token's four coordinates.
+#[derive(Clone, Copy, Debug)]
+pub struct Sections {
+    /// `sections`: how many pairs each coordinate asks for.
+    pub sizes: [usize; 4],
+    /// Whether the first three take turns (IMROPE), or each has its pairs in one piece.
+    pub interleaved: bool,
+}
+
+impl Sections {
+    /// Whether a pair is left to the fourth coordinate. Interleaving leaves it each pair whose
+    /// owner has run out of turns, even if it asks for none: Qwen3-VL's pairs 61 and 62.
+    fn is_fourth(self, pair: usize) -> bool {
+        let Some(place) = pair.checked_rem(self.sizes.iter().sum()) else { return false };
+        if self.interleaved {
+            place / 3 >= self.sizes[place % 3]
+        } else {
+            place >= self.sizes[..3].iter().sum()
+        }
+    }
+}
+
 impl Spectrum<'_> {
     /// Each pair's radians per position.
     pub fn frequencies(&self) -> Vec<f64> {
@@ -79,6 +101,13 @@ impl Spectrum<'_> {
             unscaled * (spared + (1.0 - spared) * f64::from(self.scale))
         };
         (0..self.pairs).map(frequency).collect()
+    }
+
+    /// As [`Self::frequencies`], for text under M-RoPE. llama.cpp gives it its position as the
+    /// first three coordinates and 0 as the fourth, whose pairs thus stand still.
+    pub fn text_frequencies(&self, sections: Sections) -> Vec<f64> {
+        let on_text = |(pair, frequency)| if sections.is_fourth(pair) { 0.0 } else { frequency };
+        self.frequencies().into_iter().enumerate().map(on_text).collect()
     }
 
     /// A ramp from the last fast pair down to the first slow one, with ggml's limits.
