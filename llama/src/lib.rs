@@ -14,6 +14,6 @@ mod session;
 pub mod sys;
 mod watch;
 
-pub use api::{Batch, BatchBuilder, Context, Graph, Positions, SeqId, Tensor};
+pub use api::{Batch, BatchBuilder, Context, Graph, Positions, SeqId, Tensor, TensorCalls};
 pub use keeper::Mode;
 pub use session::Edit;

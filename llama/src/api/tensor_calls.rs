@@ -40,11 +40,23 @@ enum Access {
 /// ggml does not promise that two threads may call on one device.
 static ONE_AT_A_TIME: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 
+impl Default for TensorCalls {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl TensorCalls {
+    /// The back end for the ggml that this process has loaded.
     pub fn new() -> Self {
         let calls = ["ggml_backend_tensor_get_2d", "ggml_backend_tensor_set_2d"];
         let has_2d_calls = calls.iter().all(|name| real::address_of(name).is_some());
         Self { has_2d_calls, host: kernels::for_host() }
+    }
+
+    /// The back end as it works on an older ggml, which takes one call for each line of a run.
+    pub fn without_2d_calls() -> Self {
+        Self { has_2d_calls: false, ..Self::new() }
     }
 
     /// Lets `work` have a copy of each run of the cells.
