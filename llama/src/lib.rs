@@ -15,6 +15,8 @@ mod session;
 pub mod sys;
 mod watch;
 
-pub use api::{Batch, BatchBuilder, Context, Graph, Placement, Positions, SeqId, Tensor};
+pub use api::{
+    Batch, BatchBuilder, Context, Graph, Placement, Positions, SeqId, Tensor, TensorCalls,
+};
 pub use keeper::Mode;
 pub use session::Edit;
