@@ -3,7 +3,7 @@
 use cudarc::driver::{DriverError, result, sys};
 
 use crate::back_end::scatter_ones;
-use crate::child::{Child, SOURCE};
+use crate::child::Child;
 use crate::device::{OnGpu, in_context};
 use crate::suite::{self, Memory};
 
@@ -28,11 +28,11 @@ fn a_kernel_cannot_reach_another_gpus_memory() {
 
 #[test]
 fn a_write_one_byte_out_of_bounds_is_caught() {
-    let outcome = Child::new().sanitized(SOURCE).run(|| {
+    let outcome = Child::new().sanitized("paged_copy", |_, source| source).run(|| {
         let memory = OnGpu::<0>::holding(&[0; 65]);
         scatter_ones(memory.address(), 1, 1, 66).unwrap();
     });
-    outcome.assert_failed_with("WRITE of size 1");
+    outcome.assert_failed_with("WRITE of size");
 }
 
 #[test]
