@@ -7,6 +7,7 @@
 TEST_SERVER := .deps/llama/bin/llama-server
 VULKAN_DRIVER := .deps/lavapipe
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla swa hybrid recurrent smollm2
+TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
 PYTHON := .deps/venv/bin/python
 LINTERS := .deps/linters/bin
 
@@ -25,21 +26,24 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	cargo run --release --locked --package kvkeep -- \
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
-# `cargo test` includes the tests of `test-cuda`.
-test: need-cargo test-deps check-fatbin test-gpu-bundle
+# `cargo test` includes the other tests of `test-cuda`.
+test: need-cargo test-deps check-fatbin test-cust test-gpu-bundle
 	cargo test --workspace --locked
 
-test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels
+test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 	cargo test --locked --package kvkeep-tests cuda::
 
 test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
 
-bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
+bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
+bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
+bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
 	cargo bench --locked --package kvkeep-benches
 
-lint: need-cargo $(PYTHON) $(LINTERS)/python
+lint: need-cargo cuda-stub $(PYTHON) $(LINTERS)/python
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(WITH_CUDA_STUB) cargo clippy --workspace --all-targets --features kvkeep-cust/cust \
+	    --locked -- -D warnings
 	$(LINTERS)/ruff format --check $(call sources,*.py)
 	$(LINTERS)/ruff check $(call sources,*.py)
 	$(LINTERS)/mypy --python-executable $(PYTHON) $(call sources,*.py)
@@ -64,6 +68,9 @@ $(LINTERS)/python: FORCE
 
 .deps/models/smollm2.gguf: scripts/convert_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/convert_model.py HuggingFaceTB/SmolLM2-135M-Instruct $@
+
+.deps/models/rope-%.gguf: scripts/rope_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/rope_model.py $* $@
 
 .deps/models/%.gguf: scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/random_model.py $* $@

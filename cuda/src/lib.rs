@@ -1,10 +1,13 @@
 //! The CUDA back end. The driver is loaded at run time, so the same binary runs without one.
 
 mod backend;
+mod catalogue;
+mod defrag;
 mod driver;
-mod paged_copy;
 mod pool;
 mod staging;
+mod tables;
+mod tiles;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -17,8 +20,7 @@ use backend::Cuda;
 pub use driver::{device_of, devices};
 pub use pool::{CudaDriver, pinned};
 
-/// Pinned memory is registered in pieces that start at multiples of this address, and one DMA must
-/// stay within one piece.
+/// Pinned memory is locked in aligned pieces of this size, and no transfer may span two.
 pub(crate) const PINNED_GRANULE: usize = 32 << 20;
 
 /// The back end for memory on the GPU with this ordinal.

@@ -3,7 +3,6 @@
 #[expect(dead_code, reason = "only the context is needed")]
 mod device;
 mod pool_checks;
-#[expect(dead_code, reason = "only `device` needs it")]
 #[path = "../../engine/tests/suite/mod.rs"]
 mod suite;
 

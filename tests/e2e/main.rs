@@ -8,6 +8,7 @@ mod keys;
 mod load;
 mod pass_through;
 mod pools;
+mod reserve;
 mod restore;
 mod server_features;
 mod visibility;

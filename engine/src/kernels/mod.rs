@@ -22,7 +22,7 @@ pub use move_plan::{MAX_MOVES, Move, MovePlan};
 pub use part::{Part, Place};
 pub use plane::{Cell, Codec, Layout, Plane};
 pub use portable::Portable;
-pub use rope::{MAX_HEAD, Pairing, Rope, Spectrum, Turn, Yarn};
+pub use rope::{MAX_HEAD, Pairing, Rope, Sections, Spectrum, Turn, Yarn};
 pub use scalar::Scalar;
 
 /// A kernel was refused, or its back end could not run it.
@@ -54,7 +54,7 @@ pub trait Kernels: Send + Sync {
     /// The back end's name in logs.
     fn name(&self) -> &'static str;
 
-    /// Whether it has failed, has logged that, and refuses all work from now on.
+    /// Whether it has failed for good, and has said so in the log. Every call then fails at once.
     fn is_off(&self) -> bool {
         false
     }
