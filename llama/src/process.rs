@@ -16,18 +16,17 @@ pub static GATE: RwLock<()> = RwLock::new(());
 
 static IS_FORK: AtomicBool = AtomicBool::new(false);
 
-/// To be called before the first thread of ours starts.
-pub fn watch_for_forks() {
+/// To be called before there is a thread of ours or a pool, neither of which a fork inherits.
+fn watch_for_forks() {
     extern "C" fn in_child() {
         IS_FORK.store(true, Ordering::Relaxed);
     }
-    static WATCH: Once = Once::new();
     // SAFETY: the handler only stores to an atomic.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
 }
 
-/// Whether this process was forked from one with a saver. It has no such thread, but any lock that
-/// the thread held or waited for stays that way, so none of those may be touched.
+/// Whether this process was forked from one with a store. It has no saver, but any lock that
+/// a saver held or waited for stays that way, so none of those may be touched.
 pub fn is_fork() -> bool {
     IS_FORK.load(Ordering::Relaxed)
 }
@@ -62,6 +61,7 @@ fn open() -> Result<Process, String> {
     if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF) {
         return Err("the budgets of --disk, --ram and --gpu are all 0".into());
     }
+    watch_for_forks();
     let store = Store::open(&config).map_err(|error| {
         format!("cannot use the cache folder {}: {error}", config.dir.display())
     })?;

@@ -92,6 +92,7 @@ fn a_fraction_caps_what_all_programs_use_together() {
     Child::new().check(|| {
         let budget = GpuBudget::Fraction(1.0 / 1024.0);
         let pool = Pool::new("gpu", CudaDriver.on_gpu(0, budget).unwrap());
+        put(&pool, 0, &[1]);
         pool.tend(Instant::now());
         assert_eq!(pool.committed(), 16 * MIB);
         let _others = Extent::alone(on_gpu(0, 6 * MIB), 6 * MIB).unwrap();

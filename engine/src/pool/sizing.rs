@@ -28,7 +28,9 @@ impl Pool {
         let sizing = &mut *self.sizing.lock();
         sizing.setback.take_if(|(_, end)| *end <= now);
         let (limit, is_contested) = self.fit(sizing);
-        let wanted = limit.min(self.arena.top() + AHEAD_BYTES);
+        // An empty pool takes nothing, as the host may still be loading its other models.
+        let top = self.arena.top();
+        let wanted = if top == 0 { 0 } else { limit.min(top + AHEAD_BYTES) };
         if let Err(error) = self.arena.grow(wanted) {
             self.back_off(sizing, now, &error);
         }

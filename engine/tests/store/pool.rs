@@ -97,6 +97,12 @@ fn pages_are_committed_on_demand_and_then_ahead_within_the_budget() {
 }
 
 #[test]
+fn an_empty_pool_takes_no_memory() {
+    let (pool, _) = filled(16 * MIB, 0);
+    assert_eq!((pool.tend(Instant::now()), pool.committed()), (None, 0));
+}
+
+#[test]
 fn spare_pages_are_given_back_late() {
     let (pool, _) = filled(AHEAD_BYTES + 16 * MIB, 0);
     put(&pool, 0, &vec![0; AHEAD_BYTES + 16 * MIB]);

@@ -40,7 +40,6 @@ enum Job {
 }
 
 pub(super) fn spawn(shared: &Arc<Shared>) -> io::Result<()> {
-    process::watch_for_forks();
     let ours = Arc::clone(shared);
     thread::Builder::new().name("kvkeep-saver".into()).spawn(move || {
         block_signals();
