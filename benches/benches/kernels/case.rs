@@ -112,5 +112,6 @@ impl Case {
         (self.element, self.codec) == (Element::F16, Codec::Q8_0)
             && self.turned == Turned::None
             && !self.transposed
+            && !self.scattered
     }
 }

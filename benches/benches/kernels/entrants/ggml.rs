@@ -33,26 +33,25 @@ pub fn prepare(setup: Setup<'_>) -> Run<'_> {
     let function = |name| *unsafe { library.get::<Convert>(name) }.expect("ggml lacks a function");
     let [widen, narrow] = names.map(function);
 
-    // The rows go in kvkeep's order, and their addresses are worked out beforehand.
-    let (planes, mut rows) = (setup.planes(), Vec::new());
-    for page in split(0..workload.tokens(), PAGE_ROWS) {
-        for plane in &planes {
-            rows.extend(page.clone().map(|token| {
-                let cell = plane.address + plane.cell_offset(workload.cells[token]);
-                let stored = payloads.address + workload.payload_offset(plane, token);
-                if quantizes { (cell, stored) } else { (stored, cell) }
-            }));
-        }
-    }
-    let (mut floats, values) = (Floats([0.0; _]), workload.case.heads.row_values());
+    let (planes, values) = (setup.planes(), workload.case.heads.row_values());
+    let mut floats = Floats([0.0; 512]);
     let mut run = move || {
         let _loaded = &library;
         let floats = floats.0[..values].as_mut_ptr().cast();
-        for &(from, to) in &rows {
-            // SAFETY: each address is that of a live row with this many values.
-            unsafe {
-                widen(from as _, floats, values as i64);
-                narrow(floats, to as _, values as i64);
+        for page in split(0..workload.tokens(), PAGE_ROWS) {
+            for plane in &planes {
+                let mut cell = plane.address + plane.cell_offset(workload.cells[page.start]);
+                let mut stored = payloads.address + workload.payload_offset(plane, page.start);
+                let stored_bytes = plane.stored_bytes();
+                for _ in page.clone() {
+                    let (from, to) = if quantizes { (cell, stored) } else { (stored, cell) };
+                    // SAFETY: a page's rows are live and consecutive, with this many values each.
+                    unsafe {
+                        widen(from as _, floats, values as i64);
+                        narrow(floats, to as _, values as i64);
+                    }
+                    (cell, stored) = (cell + plane.row_bytes, stored + stored_bytes);
+                }
             }
         }
     };
