@@ -29,7 +29,7 @@ impl Pools {
     /// Puts a pinned RAM pool in the place of the plain one, unless that has been done.
     pub fn pin(&mut self, bytes: u64, gpu: usize, driver: &dyn Driver) {
         if bytes > 0 && !std::mem::replace(&mut self.is_pinned, true) {
-            self.ram = open("ram", driver.pinned(gpu, bytes as usize)).or(self.ram.take());
+            self.ram = open_and_log("ram", driver.pinned(gpu, bytes as usize)).or(self.ram.take());
         }
     }
 
@@ -66,7 +66,7 @@ impl Pools {
         backing: impl FnOnce() -> io::Result<Box<dyn Backing>>,
     ) -> Option<Arc<Pool>> {
         let known = self.on_devices.entry(place).or_default();
-        let pool = known.upgrade().or_else(|| open("gpu", backing()))?;
+        let pool = known.upgrade().or_else(|| open_and_log("gpu", backing()))?;
         *known = Arc::downgrade(&pool);
         Some(pool)
     }
@@ -78,8 +78,14 @@ fn host_memory(bytes: u64) -> io::Result<Box<dyn Backing>> {
 
 fn open(name: &'static str, backing: io::Result<Box<dyn Backing>>) -> Option<Arc<Pool>> {
     let backing = backing.inspect_err(|why| log::warn!("there is no {name} pool: {why}")).ok()?;
-    // On a card that is nearly full, this is far less than was asked for.
-    let room = backing.allowance(0).unwrap_or(usize::MAX).min(backing.bytes());
-    log::info!("the {name} pool has room for {room} bytes");
     Some(Arc::new(Pool::new(name, backing)))
+}
+
+/// With a GPU, a pool's size depends on the machine, and may be far less than was asked for.
+fn open_and_log(name: &'static str, backing: io::Result<Box<dyn Backing>>) -> Option<Arc<Pool>> {
+    if let Ok(backing) = &backing {
+        let room = backing.allowance(0).unwrap_or(usize::MAX).min(backing.bytes());
+        log::info!("the {name} pool has room for {room} bytes");
+    }
+    open(name, backing)
 }
