@@ -31,7 +31,7 @@ macro_rules! family {
             }
 
             #[test]
-            fn a_huge_call_is_complete() {
+            fn huge_calls_are_complete() {
                 on_a_real_gpu(suite::$family::run_huge::<OnGpu<0>>);
             }
         }

@@ -28,7 +28,7 @@ macro_rules! family {
             }
 
             #[test]
-            fn work_that_is_shared_among_threads_is_complete() {
+            fn huge_calls_are_complete() {
                 suite::$family::run_huge::<Host>(&*kernels::for_host());
             }
         }

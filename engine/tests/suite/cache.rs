@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use fastrand::Rng;
 use kvkeep_engine::kernels::{Layout, Plane};
 
-use super::planes::{Grain, Planes};
+use super::planes::{Grain, MAX_ROW_BYTES, Planes};
 use super::{one_in, pick};
 
 /// The extent of a case.
@@ -32,7 +32,7 @@ impl Size {
         Self { planes: 4..=4, values: 500..=1100, rows: 300..=400 }
     }
 
-    /// More planes than a GPU gets in one table.
+    /// As many planes as the deepest models have.
     pub fn deep() -> Self {
         Self { planes: 300..=300, values: 1..=64, rows: 2..=5 }
     }
@@ -45,6 +45,13 @@ impl Size {
     /// Over 64 MiB, which a processor shares among threads, and a GPU stages in many turns.
     pub fn huge() -> Self {
         Self { planes: 12..=12, values: 4000..=4096, rows: 900..=920 }
+    }
+
+    /// More planes than a GPU takes in one launch, and the longest rows that a plane may have.
+    pub fn extremes() -> [Self; 2] {
+        let longest = MAX_ROW_BYTES..=MAX_ROW_BYTES;
+        let deepest = Self { planes: 4200..=4200, values: 1..=32, rows: 2..=2 };
+        [deepest, Self { planes: 2..=2, values: longest, rows: 2..=2 }]
     }
 }
 
@@ -92,7 +99,8 @@ impl Cache {
 
     fn lay_out(rng: &mut Rng, grain: Grain, cells: usize, mut planes: Vec<(Plane, bool)>) -> Self {
         let streams = pick(rng, &[1, 1, 2, 3]);
-        let stream_cells = cells.div_ceil(streams) + rng.usize(1..=20);
+        let is_bulky = planes.iter().map(|(plane, _)| plane.row_bytes).sum::<usize>() > 1 << 20;
+        let stream_cells = cells.div_ceil(streams) + rng.usize(1..=if is_bulky { 1 } else { 20 });
         let stream_cells = stream_cells.next_multiple_of(if grain == Grain::Tidy { 32 } else { 1 });
         let (alignments, gaps): (&[usize], &[usize]) = match grain {
             Grain::Tidy => (&[256, 128, 32], &[0, 0, 0, 256]),

@@ -56,6 +56,7 @@ pub fn run<M: Memory>(kernels: &dyn Kernels) {
 
 pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
     check::<M>(kernels, 0, &Size::huge(), Pattern::Any);
+    Size::extremes().iter().for_each(|size| check::<M>(kernels, 1, size, Pattern::Ring));
     let most_moves = Size { planes: 1..=1, values: 1..=2, rows: MAX_MOVES..=MAX_MOVES };
     check::<M>(kernels, 1, &most_moves, Pattern::Cycles(4096));
 }

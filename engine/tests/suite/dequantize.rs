@@ -3,9 +3,9 @@
 use kvkeep_engine::kernels::Kernels;
 
 use super::Memory;
-use super::cache::{Size, Subject};
+use super::cache::Subject;
 use super::planes::Grain;
-use super::transfer::{self, Spread, Transfer};
+use super::transfer;
 
 const KINDS: [Subject; 2] = [|planes| planes.quantized(), |planes| planes.any()];
 
@@ -16,6 +16,5 @@ pub fn run<M: Memory>(kernels: &dyn Kernels) {
 }
 
 pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
-    let case = Transfer::draw(1, Grain::Tidy, &Size::huge(), Spread::In(1), KINDS);
-    case.check_scatter::<M>(kernels, 0);
+    transfer::huge_cases(1, KINDS).for_each(|case| case.check_scatter::<M>(kernels, 0));
 }

@@ -2,8 +2,8 @@
 //!
 //! A case is drawn from a seed, and each byte of the cache and of the payloads is compared with a
 //! model afterwards, so a stray write fails like a missing one. Each family has a `run`, which
-//! panics at the first difference, and a `run_huge` with one case that takes any back end's path
-//! for the largest calls.
+//! panics at the first difference, and a `run_huge` with the few cases that reach a back end's
+//! limits.
 
 pub mod defrag;
 pub mod dequantize;
@@ -35,7 +35,7 @@ pub fn run<M: Memory>(kernels: &dyn Kernels) {
     defrag::run::<M>(kernels);
 }
 
-/// Runs every family's huge case.
+/// Runs every family's huge cases.
 #[allow(dead_code, reason = "some test programs name the families one by one")]
 pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
     paged_copy::run_huge::<M>(kernels);

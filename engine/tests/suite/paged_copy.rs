@@ -24,7 +24,7 @@ pub fn run<M: Memory>(kernels: &dyn Kernels) {
 }
 
 pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
-    check::<M>(kernels, &Transfer::draw(0, Grain::Odd, &Size::huge(), Spread::In(0), KINDS));
+    transfer::huge_cases(0, KINDS).for_each(|case| check::<M>(kernels, &case));
 }
 
 fn check<M: Memory>(kernels: &dyn Kernels, case: &Transfer) {

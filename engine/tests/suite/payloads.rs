@@ -13,6 +13,9 @@ use super::{one_in, pick};
 /// How many kinds of memory a payload may lie in.
 pub const PLACES: usize = 3;
 
+/// The most that a payload has before a part's rows, and after them.
+const MOST_SPARE_BYTES: usize = 16 << 20;
+
 /// The parts of one call. Their payloads lie in one buffer for each place.
 #[derive(Debug)]
 pub struct Payloads {
@@ -67,7 +70,7 @@ impl Payloads {
         }
         let mut spare = || {
             let any = rng.usize(..80);
-            pick(rng, &[0, 0, 0, any, any % 8, PAGE_ROWS])
+            pick(rng, &[0, 0, 0, any, any % 8, PAGE_ROWS]).min(MOST_SPARE_BYTES / cache.token_bytes)
         };
         let (first_row, after) = (spare(), spare());
         let shape = Shape { rows: first_row + cells.len() + after, token_bytes: cache.token_bytes };

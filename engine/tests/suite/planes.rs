@@ -10,6 +10,9 @@ use kvkeep_engine::kernels::{
 
 use super::{one_in, pick};
 
+/// The longest row that [`Plane::check`] lets pass.
+pub const MAX_ROW_BYTES: usize = 4 << 20;
+
 const FLOATS: [Element; 4] = [Element::F16, Element::F16, Element::Bf16, Element::F32];
 
 /// How well sizes and addresses are aligned.
@@ -42,14 +45,15 @@ impl Planes<'_> {
             (Element::Opaque, Grain::Even) => pick(self.rng, &[2, 4, 16, 18, 68]),
             _ => pick(self.rng, &[1, 1, 2, 4, 8, 32, 34]),
         };
-        let plane = plane(element, self.multiple_of(unit));
+        let plane = self.plane(element, unit);
         self.maybe_transposed(plane)
     }
 
     /// Floats that are stored as q8_0, and never turned.
     pub fn quantized(&mut self) -> Plane {
         let unit = if self.grain == Grain::Tidy { pick(self.rng, &[64, 128, 256]) } else { 32 };
-        let plane = plane(pick(self.rng, &FLOATS), self.multiple_of(unit));
+        let element = pick(self.rng, &FLOATS);
+        let plane = self.plane(element, unit);
         self.maybe_transposed(Plane { codec: Codec::Q8_0, ..plane })
     }
 
@@ -68,7 +72,7 @@ impl Planes<'_> {
         // A stored group of q8_0 may straddle two heads.
         let group = if codec == Codec::Q8_0 { Q8_VALUES } else { 1 };
         let unit = (head..).step_by(head).find(|values| values.is_multiple_of(group)).unwrap();
-        let plane = plane(element, self.multiple_of(unit));
+        let plane = self.plane(element, unit);
         Plane { codec, rope: Some(Arc::new(self.rope(head))), ..plane }
     }
 
@@ -127,8 +131,11 @@ impl Planes<'_> {
         Spectrum { pairs, base, scale, factors: &[], yarn: None }.frequencies()
     }
 
-    fn multiple_of(&mut self, unit: usize) -> usize {
-        self.rng.usize(self.values.clone()).next_multiple_of(unit)
+    /// A plane whose rows are made of units of this many values.
+    fn plane(&mut self, element: Element, unit: usize) -> Plane {
+        let units = self.rng.usize(self.values.clone()).div_ceil(unit);
+        let row_bytes = units.min(MAX_ROW_BYTES / element.bytes(unit)) * element.bytes(unit);
+        Plane { element, ..Plane::opaque(0, 0, row_bytes, 0, Layout::Rows) }
     }
 
     fn maybe_transposed(&mut self, plane: Plane) -> Plane {
@@ -142,8 +149,4 @@ impl Planes<'_> {
         let layout = Layout::Transposed { element_bytes, stream_cells: 0, stream_bytes: 0 };
         Plane { layout, ..plane }
     }
-}
-
-fn plane(element: Element, values: usize) -> Plane {
-    Plane { element, ..Plane::opaque(0, 0, element.bytes(values), 0, Layout::Rows) }
 }

@@ -35,9 +35,9 @@ pub fn run<M: Memory>(kernels: &dyn Kernels) {
 }
 
 pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
-    let case = Transfer::draw(2, Grain::Tidy, &Size::huge(), Spread::In(0), KINDS);
-    case.check_scatter::<M>(kernels, -28_930);
+    transfer::huge_cases(2, KINDS).for_each(|case| case.check_scatter::<M>(kernels, -28_930));
     check_in_place::<M>(kernels, 0, &Size::huge(), &[28_930]);
+    Size::extremes().iter().for_each(|size| check_in_place::<M>(kernels, 1, size, &[-1]));
 }
 
 fn shift(rng: &mut Rng) -> i32 {

@@ -1,6 +1,6 @@
 //! Checks a gather or a scatter.
 
-use std::{slice, thread};
+use std::{iter, slice, thread};
 
 use fastrand::Rng;
 use kvkeep_engine::Shape;
@@ -49,6 +49,13 @@ pub fn cases(small: u64, grains: &[Grain], kinds: [Subject; 2]) -> impl Iterator
     (0..).zip(small.chain(large).chain(others)).map(move |(seed, (size, spread))| {
         Transfer::draw(seed, grains[seed as usize % grains.len()], &size, spread, kinds)
     })
+}
+
+/// The cases that each family of transfers runs as its huge ones. The first lies in this place.
+pub fn huge_cases(place: usize, kinds: [Subject; 2]) -> impl Iterator<Item = Transfer> {
+    let huge = Transfer::draw(0, Grain::Tidy, &Size::huge(), Spread::In(place), kinds);
+    let extreme = move |size| Transfer::draw(1, Grain::Even, &size, Spread::Any, kinds);
+    iter::once(huge).chain(Size::extremes().map(extreme))
 }
 
 impl Transfer {
