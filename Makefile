@@ -7,6 +7,7 @@
 TEST_SERVER := .deps/llama/bin/llama-server
 VULKAN_DRIVER := .deps/lavapipe
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla swa hybrid recurrent smollm2
+TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
 PYTHON := .deps/venv/bin/python
 LINTERS := .deps/linters/bin
 
@@ -34,7 +35,9 @@ test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 
 test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
 
-bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
+bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
+bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
+bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
 	cargo bench --locked --package kvkeep-benches
 
 lint: need-cargo cuda-stub $(PYTHON) $(LINTERS)/python
@@ -65,6 +68,9 @@ $(LINTERS)/python: FORCE
 
 .deps/models/smollm2.gguf: scripts/convert_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/convert_model.py HuggingFaceTB/SmolLM2-135M-Instruct $@
+
+.deps/models/rope-%.gguf: scripts/rope_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/rope_model.py $* $@
 
 .deps/models/%.gguf: scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/random_model.py $* $@

@@ -145,10 +145,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) paged_scatter(Batch batch)
     copy_rows<Direction::Scatter>(Tile(batch));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) paged_gather_transposed(Batch batch) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) paged_gather_transposed(Batch batch) {
     copy_transposed<Direction::Gather>(Tile(batch));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) paged_scatter_transposed(Batch batch) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) paged_scatter_transposed(Batch batch) {
     copy_transposed<Direction::Scatter>(Tile(batch));
 }

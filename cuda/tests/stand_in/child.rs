@@ -46,9 +46,9 @@ impl Child {
         self
     }
 
-    /// Gives it these families' kernels with AddressSanitizer, after `edit` has had each file's name
+    /// Gives it one family's kernels with AddressSanitizer, after `edit` has had each file's name
     /// and text.
-    pub fn sanitized(mut self, families: &[&str], edit: impl Fn(&str, String) -> String) -> Self {
+    pub fn sanitized(mut self, family: &str, edit: impl Fn(&str, String) -> String) -> Self {
         if is_child() {
             return self;
         }
@@ -60,7 +60,7 @@ impl Child {
                 fs::write(self.folder().join(name), source).unwrap();
             }
         }
-        kvkeep_stand_in::build_sanitized_kernels(&library, self.folder(), families);
+        kvkeep_stand_in::build_sanitized_kernels(&library, self.folder(), family);
         // Older sanitizers crash where Linux randomizes addresses widely.
         let fix_addresses = || {
             // SAFETY: the call takes no pointer.

@@ -20,9 +20,6 @@ pub fn library(output: &Path, sources: &[&str], flags: &[&str]) {
     assert!(status.success(), "failed: {command:?}");
 }
 
-/// The `.cu` files, without their ending.
-pub const FAMILIES: [&str; 5] = ["paged_copy", "quantize", "dequantize", "rope", "defrag"];
-
 /// Builds some of the `.cu` files in `folder` for the host. A misaligned access or a bad index traps.
 pub fn kernels(output: &Path, folder: &Path, families: &[&str], flags: &[&str]) {
     let includes = [format!("-I{}", folder.display()), format!("-I{SOURCES}/simt")];
