@@ -12,9 +12,10 @@ use device::OnGpu;
 
 fn on_a_real_gpu(test: impl FnOnce(&dyn Kernels)) {
     // Written past the harness, which would swallow the output of a test that passes.
+    let mut log = stderr();
     match kvkeep_cuda::devices() {
-        Ok(names) => writeln!(stderr(), "testing on {}", names[0]).unwrap(),
-        Err(error) => return writeln!(stderr(), "SKIPPED a test on a real GPU: {error}").unwrap(),
+        Ok(names) => writeln!(log, "testing on {}", names[0]).unwrap(),
+        Err(error) => return writeln!(log, "SKIPPED a test on a real GPU: {error}").unwrap(),
     }
     test(&*kvkeep_cuda::kernels(0).unwrap());
 }

@@ -55,8 +55,8 @@ mod the_suite_passes_under_the_sanitizer {
 }
 
 #[test]
-fn a_copy_far_larger_than_the_staging_buffers_is_complete_on_a_second_gpu() {
-    Child::new().check(|| suite::paged_copy::run_huge::<OnGpu<1>>(&*kernels(1).unwrap()));
+fn huge_calls_are_complete_on_a_second_gpu() {
+    Child::new().check(|| suite::run_huge::<OnGpu<1>>(&*kernels(1).unwrap()));
 }
 
 #[test]

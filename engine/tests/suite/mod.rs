@@ -25,16 +25,6 @@ use kvkeep_engine::kernels::Kernels;
 
 pub use memory::{Host, Memory};
 
-/// Runs every family.
-#[allow(dead_code, reason = "some test programs name the families one by one")]
-pub fn run<M: Memory>(kernels: &dyn Kernels) {
-    paged_copy::run::<M>(kernels);
-    quantize::run::<M>(kernels);
-    dequantize::run::<M>(kernels);
-    rope::run::<M>(kernels);
-    defrag::run::<M>(kernels);
-}
-
 /// Runs every family's huge cases.
 #[allow(dead_code, reason = "some test programs name the families one by one")]
 pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
