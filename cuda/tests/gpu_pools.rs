@@ -1,10 +1,8 @@
 //! The pools on a real GPU. This binary needs nothing beside it but the driver.
 
-#[expect(dead_code, reason = "only the context is needed")]
+#[path = "device/context.rs"]
 mod device;
 mod pool_checks;
-#[path = "../../engine/tests/suite/mod.rs"]
-mod suite;
 
 use std::io::{Write, stderr};
 use std::{ptr, thread};

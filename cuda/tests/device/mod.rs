@@ -1,11 +1,14 @@
 //! Plays llama.cpp's part: owns memory in a GPU's primary context, without the crate under test.
 
+mod context;
+
 use std::{ptr, slice};
 
 use cudarc::driver::result::stream::StreamKind;
 use cudarc::driver::{result, sys};
 use kvkeep_engine::kernels::Place;
 
+pub use self::context::in_context;
 use crate::suite::{Host, Memory};
 
 /// Memory on the GPU with this ordinal.
@@ -90,20 +93,6 @@ impl Drop for Pinned {
         // SAFETY: the allocation is ours.
         let _ = in_context(0, || unsafe { result::free_host(self.address as *mut _) });
     }
-}
-
-/// Runs `work` with a GPU's primary context current. The context is never released.
-pub fn in_context<T>(device: i32, work: impl FnOnce() -> T) -> T {
-    result::init().unwrap();
-    let device = result::device::get(device).unwrap();
-    // SAFETY: the device is the driver's own, and its context is retained.
-    unsafe { sys::cuCtxPushCurrent_v2(result::primary_ctx::retain(device).unwrap()) }
-        .result()
-        .unwrap();
-    let outcome = work();
-    // SAFETY: this pops what was pushed.
-    unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) }.result().unwrap();
-    outcome
 }
 
 /// Lets `queue` use a new stream, and waits for that.
