@@ -33,6 +33,7 @@ mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python" "$bundle/restore"
 carry_program kvkeep --package kvkeep --bin kvkeep
 carry_program host-kernel-tests --package kvkeep-engine --test kernels
 carry_program gpu-kernel-tests --package kvkeep-cuda --test gpu
+carry_program gpu-pool-tests --package kvkeep-cuda --test gpu_pools
 carry_program cust-owner --package kvkeep-cust --features cust --bin cust-owner
 carry_program kernel-benchmarks --package kvkeep-benches --bench kernels
 ggml=$(benches/build-ggml.sh)

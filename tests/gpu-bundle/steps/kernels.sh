@@ -10,4 +10,5 @@ else
     "$BUNDLE/gpu-tests.sh"
     # It is linked with the driver, so it cannot even start without one.
     "$BUNDLE/bin/cust-owner"
+    "$BUNDLE/bin/gpu-pool-tests"
 fi
