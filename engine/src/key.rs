@@ -1,6 +1,7 @@
 //! Keys: BLAKE3 chains that name a run of tokens together with everything before it.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::FORMAT_VERSION;
 
@@ -75,10 +76,24 @@ pub struct BlockId {
     pub start: usize,
 }
 
+/// Stands for what rows depend on beside their tokens, such as an adapter or an image's content.
+///
+/// It enters the keys of its row and of all behind it. A block begins at every mark, so that the
+/// block's name vouches for the mark and its tokens for the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mark {
+    /// The first row that depends on it.
+    pub row: usize,
+    /// What it stands for.
+    pub key: Key,
+}
+
 /// A sequence's tokens from position 0 on, with their chain of keys.
 #[derive(Clone, Debug)]
 pub struct Prefix {
     tokens: Vec<Token>,
+    /// In the order of their rows, which all have a token.
+    marks: Vec<Mark>,
     /// `links[i]` is the key of the first `i * LINK_TOKENS` tokens; `links[0]` is the root.
     links: Vec<Key>,
 }
@@ -86,7 +101,7 @@ pub struct Prefix {
 impl Prefix {
     /// An empty prefix. The root stands for all but the tokens that a row depends on.
     pub fn new(root: Key) -> Self {
-        Self { tokens: Vec::new(), links: vec![root] }
+        Self { tokens: Vec::new(), marks: Vec::new(), links: vec![root] }
     }
 
     /// The key that the chain starts from.
@@ -117,9 +132,16 @@ impl Prefix {
         }
     }
 
+    /// Appends tokens, and those of `marks` that fall among them. The marks are in order.
+    pub fn extend_marked(&mut self, tokens: &[Token], marks: &[Mark]) {
+        self.marks.extend_from_slice(within(marks, self.len()..self.len() + tokens.len()));
+        self.extend(tokens);
+    }
+
     /// Keeps at most `len` tokens.
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
+        self.marks.truncate(within(&self.marks, 0..len).len());
         self.links.truncate(self.len() / LINK_TOKENS + 1);
     }
 
@@ -127,7 +149,11 @@ impl Prefix {
     pub fn key(&self, len: usize) -> Key {
         let Some(last) = len.checked_sub(1) else { return self.root() };
         let link = last / LINK_TOKENS;
-        self.links[link].extended(&self.tokens[link * LINK_TOKENS..len])
+        let rows = link * LINK_TOKENS..len;
+        let of_tokens = self.links[link].extended(&self.tokens[rows.clone()]);
+        within(&self.marks, rows).iter().fold(of_tokens, |key, mark| {
+            KeyBuilder::new("mark").bytes(key.0).number(mark.row as i64).bytes(mark.key.0).finish()
+        })
     }
 
     /// The name of the block that would start at `start`.
@@ -135,9 +161,14 @@ impl Prefix {
         BlockId { key: self.key(start + 1), start }
     }
 
-    /// How many of `tokens` equal ours from position `start` on.
+    /// Where a block that starts at `start` has to end: at the next mark, or with the tokens.
+    pub fn block_limit(&self, start: usize) -> usize {
+        within(&self.marks, start + 1..usize::MAX).first().map_or(self.len(), |mark| mark.row)
+    }
+
+    /// How many tokens of the block that starts at `start` are ours.
     pub fn matching(&self, start: usize, tokens: &[Token]) -> usize {
-        self.tokens[start..].iter().zip(tokens).take_while(|(ours, theirs)| ours == theirs).count()
+        common_len(&self.tokens[start..self.block_limit(start)], tokens)
     }
 
     /// How many tokens the two prefixes have in common. Whole links are compared by their keys.
@@ -145,8 +176,20 @@ impl Prefix {
         let links = self.links.iter().zip(&other.links).take_while(|(a, b)| a == b).count();
         let Some(last) = links.checked_sub(1) else { return 0 };
         let start = last * LINK_TOKENS;
-        start + self.matching(start, &other.tokens[start..])
+        let end = start + common_len(&self.tokens[start..], &other.tokens[start..]);
+        let [ours, theirs] = [self, other].map(|prefix| within(&prefix.marks, start..end));
+        let same = common_len(ours, theirs);
+        ours.get(same).into_iter().chain(theirs.get(same)).fold(end, |end, mark| end.min(mark.row))
     }
+}
+
+fn within(marks: &[Mark], rows: Range<usize>) -> &[Mark] {
+    let before = |row| marks.partition_point(|mark| mark.row < row);
+    &marks[before(rows.start)..before(rows.end)]
+}
+
+fn common_len<T: PartialEq>(ours: &[T], theirs: &[T]) -> usize {
+    ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count()
 }
 
 #[cfg(test)]
@@ -179,6 +222,41 @@ mod tests {
         let whole = prefix("model", 0..768);
         assert!((0..=768).all(|len| grown.key(len) == whole.key(len)));
         assert_eq!(grown.shared_len(&whole), 768);
+    }
+
+    fn marked(marks: &[(usize, &str)]) -> Prefix {
+        let mark = |&(row, name): &(usize, &str)| Mark { row, key: KeyBuilder::new(name).finish() };
+        let mut prefix = prefix("model", []);
+        prefix.extend_marked(&Vec::from_iter(0..700), &Vec::from_iter(marks.iter().map(mark)));
+        prefix
+    }
+
+    #[test]
+    fn a_mark_changes_the_keys_from_its_row_on_and_none_before() {
+        for row in [1, 255, 256, 511, 698] {
+            let ours = marked(&[(0, "first"), (row, "a")]);
+            for others in [&[][..], &[(row, "b")], &[(row + 1, "a")]] {
+                let other = marked(&[&[(0, "first")], others].concat());
+                assert!((0..=700).all(|len| (ours.key(len) == other.key(len)) == (len <= row)));
+                assert_eq!((ours.shared_len(&other), other.shared_len(&ours)), (row, row));
+            }
+            assert_eq!(ours.shared_len(&ours.clone()), 700);
+        }
+    }
+
+    #[test]
+    fn a_block_does_not_match_past_a_mark() {
+        let prefix = marked(&[(10, "a"), (30, "b")]);
+        let matching = |start| prefix.matching(start, &prefix.tokens()[start..]);
+        assert_eq!([0, 10, 29, 30].map(matching), [10, 20, 1, 670]);
+    }
+
+    #[test]
+    fn a_mark_goes_with_its_row() {
+        let mut cut = marked(&[(300, "a")]);
+        cut.truncate(300);
+        cut.extend(&Vec::from_iter(300..700));
+        assert_eq!(cut.key(700), marked(&[]).key(700));
     }
 
     #[test]

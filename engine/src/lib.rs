@@ -29,7 +29,7 @@ pub mod tier;
 
 pub use checksum::{Checksum, checksum, checksum_file};
 pub use identity::WatchedFile;
-pub use key::{BlockId, Key, KeyBuilder, Prefix, Token};
+pub use key::{BlockId, Key, KeyBuilder, Mark, Prefix, Token};
 pub use kv_cache::{KvCache, PlaneGroup};
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};

@@ -114,7 +114,8 @@ impl Save<'_> {
         while let Some(&Walker { held: start, .. }) = walkers.last() {
             let boundary = (start + 1).next_multiple_of(self.store.block_size());
             let largest = start + self.cache.rows_within(MAX_BLOCK_BYTES);
-            let positions = start..offered.end.min(boundary).min(largest);
+            let limit = self.prefix.block_limit(start);
+            let positions = start..offered.end.min(boundary).min(largest).min(limit);
             let mut in_ram = None;
             walkers.retain_mut(|walker| {
                 walker.held != start
