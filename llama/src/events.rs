@@ -9,6 +9,7 @@ use std::sync::Arc;
 use kvkeep_engine::WatchedFile;
 use parking_lot::{ReentrantMutex, RwLock};
 
+use crate::adapters::{self, AdapterChange};
 use crate::api::{Batch, Context, Graph, Placement, SeqId, Tensor};
 use crate::keeper::{Keeper, Mode};
 use crate::model;
@@ -81,6 +82,22 @@ pub fn free_model(address: usize) {
     model::forget(address);
 }
 
+/// The host loads a LoRA adapter. It can be identified if llama.cpp opens its file meanwhile.
+pub fn load_lora<A>(real: impl FnOnce() -> *mut A) -> *mut A {
+    // One of the loading functions calls another.
+    if watch::report(|_| ()).is_some() {
+        return real();
+    }
+    let (adapter, seen) = Watch::default().during(|| wait(real));
+    contain(|| adapters::register(adapter.addr(), seen.files));
+    adapter
+}
+
+/// The host is about to free the LoRA adapter at this address.
+pub fn free_lora(address: usize) {
+    adapters::forget(address);
+}
+
 /// The host is about to free a context. This returns once its rows are saved.
 pub fn free(context: Option<Context>) {
     if let Some(keeper) = find(|attached| Some(attached.context) == context) {
@@ -119,6 +136,21 @@ pub fn wait<T>(real: impl FnOnce() -> T) -> T {
 /// The host turns a mode on or off.
 pub fn set_mode<T>(context: Option<Context>, mode: Mode, on: bool, real: impl FnOnce() -> T) -> T {
     tell(context, |keeper| keeper.set_mode(mode, on), real)
+}
+
+/// The host changes a context's adapters. Nothing changes unless `real` returns 0.
+pub fn adapt(
+    context: Option<Context>,
+    change: AdapterChange<'_>,
+    real: impl FnOnce() -> i32,
+) -> i32 {
+    on(context, |keeper| {
+        let status = real();
+        if let Some(keeper) = keeper.filter(|_| status == 0) {
+            keeper.adapt(change);
+        }
+        status
+    })
 }
 
 /// The host changes the memory at this address.

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::mem;
 
+use crate::adapters::{AdapterChange, Adapters};
 use crate::api::{Batch, Context, SeqId};
 use crate::attach::{self, Refusal};
 use crate::model;
 use crate::process::{self, contain};
-use crate::session::{Edit, Session, Skipped, State};
+use crate::session::{Decode, Edit, Session, Setting, Skipped, State};
 use crate::watch::{Purpose, Watch};
 
 /// A setting under which a context's rows or results are not those of its tokens alone.
@@ -15,10 +16,6 @@ use crate::watch::{Purpose, Watch};
 pub enum Mode {
     /// A warm-up, in which every expert runs.
     Warmup,
-    /// A LoRA adapter with a scale other than 0.
-    Lora,
-    /// A control vector.
-    ControlVector,
     /// Embeddings are computed.
     Embeddings,
     /// Tokens see later ones.
@@ -34,8 +31,6 @@ impl Mode {
     fn reason(self) -> Option<&'static str> {
         Some(match self {
             Self::Warmup => return None,
-            Self::Lora => "LoRA adapters are not supported yet",
-            Self::ControlVector => "control vectors are not supported yet",
             Self::Embeddings => "the context computes embeddings",
             Self::NonCausal => "attention is not causal",
             Self::HiddenStates => "the context exports hidden states",
@@ -49,7 +44,7 @@ const FATAL: i32 = -3;
 const UNKNOWN_STATE: &str = "a sequence that was loaded from a state of unknown origin";
 
 enum Phase {
-    /// No plain batch has come yet.
+    /// No batch that could be cached has come yet.
     Waiting,
     Caching(Session),
     Passing,
@@ -60,14 +55,15 @@ pub struct Keeper {
     context: Context,
     phase: Phase,
     modes: BTreeSet<Mode>,
+    adapters: Adapters,
     skipped: Skipped,
     logged: BTreeSet<String>,
 }
 
 impl Keeper {
     pub fn new(context: Context) -> Self {
-        let (modes, skipped, logged) = Default::default();
-        Self { context, phase: Phase::Waiting, modes, skipped, logged }
+        let (modes, adapters, skipped, logged) = Default::default();
+        Self { context, phase: Phase::Waiting, modes, adapters, skipped, logged }
     }
 
     pub fn set_mode(&mut self, mode: Mode, on: bool) {
@@ -78,6 +74,12 @@ impl Keeper {
         }
         if mode == Mode::Training {
             model::forget(self.context.model());
+        }
+    }
+
+    pub fn adapt(&mut self, change: AdapterChange<'_>) {
+        if contain(|| self.adapters.apply(change)).is_none() {
+            self.phase = Phase::Passing;
         }
     }
 
@@ -94,32 +96,35 @@ impl Keeper {
     /// Restores what it can of a batch and computes the rest. `real` decodes the host's own batch.
     pub fn decode(&mut self, batch: impl FnOnce() -> Batch, real: impl FnOnce() -> i32) -> i32 {
         self.forget_outputs();
-        let Some((batch, plain)) = self.examine(batch) else { return real() };
+        let Some((batch, setting)) = self.examine(batch) else { return real() };
         let replacements = self.with_session(|session| {
-            Ok(if plain { session.replace_doubted(&batch) } else { Vec::new() })
+            Ok(setting.map(|setting| session.replace_doubted(&batch, setting)).unwrap_or_default())
         });
         if let Some(entries) = replacements.filter(|entries| !entries.is_empty()) {
             let (context, batch) =
                 (self.context, Batch { entries: entries.clone(), ..Batch::default() });
             // They take the cells that were just freed, so this is no failure that a retry mends.
-            if self.run(batch, true, || context.decode(&entries)) != 0 {
+            if self.run(batch, setting, || context.decode(&entries)) != 0 {
                 return FATAL;
             }
         }
-        self.run(batch, plain, real)
+        self.run(batch, setting, real)
     }
 
-    fn run(&mut self, batch: Batch, plain: bool, real: impl FnOnce() -> i32) -> i32 {
+    fn run(&mut self, batch: Batch, setting: Option<Setting>, real: impl FnOnce() -> i32) -> i32 {
         self.forget_outputs();
-        let begun = self.with_session(|session| Ok(session.begin(batch, plain)));
+        let begun = self.with_session(|session| Ok(session.begin(batch, setting)));
         let Some(mut decode) = begun else { return real() };
         let restored = self.with_session(|session| {
             session.restore(&mut decode).map(|()| (decode.rest(), decode.skipped()))
         });
         let Some((rest, skipped)) = restored else {
-            decode.take_back(self.context);
-            return real();
+            return if self.take_back(decode) { real() } else { FATAL };
         };
+        if decode.lost_rows() {
+            self.take_back(decode);
+            return FATAL;
+        }
 
         // Outside `contain`: a C++ exception must reach the host as it would without us.
         let (status, seen) = Watch::new(Purpose::Observe).during(|| match rest.as_deref() {
@@ -127,13 +132,22 @@ impl Keeper {
             Some([]) => 0,
             Some(rest) => self.context.decode(rest),
         });
-        if status == 0 {
-            self.skipped = skipped;
-        } else {
-            decode.take_back(self.context);
+        if status != 0 {
+            return if self.take_back(decode) { status } else { FATAL };
         }
-        self.with_session(|session| session.end(decode, (status == 0).then_some(&seen.placed)));
+        self.skipped = skipped;
+        self.with_session(|session| session.end(decode, &seen.placed));
         status
+    }
+
+    /// Undoes what was restored for a decode. False if the memory is not as the host left it.
+    fn take_back(&mut self, mut decode: Decode) -> bool {
+        self.with_session(|session| {
+            session.abandon(&decode);
+            Ok(())
+        });
+        decode.take_back(self.context);
+        !decode.lost_rows()
     }
 
     /// To be called before the host changes the memory.
@@ -167,8 +181,10 @@ impl Keeper {
     pub fn load<'a, T>(&mut self, seq: SeqId, real: impl FnOnce() -> (T, Option<State<'a>>)) -> T {
         let watch = self.with_session(|session| Ok(session.before_load(seq)));
         let ((result, state), seen) = watch.unwrap_or_default().during(real);
+        let adapters = self.adapters.key().unwrap_or_default();
         if let Some(state) = state.filter(|_| !seen.written.is_empty())
-            && self.with_session(|session| Ok(session.loaded(seq, state, &seen))) == Some(false)
+            && self.with_session(|session| Ok(session.loaded(seq, state, &seen, adapters)))
+                == Some(false)
         {
             self.log_once(UNKNOWN_STATE);
         }
@@ -183,8 +199,8 @@ impl Keeper {
         }
     }
 
-    /// Reads a batch and whether it is plain, and attaches at the first that is.
-    fn examine(&mut self, batch: impl FnOnce() -> Batch) -> Option<(Batch, bool)> {
+    /// Reads a batch and its setting, and attaches at the first that could be cached.
+    fn examine(&mut self, batch: impl FnOnce() -> Batch) -> Option<(Batch, Option<Setting>)> {
         self.give_up_if_forked();
         // The back end has said why.
         if matches!(&self.phase, Phase::Caching(session) if session.is_off()) {
@@ -195,11 +211,12 @@ impl Keeper {
         }
         let prepared = contain(|| {
             let batch = batch();
-            let plain = self.is_plain(&batch);
-            if plain && matches!(self.phase, Phase::Waiting) && !batch.entries.is_empty() {
+            let setting = self.setting_for(&batch);
+            let is_causal = setting.is_some_and(|setting| setting.causal);
+            if is_causal && matches!(self.phase, Phase::Waiting) && !batch.entries.is_empty() {
                 self.attach();
             }
-            (batch, plain)
+            (batch, setting)
         });
         if prepared.is_none() {
             self.phase = Phase::Passing;
@@ -215,16 +232,23 @@ impl Keeper {
         }
     }
 
-    /// Whether a batch's rows depend on its tokens alone. If not, the log says why.
-    fn is_plain(&mut self, batch: &Batch) -> bool {
-        let reason = match self.modes.first() {
-            Some(mode) => mode.reason(),
-            None if batch.has_embeddings => Some("images and audio are not supported yet"),
-            None if batch.shares_tokens => Some("tokens that belong to several sequences"),
-            None => return true,
+    /// What a batch is computed under, if its rows can be put into a key. If not, the log says why.
+    fn setting_for(&mut self, batch: &Batch) -> Option<Setting> {
+        // Some models see all of an image at once. How llama.cpp splits a batch of several
+        // sequences would then matter.
+        let is_one_image =
+            || batch.entries.iter().all(|e| e.is_embedding() && e.seq == batch.entries[0].seq);
+        let causal = !self.modes.contains(&Mode::NonCausal);
+        let mode = self.modes.iter().find(|mode| **mode != Mode::NonCausal || !is_one_image());
+        let reason = match (mode, self.adapters.key()) {
+            (Some(mode), _) => mode.reason()?,
+            (_, Err(reason)) => reason,
+            _ if batch.is_opaque => "a batch with input that is neither tokens nor an image",
+            _ if batch.shares_tokens => "tokens that belong to several sequences",
+            (None, Ok(adapters)) => return Some(Setting { adapters, causal }),
         };
-        reason.inspect(|reason| self.log_once(reason));
-        false
+        self.log_once(reason);
+        None
     }
 
     fn attach(&mut self) {

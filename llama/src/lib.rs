@@ -4,6 +4,7 @@
 //! examines a context when it is first seen, `session` tracks, restores and saves its sequences,
 //! and [`events`] is what the doors in `libkvkeep` call.
 
+mod adapters;
 mod api;
 mod attach;
 pub mod events;
@@ -15,6 +16,7 @@ mod session;
 pub mod sys;
 mod watch;
 
+pub use adapters::{AdapterChange, ControlVector};
 pub use api::{
     Batch, BatchBuilder, Context, Graph, Placement, Positions, SeqId, Tensor, TensorCalls,
 };

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 static MODELS: Mutex<BTreeMap<usize, Arc<Model>>> = Mutex::new(BTreeMap::new());
 
-/// A model's files, in the order in which they were first opened.
+/// The files of a model or an adapter, in the order in which they were first opened.
 pub struct Model {
     files: Vec<WatchedFile>,
 }
@@ -17,15 +17,8 @@ pub struct Model {
 /// Records the files of the model at `address`. If any of them escaped us, it stays unknown.
 pub fn register(address: usize, opened: Vec<Option<WatchedFile>>) {
     forget(address);
-    let mut files: Vec<WatchedFile> = Vec::new();
-    for file in opened {
-        let Some(file) = file else { return };
-        if !files.iter().any(|known| known.is_same_file(&file)) {
-            files.push(file);
-        }
-    }
-    if address != 0 && !files.is_empty() {
-        MODELS.lock().insert(address, Arc::new(Model { files }));
+    if let Some(model) = Model::of(opened).filter(|_| address != 0) {
+        MODELS.lock().insert(address, Arc::new(model));
     }
 }
 
@@ -38,6 +31,18 @@ pub fn find(address: usize) -> Option<Arc<Model>> {
 }
 
 impl Model {
+    /// `None` if there are no files, or if any escaped us.
+    pub fn of(opened: Vec<Option<WatchedFile>>) -> Option<Self> {
+        let mut files: Vec<WatchedFile> = Vec::new();
+        for file in opened {
+            let file = file?;
+            if !files.iter().any(|known| known.is_same_file(&file)) {
+                files.push(file);
+            }
+        }
+        (!files.is_empty()).then_some(Self { files })
+    }
+
     /// The key of all its files' content.
     pub fn identity(&self, folder: &Folder) -> std::io::Result<Key> {
         let mut key = KeyBuilder::new("model");

@@ -6,10 +6,9 @@
 
 use std::iter;
 
-use kvkeep_engine::Token;
 use kvkeep_engine::kernels::Cell;
 
-use crate::api::{Context, Entry, SeqId};
+use crate::api::{Context, Entry};
 use crate::watch::{Purpose, Watch};
 
 /// The status of a decode that finds too few free cells.
@@ -18,13 +17,11 @@ const FULL: i32 = 1;
 /// that the last one freed, which makes it slower.
 const BOOKING_TOKENS: usize = 2048;
 
-/// Tokens that continue a sequence.
+/// Entries that continue one sequence, and want no output.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub context: Context,
-    pub seq: SeqId,
-    pub start: usize,
-    pub tokens: &'a [Token],
+    pub entries: &'a [Entry],
 }
 
 impl Request<'_> {
@@ -32,11 +29,13 @@ impl Request<'_> {
     /// none if llama.cpp refuses any. An error says why this context must not be cached. In both
     /// cases, the caller has to remove what was reserved.
     pub fn reserve(self, ghosted: usize) -> Result<Vec<Cell>, &'static str> {
-        let (first, rest) = self.tokens.split_at(ghosted);
+        // A booking that goes wrong is undone by position, which rows of an image may share.
+        let ghosted = if self.is_text() { ghosted } else { self.entries.len() };
+        let (first, rest) = self.entries.split_at(ghosted);
         let pieces = iter::once(first).chain(rest.chunks(BOOKING_TOKENS));
-        let mut cells = Vec::with_capacity(self.tokens.len());
-        for tokens in pieces.filter(|tokens| !tokens.is_empty()) {
-            let piece = Self { start: self.start + cells.len(), tokens, ..self };
+        let mut cells = Vec::with_capacity(self.entries.len());
+        for entries in pieces.filter(|entries| !entries.is_empty()) {
+            let piece = Self { entries, ..self };
             let booked = if cells.len() < ghosted { None } else { piece.book() };
             let reserved = booked.map_or_else(|| piece.ghost(), Ok)?;
             if reserved.is_empty() {
@@ -49,8 +48,8 @@ impl Request<'_> {
 
     /// Returns the tokens' cells, or none if llama.cpp refuses them.
     pub fn ghost(self) -> Result<Vec<Cell>, &'static str> {
-        let entries = self.entries();
-        let (status, seen) = Watch::new(Purpose::Ghost).during(|| self.context.decode(&entries));
+        let (status, seen) =
+            Watch::new(Purpose::Ghost).during(|| self.context.decode(self.entries));
         if status != 0 {
             return Ok(Vec::new());
         }
@@ -58,7 +57,8 @@ impl Request<'_> {
             return Err("the context exports hidden states");
         }
         let (tokens, cells): (Vec<_>, Vec<_>) = seen.placed.into_iter().unzip();
-        if tokens != self.tokens {
+        let same_tokens = !self.is_text() || self.entries.iter().map(|e| e.token).eq(tokens);
+        if !same_tokens || cells.len() != self.entries.len() {
             return Err("the graphs do not show which cells were reserved");
         }
         Ok(cells)
@@ -67,22 +67,22 @@ impl Request<'_> {
     /// Returns the tokens' cells, or none if the cache is full. `None` if anything else happened,
     /// and then the sequence is as it was.
     pub fn book(self) -> Option<Vec<Cell>> {
-        let Self { context, seq, start, tokens } = self;
-        let entries = self.entries();
-        let watch = Watch::of_booking(context.memory(), tokens.len());
-        let (status, seen) = watch.during(|| context.decode_quietly(&entries));
-        let end = context.next_position(seq);
+        let Self { context, entries } = self;
+        let (first, last) = entries.first().zip(entries.last())?;
+        let watch = Watch::of_booking(context.memory(), entries.len());
+        let (status, seen) = watch.during(|| context.decode_quietly(entries));
+        let end = context.next_position(first.seq);
         match seen.booked {
-            Some(cells) if end == (start + tokens.len()) as i32 => Some(cells),
+            Some(cells) if end == last.position.next() => Some(cells),
             None if status == FULL => Some(Vec::new()),
             _ => {
-                context.remove_from(seq, start);
+                context.remove_from(first.seq, first.position);
                 None
             }
         }
     }
 
-    fn entries(self) -> Vec<Entry> {
-        Entry::silent(self.seq, self.start, self.tokens)
+    fn is_text(self) -> bool {
+        !self.entries.iter().any(Entry::is_embedding)
     }
 }

@@ -4,12 +4,13 @@
 //! meanwhile on the same thread, and report here. Outside a watched call they only forward.
 
 use std::cell::RefCell;
+use std::iter;
 use std::ops::Range;
 
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Token, WatchedFile};
 
-use crate::api::{Graph, Tensor, TensorId};
+use crate::api::{EMBEDDED, Graph, Tensor, TensorId};
 use crate::attach::Anatomy;
 
 /// What is done with the graphs of a watched call.
@@ -28,7 +29,8 @@ pub enum Purpose {
 #[derive(Default)]
 pub struct Watch {
     purpose: Purpose,
-    /// Each decoded token with its cell, in the order of computation.
+    /// Each decoded token with its cell, in the order of computation. The tokens mean nothing in a
+    /// batch that has embeddings.
     pub placed: Vec<(Token, Cell)>,
     /// What a probe found.
     pub anatomy: Option<Result<Anatomy, &'static str>>,
@@ -159,11 +161,9 @@ pub fn placements<'a>(
         let (tensor, bytes) = graph.input(node.source(1)?)?;
         (tensor.element_type() == element_type).then_some(bytes)
     };
-    let tokens = indices(graph.nodes().find(embeds)?, "i32")?.as_chunks().0.iter();
+    let tokens = graph.nodes().find(embeds).and_then(|node| indices(node, "i32"));
+    let tokens = tokens.unwrap_or_default().as_chunks().0.iter().copied().map(Token::from_ne_bytes);
     let cells = indices(write, "i64")?.as_chunks().0.iter();
-    let place = |(token, cell): (&[u8; 4], &[u8; 8])| {
-        let cell = u32::try_from(i64::from_ne_bytes(*cell)).unwrap_or(u32::MAX);
-        (Token::from_ne_bytes(*token), Cell(cell))
-    };
-    (tokens.len() == cells.len()).then(|| tokens.zip(cells).map(place))
+    let cell = |cell: &[u8; 8]| Cell(u32::try_from(i64::from_ne_bytes(*cell)).unwrap_or(u32::MAX));
+    Some(tokens.chain(iter::repeat(EMBEDDED)).zip(cells.map(cell)))
 }

@@ -47,30 +47,39 @@ hooks!(declared {
         }
     };
 
+    fn llama_batch_ext_init(ctx: *mut llama_context) -> *mut llama_batch_ext = |real| {
+        let batch: *mut llama_batch_ext = real();
+        BUILDERS.lock().insert(batch.addr(), BatchBuilder::new(Context::from_raw(ctx)));
+        batch
+    };
     fn llama_batch_ext_free(batch: *mut llama_batch_ext) = |real| {
         BUILDERS.lock().remove(&batch.addr());
         real()
     };
     fn llama_batch_ext_clear(batch: *mut llama_batch_ext) = |real| {
-        BUILDERS.lock().remove(&batch.addr());
+        BUILDERS.lock().entry(batch.addr()).or_default().clear();
         real()
     };
     fn llama_batch_ext_add(batch: *mut llama_batch_ext, seq: i32) -> i32
         = |real| shadow(batch, real(), |builder, index| builder.add(index, SeqId(seq), None));
-    fn llama_batch_ext_add_embd(batch: *mut llama_batch_ext, seq: i32, embd: llama_embd) -> i32
-        = |real| shadow(batch, real(), |builder, index| builder.add(index, SeqId(seq), None));
+    fn llama_batch_ext_add_embd(batch: *mut llama_batch_ext, seq: i32, embd: llama_embd) -> i32 = |real| {
+        shadow(batch, real(), |builder, index| {
+            builder.add(index, SeqId(seq), None);
+            builder.set_embedding(index, embd);
+        })
+    };
     fn llama_batch_ext_add_token(batch: *mut llama_batch_ext, seq: i32, token: i32) -> i32
         = |real| shadow(batch, real(), |builder, index| builder.add(index, SeqId(seq), Some(token)));
     fn llama_batch_ext_add_seq(batch: *mut llama_batch_ext, index: i32, seq: i32) -> bool
         = |real| shadow_if(batch, real(), |builder| builder.add_sequence(index, SeqId(seq)));
     fn llama_batch_ext_set_embd_token(batch: *mut llama_batch_ext, index: i32, embd: llama_embd) -> bool
-        = |real| shadow_if(batch, real(), BatchBuilder::set_embedding);
+        = |real| shadow_if(batch, real(), |builder| builder.set_embedding(index, embd));
     fn llama_batch_ext_set_embd_state(batch: *mut llama_batch_ext, index: i32, embd: llama_embd) -> bool
-        = |real| shadow_if(batch, real(), BatchBuilder::set_embedding);
+        = |real| shadow_if(batch, real(), BatchBuilder::set_opaque);
     fn llama_batch_ext_set_output_embd(batch: *mut llama_batch_ext, index: i32, on: bool) -> bool
         = |real| shadow_if(batch, real(), |builder| builder.set_output(index, on));
     fn llama_batch_ext_set_output_logits(batch: *mut llama_batch_ext, index: i32, on: bool) -> bool
         = |real| shadow_if(batch, real(), |builder| builder.set_output(index, on));
     fn llama_batch_ext_set_pos(batch: *mut llama_batch_ext, index: i32, position: *const i32) -> bool
-        = |real| shadow_if(batch, real(), |builder| builder.set_position(index, *position));
+        = |real| shadow_if(batch, real(), |builder| builder.set_position(index, position));
 });

@@ -32,6 +32,7 @@ macro_rules! hooks {
     )*};
 }
 
+mod adapters;
 mod batches;
 #[cfg(target_arch = "x86_64")]
 mod booking;

@@ -2,17 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::slice;
+use std::sync::Arc;
 
 use kvkeep_engine::Token;
 
-use super::{Context, SeqId};
+use super::{Context, Position, SeqId};
 use crate::sys::bindings::llama_batch;
 
+/// Stands in the place of a token for a row that is given as an embedding.
+pub const EMBEDDED: Token = -1;
+
+/// A row of an image or a sound, as its projector gives it to the model.
+#[derive(Clone, Debug, Default)]
+pub struct Embedding {
+    pub values: Arc<[f32]>,
+    /// M-RoPE's y, x and a fourth. Zeros in other models.
+    pub coordinates: [i32; 3],
+}
+
 /// One token of one sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Entry {
     pub token: Token,
-    pub position: i32,
+    pub embedding: Option<Box<Embedding>>,
+    pub position: Position,
     pub seq: SeqId,
     /// Whether the host wants its logits.
     pub output: bool,
@@ -23,8 +36,8 @@ pub struct Entry {
 pub struct Batch {
     /// In the host's order. A token of several sequences has an entry for each.
     pub(crate) entries: Vec<Entry>,
-    /// Whether it has embeddings in the place of tokens, as an image does.
-    pub(crate) has_embeddings: bool,
+    /// Whether the entries leave out some of its input, such as hidden states beside tokens.
+    pub(crate) is_opaque: bool,
     /// Whether a token belongs to several sequences.
     pub(crate) shares_tokens: bool,
 }
@@ -34,7 +47,7 @@ impl Batch {
     ///
     /// # Safety
     ///
-    /// Each of its arrays is null or has `n_tokens` elements, as `llama_decode` demands.
+    /// Each of its arrays is null or has elements for `n_tokens`, as `llama_decode` demands.
     pub unsafe fn from_raw(raw: &llama_batch, context: Context) -> Self {
         let len = usize::try_from(raw.n_tokens).unwrap_or(0);
         // SAFETY: the caller vouches for the lengths.
@@ -42,9 +55,11 @@ impl Batch {
             let (counts, lists) = (array(raw.n_seq_id, len), array(raw.seq_id, len));
             (array(raw.token, len), array(raw.pos, len), counts, lists, array(raw.logits, len))
         };
-        let has_embeddings = !raw.embd.is_null() || tokens.is_none();
-        let mut batch =
-            Self { entries: Vec::with_capacity(len), has_embeddings, ..Self::default() };
+        // SAFETY: as above.
+        let embeddings = unsafe { embeddings_of(raw, len, context) };
+        let is_opaque = embeddings.is_none() && (tokens.is_none() || !raw.embd.is_null());
+        let mut embeddings = embeddings.into_iter().flatten();
+        let mut batch = Self { entries: Vec::with_capacity(len), is_opaque, ..Self::default() };
         let mut next_positions = BTreeMap::new();
         for index in 0..len {
             let count = seq_counts.map_or(1, |counts| usize::try_from(counts[index]).unwrap_or(0));
@@ -53,18 +68,20 @@ impl Batch {
                 seq_lists.map_or(Some(&[0][..]), |lists| unsafe { array(lists[index], count) });
             let Some(seqs @ [first, ..]) = seqs else { return Self::default() };
             let position = match positions {
-                Some(positions) => positions[index],
+                Some(positions) => Position(positions[index]),
                 None if !context.sequences().any(|seq| seq.0 == *first) => return Self::default(),
                 None => *next_positions
                     .entry(*first)
-                    .and_modify(|position| *position += 1)
+                    .and_modify(|position: &mut Position| *position = position.next())
                     .or_insert_with(|| context.next_position(SeqId(*first))),
             };
-            let token = tokens.map_or(-1, |tokens| tokens[index]);
+            let token = tokens.map_or(EMBEDDED, |tokens| tokens[index]);
+            let embedding = embeddings.next().map(Box::new);
             let output = outputs.map_or(index + 1 == len, |outputs| outputs[index] != 0);
             batch.shares_tokens |= seqs.len() > 1;
             batch.entries.extend(seqs.iter().map(|&id| Entry {
                 token,
+                embedding: embedding.clone(),
                 position,
                 seq: SeqId(id),
                 output,
@@ -76,10 +93,45 @@ impl Batch {
 
 impl Entry {
     /// Entries for consecutive tokens that want no output.
-    pub fn silent(seq: SeqId, start: usize, tokens: &[Token]) -> Vec<Self> {
-        let entry = |(position, &token)| Self { token, position, seq, output: false };
-        (start as i32..).zip(tokens).map(entry).collect()
+    pub fn silent(seq: SeqId, start: Position, tokens: &[Token]) -> Vec<Self> {
+        let entry = |(at, &token)| Self::new(seq, Position(at), token);
+        (start.0..).zip(tokens).map(entry).collect()
     }
+
+    /// A token that wants no output.
+    pub fn new(seq: SeqId, position: Position, token: Token) -> Self {
+        Self { token, embedding: None, position, seq, output: false }
+    }
+
+    pub fn is_embedding(&self) -> bool {
+        self.embedding.is_some()
+    }
+
+    /// Its position, and the coordinates of its embedding.
+    pub fn place(&self) -> [i32; 4] {
+        let [y, x, z] = self.embedding.as_ref().map_or([0; 3], |embedding| embedding.coordinates);
+        [self.position.0, y, x, z]
+    }
+}
+
+/// The embeddings of a batch that has them in the place of tokens, if they can be read.
+///
+/// # Safety
+///
+/// That of [`Batch::from_raw`], for a batch of `len` tokens.
+unsafe fn embeddings_of(raw: &llama_batch, len: usize, context: Context) -> Option<Vec<Embedding>> {
+    let width = raw.token.is_null().then(|| context.embedding_width()).filter(|&w| w > 0)?;
+    // SAFETY: each embedding has that width. With M-RoPE, the positions of all are followed by
+    // each coordinate of all.
+    let (values, places) = unsafe {
+        let places = if context.has_mrope() { Some(array(raw.pos, 4 * len)?) } else { None };
+        (array(raw.embd, len * width)?, places)
+    };
+    let embedding = |(index, values): (usize, &[f32])| Embedding {
+        values: values.into(),
+        coordinates: [1, 2, 3].map(|axis| places.map_or(0, |places| places[axis * len + index])),
+    };
+    Some(values.chunks_exact(width).enumerate().map(embedding).collect())
 }
 
 /// # Safety

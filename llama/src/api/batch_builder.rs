@@ -1,8 +1,11 @@
 //! Newer versions of llama.cpp build an opaque `llama_batch_ext` call by call. This is its shadow.
 
+use std::slice;
+
 use kvkeep_engine::Token;
 
-use super::{Batch, Entry, SeqId};
+use super::{Batch, Context, EMBEDDED, Entry, Position, SeqId};
+use crate::sys::bindings::llama_embd;
 
 /// What the calls on one `llama_batch_ext` have put into it. The methods take llama.cpp's index.
 #[derive(Clone, Debug, Default)]
@@ -10,18 +13,28 @@ pub struct BatchBuilder {
     batch: Batch,
     /// Tokens' further sequences.
     also_in: Vec<(usize, SeqId)>,
+    /// Whether the model has M-RoPE, if we saw the batch being made.
+    has_mrope: Option<bool>,
 }
 
 impl BatchBuilder {
-    /// Records an attempt to add a token, or with `None` an embedding.
+    /// The shadow of a new batch for a context.
+    pub fn new(context: Option<Context>) -> Self {
+        Self { has_mrope: context.map(Context::has_mrope), ..Self::default() }
+    }
+
+    /// Records that it was emptied.
+    pub fn clear(&mut self) {
+        *self = Self { has_mrope: self.has_mrope, ..Self::default() };
+    }
+
+    /// Records an attempt to add a token, or with `None` an entry that awaits an embedding.
     pub fn add(&mut self, index: i32, seq: SeqId, token: Option<Token>) {
         /// llama.cpp keeps an entry without content when it returns this.
         const INVALID_CONTENT: i32 = -2;
         if index >= 0 || index == INVALID_CONTENT {
-            let in_step = usize::try_from(index) == Ok(self.batch.entries.len());
-            self.batch.has_embeddings |= token.is_none() || !in_step;
-            let token = token.unwrap_or(-1);
-            self.batch.entries.push(Entry { token, position: 0, seq, output: false });
+            self.batch.is_opaque |= usize::try_from(index) != Ok(self.batch.entries.len());
+            self.batch.entries.push(Entry::new(seq, Position::FIRST, token.unwrap_or(EMBEDDED)));
         }
     }
 
@@ -32,15 +45,42 @@ impl BatchBuilder {
         }
     }
 
-    /// Records that a token was given an embedding.
-    pub fn set_embedding(&mut self) {
-        self.batch.has_embeddings = true;
+    /// Records that an entry was given an embedding.
+    ///
+    /// # Safety
+    ///
+    /// llama.cpp has just accepted the same arguments, or the index is negative.
+    pub unsafe fn set_embedding(&mut self, index: i32, embd: llama_embd) {
+        let is_known = self.has_mrope.is_some();
+        match self.entry(index).filter(|entry| is_known && entry.token == EMBEDDED) {
+            Some(entry) => {
+                // SAFETY: llama.cpp has read as many.
+                let values = unsafe { slice::from_raw_parts(embd.data, embd.n_rows * embd.n_embd) };
+                entry.embedding.get_or_insert_default().values = values.into();
+            }
+            None => self.set_opaque(),
+        }
     }
 
-    /// Records a token's position.
-    pub fn set_position(&mut self, index: i32, position: i32) {
-        if let Some(entry) = self.entry(index) {
-            entry.position = position;
+    /// Records that it was given input that an entry has no place for.
+    pub fn set_opaque(&mut self) {
+        self.batch.is_opaque = true;
+    }
+
+    /// Records an entry's position.
+    ///
+    /// # Safety
+    ///
+    /// llama.cpp has just accepted the same arguments.
+    pub unsafe fn set_position(&mut self, index: i32, place: *const i32) {
+        let has_mrope = self.has_mrope == Some(true);
+        let Some(entry) = self.entry(index) else { return };
+        // SAFETY: llama.cpp has read the position, and under M-RoPE an embedding's coordinates.
+        unsafe {
+            entry.position = Position(*place);
+            if has_mrope && entry.token == EMBEDDED {
+                entry.embedding.get_or_insert_default().coordinates = *place.add(1).cast();
+            }
         }
     }
 
@@ -54,8 +94,11 @@ impl BatchBuilder {
     /// The batch as it stands.
     pub fn batch(&self) -> Batch {
         let mut batch = Batch { shares_tokens: !self.also_in.is_empty(), ..self.batch.clone() };
-        let further = |&(index, seq): &(usize, SeqId)| Entry { seq, ..self.batch.entries[index] };
+        let further =
+            |&(index, seq): &(usize, SeqId)| Entry { seq, ..self.batch.entries[index].clone() };
         batch.entries.extend(self.also_in.iter().map(further));
+        let mut embeddings = batch.entries.iter().filter_map(|entry| entry.embedding.as_ref());
+        batch.is_opaque |= embeddings.any(|embedding| embedding.values.is_empty());
         batch
     }
 

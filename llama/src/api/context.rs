@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
-use super::{Entry, class_of};
-use crate::sys::bindings::{LLAMA_POOLING_TYPE_NONE, llama_batch, llama_context};
-use crate::sys::{private, real};
+use super::class_of;
+use crate::sys::bindings::{
+    LLAMA_POOLING_TYPE_NONE, LLAMA_ROPE_TYPE_IMROPE, LLAMA_ROPE_TYPE_MROPE, llama_context,
+};
+use crate::sys::real;
 
 /// A sequence's number within its context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +20,19 @@ impl fmt::Display for SeqId {
     }
 }
 
+/// What llama.cpp's calls know a row by. It is the row's number only in plain text: with M-RoPE,
+/// all rows of an image have one position, and the text behind it skips a few.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position(pub i32);
+
+impl Position {
+    pub const FIRST: Self = Self(0);
+
+    pub fn next(self) -> Self {
+        Self(self.0.saturating_add(1))
+    }
+}
+
 /// A range of positions as llama.cpp's calls give it: a negative bound is an open one.
 #[derive(Clone, Copy, Debug)]
 pub struct Positions(pub i32, pub i32);
@@ -26,14 +41,14 @@ impl Positions {
     /// Every position.
     pub const ALL: Self = Self(-1, -1);
 
-    pub(crate) fn range(self) -> Range<usize> {
-        usize::try_from(self.0).unwrap_or(0)..usize::try_from(self.1).unwrap_or(usize::MAX)
+    pub(crate) fn range(self) -> Range<Position> {
+        Position(self.0.max(0))..Position(if self.1 < 0 { i32::MAX } else { self.1 })
     }
 }
 
 /// A live `llama_context`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Context(NonNull<llama_context>);
+pub struct Context(pub(super) NonNull<llama_context>);
 
 // SAFETY: a context belongs to no thread, and `from_raw` demands that calls take turns.
 unsafe impl Send for Context {}
@@ -80,6 +95,20 @@ impl Context {
         unsafe { real::llama_pooling_type(self.0.as_ptr()) != LLAMA_POOLING_TYPE_NONE }
     }
 
+    /// The number of values in an embedding, or 0 if this llama.cpp does not tell.
+    pub(super) fn embedding_width(self) -> usize {
+        // SAFETY: the context is live, and so is its model.
+        let width = unsafe { real::llama_model_n_embd_inp(real::llama_get_model(self.0.as_ptr())) };
+        usize::try_from(width).unwrap_or(0)
+    }
+
+    /// Whether an embedding has three coordinates beside its position.
+    pub(super) fn has_mrope(self) -> bool {
+        // SAFETY: the context is live, and so is its model.
+        let kind = unsafe { real::llama_model_rope_type(real::llama_get_model(self.0.as_ptr())) };
+        matches!(kind, LLAMA_ROPE_TYPE_MROPE | LLAMA_ROPE_TYPE_IMROPE)
+    }
+
     /// The most tokens that one decode takes.
     pub(crate) fn batch_size(self) -> usize {
         // SAFETY: the context is live.
@@ -93,19 +122,25 @@ impl Context {
     }
 
     /// The position behind the last one of a sequence from [`Self::sequences`].
-    pub(crate) fn next_position(self, seq: SeqId) -> i32 {
+    pub(crate) fn next_position(self, seq: SeqId) -> Position {
         // SAFETY: the context is live, and llama.cpp accepts a null memory.
-        unsafe {
-            real::llama_memory_seq_pos_max(real::llama_get_memory(self.0.as_ptr()), seq.0) + 1
-        }
+        let last = unsafe {
+            real::llama_memory_seq_pos_max(real::llama_get_memory(self.0.as_ptr()), seq.0)
+        };
+        Position(last).next()
+    }
+
+    /// Whether the context has this sequence, and `end` is the position behind its last.
+    pub(crate) fn ends_at(self, seq: SeqId, end: Position) -> bool {
+        self.sequences().any(|id| id == seq) && self.next_position(seq) == end
     }
 
     /// Removes a sequence's cells from a position on.
-    pub(crate) fn remove_from(self, seq: SeqId, position: usize) {
+    pub(crate) fn remove_from(self, seq: SeqId, position: Position) {
         // SAFETY: the context is live.
         unsafe {
             let memory = real::llama_get_memory(self.0.as_ptr());
-            real::llama_memory_seq_rm(memory, seq.0, position as i32, -1);
+            real::llama_memory_seq_rm(memory, seq.0, position.0, -1);
         }
     }
 
@@ -113,18 +148,6 @@ impl Context {
     pub(crate) fn synchronize(self) {
         // SAFETY: the context is live.
         unsafe { real::llama_synchronize(self.0.as_ptr()) }
-    }
-
-    /// The real `llama_decode`, and its result.
-    pub(crate) fn decode(self, entries: &[Entry]) -> i32 {
-        // SAFETY: the context is live, and so are the batch's arrays.
-        with_batch(entries, |batch| unsafe { real::llama_decode(self.0.as_ptr(), batch) })
-    }
-
-    /// The private method behind `llama_decode`, which would log the end of a booking as an error.
-    pub(crate) fn decode_quietly(self, entries: &[Entry]) -> i32 {
-        // SAFETY: the context is live, and so are the batch's arrays.
-        with_batch(entries, |batch| unsafe { private::decode(self.0.as_ptr(), &raw const batch) })
     }
 
     /// A sequence as llama.cpp's state API writes it.
@@ -139,23 +162,4 @@ impl Context {
             state
         }
     }
-}
-
-/// Makes a call with a batch whose arrays each have an element for every entry.
-fn with_batch(entries: &[Entry], call: impl FnOnce(llama_batch) -> i32) -> i32 {
-    let column = |field: fn(&Entry) -> i32| entries.iter().map(field).collect::<Vec<_>>();
-    let (mut tokens, mut positions) = (column(|e| e.token), column(|e| e.position));
-    let (mut seqs, mut seq_counts) = (column(|e| e.seq.0), column(|_| 1));
-    let mut seq_lists: Vec<_> = seqs.iter_mut().map(ptr::from_mut).collect();
-    let mut outputs: Vec<i8> = entries.iter().map(|entry| entry.output.into()).collect();
-    let batch = llama_batch {
-        n_tokens: entries.len() as i32,
-        token: tokens.as_mut_ptr(),
-        embd: ptr::null_mut(),
-        pos: positions.as_mut_ptr(),
-        n_seq_id: seq_counts.as_mut_ptr(),
-        seq_id: seq_lists.as_mut_ptr(),
-        logits: outputs.as_mut_ptr(),
-    };
-    call(batch)
 }

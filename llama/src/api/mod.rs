@@ -3,6 +3,7 @@
 mod batch;
 mod batch_builder;
 mod context;
+mod decoding;
 mod graph;
 mod placement;
 mod tensor_calls;
@@ -10,9 +11,9 @@ mod tensor_calls;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::PathBuf;
 
-pub use batch::{Batch, Entry};
+pub use batch::{Batch, EMBEDDED, Entry};
 pub use batch_builder::BatchBuilder;
-pub use context::{Context, Positions, SeqId};
+pub use context::{Context, Position, Positions, SeqId};
 pub use graph::{Graph, Tensor, TensorId};
 pub use placement::Placement;
 pub use tensor_calls::TensorCalls;

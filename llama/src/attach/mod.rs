@@ -7,6 +7,8 @@ mod root;
 mod self_test;
 mod signature;
 
+use std::env;
+use std::path::Path;
 use std::sync::Arc;
 
 use kvkeep_engine::kernels::Cell;
@@ -14,7 +16,7 @@ use kvkeep_engine::{Key, KvCache};
 
 pub use self::anatomy::Anatomy;
 use self::back_end::Route;
-use crate::api::{Context, Entry, SeqId, TensorId};
+use crate::api::{Context, Entry, Position, SeqId, TensorId};
 use crate::model::{self, Model};
 use crate::process::Process;
 use crate::watch::{Purpose, Watch};
@@ -22,7 +24,7 @@ use crate::watch::{Purpose, Watch};
 /// The tokens in the graph that is examined. Its signature depends on their number.
 const PROBE_TOKENS: usize = 2;
 /// Their first position. Settings such as an attention temperature only show far into a prompt.
-const PROBE_START: usize = 1_000_003;
+const PROBE_START: Position = Position(1_000_003);
 /// The tokens that the self-test adds, so that kernels meet whole tiles and a remainder.
 const SELF_TEST_TOKENS: usize = 35;
 
@@ -69,11 +71,14 @@ impl<T: Into<String>> From<T> for Refusal {
 
 /// Probes a context. It is left as it was found, but for the outputs of its last decode.
 pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal> {
+    if measures_perplexity() {
+        return Err("the program measures perplexity".into());
+    }
     check_kind(context)?;
     let model = model::find(context.model())
         .ok_or("the model was not loaded from files that could be identified")?;
     // The last sequence shows whether we understand streams.
-    let free = context.sequences().rev().find(|&seq| context.next_position(seq) == 0);
+    let free = context.sequences().rev().find(|&seq| context.next_position(seq) == Position::FIRST);
     let probe = Probe { context, seq: free.ok_or(Refusal::NotYet)? };
 
     let (anatomy, cells) = probe.reserve()?;
@@ -96,6 +101,15 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         shift_scales_keys: anatomy.shift_scales_keys,
         first_plane,
     })
+}
+
+/// Its batches would give it away too late: a long chunk begins with some that want no output,
+/// just as a prompt does.
+fn measures_perplexity() -> bool {
+    let mut arguments = env::args_os();
+    let program = arguments.next().unwrap_or_default();
+    Path::new(&program).file_name().is_some_and(|name| name == "llama-perplexity")
+        || arguments.next().is_some_and(|command| command == "perplexity")
 }
 
 /// Refuses all that is not a plain KV cache of a decoder.
@@ -129,10 +143,10 @@ struct Probe {
 impl Probe {
     /// Reserves some cells, and returns them by position with what the graph showed.
     fn reserve(&self) -> Result<(Anatomy, Vec<Cell>), Refusal> {
-        let ghost = |start, count: usize| {
+        let ghost = |start: usize, count: usize| {
             let entries = Entry::silent(
                 self.seq,
-                PROBE_START + start,
+                Position(PROBE_START.0 + start as i32),
                 &vec![0; count.min(self.context.batch_size())],
             );
             Watch::new(Purpose::Probe).during(|| self.context.decode(&entries))
@@ -159,6 +173,6 @@ impl Probe {
 
 impl Drop for Probe {
     fn drop(&mut self) {
-        self.context.remove_from(self.seq, 0);
+        self.context.remove_from(self.seq, Position::FIRST);
     }
 }

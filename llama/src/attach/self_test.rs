@@ -18,7 +18,7 @@ pub(super) fn choose_route(
     anatomy: &Anatomy,
     cells: Vec<Cell>,
 ) -> Result<Route, String> {
-    let mut placed = Vec::from_iter(cells.into_iter().zip(PROBE_START as i32..));
+    let mut placed = Vec::from_iter(cells.into_iter().zip(PROBE_START.0..));
     placed.sort_unstable();
     let (cells, positions): (Vec<Cell>, Vec<i32>) = placed.into_iter().unzip();
     let test = SelfTest { probe, anatomy, cells: &cells };

@@ -3,7 +3,7 @@
 //! Flags and metadata overrides change rows without changing the model's files: a RoPE base, an
 //! epsilon, the number of experts. They all end up in the graph. What only says *how* rows are
 //! computed or where they lie is left out, so that `-c`, `-np`, unified KV and flash attention do
-//! not matter.
+//! not matter. So is what adapters add, since they come and go, and have marks of their own.
 
 use std::collections::HashSet;
 use std::iter;
@@ -58,6 +58,26 @@ fn is_from_cache(tensor: Tensor<'_>) -> bool {
     chain.any(|tensor| tensor.name().contains("cache_"))
 }
 
+/// Whether a node is only there for a LoRA adapter or a control vector.
+fn is_adapters<'a>(graph: Graph<'a>, node: Tensor<'a>) -> bool {
+    let name = |tensor: Tensor<'a>| tensor.original_name().unwrap_or(tensor.name());
+    let uses_lora = |node: Tensor<'a>| {
+        node.sources().map(name).any(|name| name.ends_with(".lora_a") || name.ends_with(".lora_b"))
+    };
+    let scales_lora =
+        |node: Tensor<'a>| node.operation() == "SCALE" && node.sources().any(uses_lora);
+    // A control vector's directions are the only constants that have no name of their own.
+    let is_direction = |tensor: Tensor<'a>| {
+        tensor.operation() == "NONE"
+            && (name(tensor).is_empty() || name(tensor).starts_with("leaf_"))
+            && graph.input(tensor).is_none()
+    };
+    match node.operation() {
+        "ADD" => node.source(1).is_some_and(|added| scales_lora(added) || is_direction(added)),
+        _ => uses_lora(node) || scales_lora(node),
+    }
+}
+
 fn of_node<'a>(graph: Graph<'a>, node: Tensor<'a>) -> Option<Key> {
     let (operation, elements) = (node.operation(), node.extents().iter().product::<usize>());
     let mut key = KeyBuilder::new("node");
@@ -65,7 +85,10 @@ fn of_node<'a>(graph: Graph<'a>, node: Tensor<'a>) -> Option<Key> {
         // Its scale, its ALiBi bias and, when fused, its soft cap.
         key.bytes("attention");
         &node.parameters()[..3]
-    } else if MOVES.contains(&operation) || node.sources().any(is_from_cache) {
+    } else if MOVES.contains(&operation)
+        || node.sources().any(is_from_cache)
+        || is_adapters(graph, node)
+    {
         return None;
     } else {
         key.bytes(operation).number(elements as i64);

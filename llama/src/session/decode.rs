@@ -7,9 +7,10 @@ use kvkeep_engine::Token;
 use kvkeep_engine::kernels::Cell;
 
 use super::Session;
-use super::restore::Hit;
+use super::origins::Setting;
+use super::run::Run;
 use super::sequence::{MIN_TOKENS, Sequence};
-use crate::api::{Batch, Context, Entry, SeqId};
+use crate::api::{Batch, Context, Entry, Position, SeqId};
 use crate::attach::Streams;
 
 /// A GPU is waited for when the host wants output, or else after this many tokens: more often
@@ -24,24 +25,7 @@ pub struct Decode {
     batch: Batch,
     pub(super) runs: Vec<Run>,
     /// The other sequences in the batch, each with its lowest position there.
-    untracked: Vec<(SeqId, usize)>,
-}
-
-/// A batch's tokens that continue one sequence's known prefix.
-pub(super) struct Run {
-    pub seq: SeqId,
-    pub start: usize,
-    pub tokens: Vec<Token>,
-    /// The tokens before the first that wants output, which are those that may be restored.
-    pub silent: usize,
-    /// Whether cells were reserved for it.
-    pub reserved: bool,
-    /// The cells of its first tokens, which were restored.
-    pub restored: Vec<Cell>,
-    pub hit: Hit,
-    /// Where its tokens stand in the batch.
-    indices: Vec<usize>,
-    outputs: usize,
+    untracked: Vec<(SeqId, Position)>,
 }
 
 /// The indices of the host's batch that llama.cpp never got, in ascending order.
@@ -72,23 +56,30 @@ impl Decode {
 
     /// The entries that are left to compute, or `None` if that is the host's batch as it is.
     pub fn rest(&self) -> Option<Vec<Entry>> {
-        self.runs.iter().any(|run| !run.restored.is_empty()).then(|| self.computed().collect())
+        self.runs
+            .iter()
+            .any(|run| !run.restored.is_empty())
+            .then(|| self.computed().cloned().collect())
     }
 
     /// Frees the cells that were reserved, as the host expects of a decode that failed.
     pub fn take_back(&mut self, context: Context) {
         for run in self.runs.iter_mut().filter(|run| run.reserved) {
-            context.remove_from(run.seq, run.start);
-            run.restored.clear();
+            run.give_back(0, context);
         }
     }
 
-    fn computed(&self) -> impl Iterator<Item = Entry> {
+    /// Whether rows that the host had decoded before are gone through our fault.
+    pub fn lost_rows(&self) -> bool {
+        self.runs.iter().any(|run| run.lost_rows)
+    }
+
+    fn computed(&self) -> impl Iterator<Item = &Entry> {
         let mut restored = vec![false; self.batch.entries.len()];
         for run in &self.runs {
             run.indices[..run.restored.len()].iter().for_each(|&index| restored[index] = true);
         }
-        self.batch.entries.iter().zip(restored).filter(|(_, skip)| !skip).map(|(entry, _)| *entry)
+        self.batch.entries.iter().zip(restored).filter(|(_, skip)| !skip).map(|(entry, _)| entry)
     }
 
     /// The computed tokens' cells by sequence. `None` if the graphs did not show the batch.
@@ -105,9 +96,11 @@ impl Decode {
             by_stream.get_mut(cell.index() / streams.cells)?.push((token, cell));
         }
         let mut cells = BTreeMap::<SeqId, Vec<Cell>>::new();
+        let is_text = !self.computed().any(Entry::is_embedding);
         for entry in self.computed() {
             let stream = if streams.count == 1 { 0 } else { usize::try_from(entry.seq.0).ok()? };
-            let (_, cell) = by_stream.get_mut(stream)?.pop().filter(|(t, _)| *t == entry.token)?;
+            let (_, cell) =
+                by_stream.get_mut(stream)?.pop().filter(|(t, _)| !is_text || *t == entry.token)?;
             cells.entry(entry.seq).or_default().push(cell);
         }
         by_stream.iter().all(Vec::is_empty).then_some(cells)
@@ -117,7 +110,7 @@ impl Decode {
 impl Session {
     /// If a batch begins a prompt on top of just a few doubted rows, removes those, and returns
     /// the entries that must be decoded in their place first.
-    pub fn replace_doubted(&self, batch: &Batch) -> Vec<Entry> {
+    pub fn replace_doubted(&self, batch: &Batch, setting: Setting) -> Vec<Entry> {
         let context = self.shared.attachment.context;
         let mut replacements = Vec::new();
         for (&seq, sequence) in &mut self.shared.tracker.lock().sequences {
@@ -125,21 +118,27 @@ impl Session {
             if sequence.doubted.is_empty() || sequence.shares_cells {
                 continue;
             }
-            let kept = sequence.doubted.len();
+            let (kept, end) = (sequence.doubted.len(), Position(sequence.doubted.len() as i32));
             let first = batch.entries.iter().find(|entry| entry.seq == seq);
-            if first.is_some_and(|entry| entry.position == kept as i32 && !entry.output)
-                && context.next_position(seq) == kept as i32
+            if first.is_some_and(|entry| entry.position == end && !entry.output)
+                && context.next_position(seq) == end
+                && setting == (Setting { adapters: sequence.doubted_adapters, causal: true })
                 && replacements.len() + kept <= context.batch_size()
             {
-                context.remove_from(seq, 0);
-                replacements.extend(Entry::silent(seq, 0, &std::mem::take(&mut sequence.doubted)));
+                context.remove_from(seq, Position::FIRST);
+                replacements.extend(Entry::silent(
+                    seq,
+                    Position::FIRST,
+                    &std::mem::take(&mut sequence.doubted),
+                ));
             }
         }
         replacements
     }
 
-    /// Sorts a batch by sequence. Unless it is `plain`, its rows are not those of its tokens alone.
-    pub fn begin(&self, batch: Batch, plain: bool) -> Decode {
+    /// Sorts a batch by sequence. Without a setting, its rows cannot be put into a key.
+    pub fn begin(&self, batch: Batch, setting: Option<Setting>) -> Decode {
+        let attachment = &self.shared.attachment;
         let mut by_sequence = BTreeMap::<SeqId, Vec<usize>>::new();
         for (index, entry) in batch.entries.iter().enumerate() {
             by_sequence.entry(entry.seq).or_default().push(index);
@@ -147,30 +146,18 @@ impl Session {
         let (mut runs, mut untracked) = (Vec::new(), Vec::new());
         let mut tracker = self.shared.tracker.lock();
         for (seq, indices) in by_sequence {
-            let entries = || indices.iter().map(|&index| batch.entries[index]);
+            let lowest = indices.iter().map(|&index| batch.entries[index].position).min();
             let sequence = tracker.sequence(seq);
-            let start = sequence.len();
-            if !plain || !(start as i32..).zip(entries()).all(|(at, entry)| entry.position == at) {
-                let lowest = entries().map(|entry| entry.position).min().unwrap_or(0);
-                untracked.push((seq, lowest.max(0) as usize));
-                continue;
+            let run =
+                |setting| Run::of(&batch.entries, indices, setting, sequence, attachment.context);
+            match setting.and_then(run) {
+                Some(run) => {
+                    sequence.busy = true;
+                    runs.push(run);
+                }
+                None => untracked.push((seq, lowest.unwrap_or_default())),
             }
-            sequence.busy = true;
-            let outputs = entries().filter(|entry| entry.output).count();
-            let is_draft = sequence.is_draft_step(indices.len(), outputs);
-            runs.push(Run {
-                seq,
-                start,
-                tokens: entries().map(|entry| entry.token).collect(),
-                silent: entries().take_while(|entry| !entry.output && !is_draft).count(),
-                outputs,
-                reserved: false,
-                restored: Vec::new(),
-                hit: Hit::default(),
-                indices,
-            });
         }
-        let attachment = &self.shared.attachment;
         if attachment.calls_ggml && batch.entries.len() >= LONG_BATCH_TOKENS {
             // The saver cannot reach the rows until this decode is over.
             let block_size = self.shared.store.block_size();
@@ -182,13 +169,25 @@ impl Session {
         Decode { batch, runs, untracked }
     }
 
-    /// Records a decode, with what its graphs placed if it succeeded.
-    pub fn end(&self, decode: Decode, placed: Option<&[(Token, Cell)]>) -> Result<(), String> {
+    /// To be called when a decode has failed, before its cells are taken back. llama.cpp may have
+    /// removed all rows at its positions, also those of earlier batches.
+    pub fn abandon(&self, decode: &Decode) {
+        let mut tracker = self.shared.tracker.lock();
+        let runs = decode.runs.iter().map(|run| (run.seq, run.first_position()));
+        for (seq, lowest) in runs.chain(decode.untracked.iter().copied()) {
+            let sequence = tracker.sequence(seq);
+            sequence.busy = false;
+            if lowest.next() == sequence.origins.end() && sequence.ends_in_embeddings() {
+                tracker.cut(seq, lowest, &self.shared.attachment);
+            }
+        }
+    }
+
+    /// Records a decode that succeeded, with what its graphs placed.
+    pub fn end(&self, decode: Decode, placed: &[(Token, Cell)]) -> Result<(), String> {
         let attachment = &self.shared.attachment;
         let mut tracker = self.shared.tracker.lock();
         decode.runs.iter().for_each(|run| tracker.sequence(run.seq).busy = false);
-        let Some(placed) = placed else { return Ok(()) };
-
         tracker.sequences.values_mut().for_each(|sequence| sequence.moving = false);
         tracker.shift_pending = false;
         for &(seq, lowest) in &decode.untracked {
@@ -203,20 +202,25 @@ impl Session {
         }
         let wants_output = decode.runs.iter().any(|run| run.outputs > 0);
         let mut has_news = tracker.saver_asleep;
-        for Run { seq, start, tokens, restored, hit, outputs, .. } in decode.runs {
+        for run in &decode.runs {
+            let &Run { seq, start, ref entries, ref restored, ref hit, outputs, .. } = run;
             let cells = [&restored[..], &located.remove(&seq).unwrap_or_default()].concat();
             let sequence = tracker.sequence(seq);
+            // A restore that went wrong in the middle of an image has cut it off.
+            if sequence.len() != start {
+                continue;
+            }
             // What the tiers have just supplied need not be offered to them.
             if hit.from_tiers > 0 {
                 sequence.saved = sequence.saved.max(start + hit.from_tiers);
             }
-            if sequence.append(&tokens, &cells, outputs) && sequence.len() >= MIN_TOKENS {
+            if sequence.append(run, &cells) && sequence.len() >= MIN_TOKENS {
                 tracker.counters.tokens_restored += restored.len() as u64;
-                tracker.counters.tokens_computed += (tokens.len() - restored.len()) as u64;
+                tracker.counters.tokens_computed += (entries.len() - restored.len()) as u64;
                 has_news = true;
             }
             if !restored.is_empty() {
-                tracker.hits.entry(seq).or_default().add(&hit);
+                tracker.hits.entry(seq).or_default().add(hit);
             }
             if outputs > 0 {
                 tracker.end_prompt(seq, attachment);

@@ -5,8 +5,10 @@
 //! first.
 
 mod decode;
+mod origins;
 mod receipts;
 mod restore;
+mod run;
 mod saver;
 mod sequence;
 mod state_format;
@@ -18,7 +20,8 @@ use std::sync::Arc;
 use kvkeep_engine::Store;
 use parking_lot::{Condvar, Mutex};
 
-pub use self::decode::Skipped;
+pub use self::decode::{Decode, Skipped};
+pub use self::origins::Setting;
 use self::receipts::Receipts;
 pub use self::receipts::State;
 pub use self::state_format::positions_in_state;

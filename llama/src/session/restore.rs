@@ -8,7 +8,8 @@ use kvkeep_engine::kernels::{Cell, KernelError};
 use kvkeep_engine::{Plan, Prefix, staged};
 
 use super::Session;
-use super::decode::{Decode, Run};
+use super::decode::Decode;
+use super::run::Run;
 use super::sequence::MIN_TOKENS;
 use super::tracker::{Spill, Tracker};
 use crate::reserve::Request;
@@ -77,7 +78,7 @@ impl Session {
     /// Restores what it can of each run. An error says why this context must not be cached.
     pub fn restore(&self, decode: &mut Decode) -> Result<(), String> {
         for run in &mut decode.runs {
-            if run.silent == 0 || run.start + run.tokens.len() < MIN_TOKENS {
+            if run.silent == 0 || run.start + run.entries.len() < MIN_TOKENS {
                 continue;
             }
             if self.shared.attachment.model.was_written() {
@@ -90,11 +91,16 @@ impl Session {
                 let mut cells = self.reserve(run, found.end() - run.start)?;
                 run.hit.reserving = looked_up.elapsed();
                 cells.truncate(if cells.is_empty() { 0 } else { self.fill(run, &found, &cells) });
-                if run.reserved && run.start + cells.len() < found.end() {
-                    self.shared.attachment.context.remove_from(run.seq, run.start + cells.len());
-                }
-                (run.hit.tokens, run.hit.time) = (cells.len(), began.elapsed());
+                let filled = cells.len();
                 run.restored = cells;
+                if run.reserved && run.start + filled < found.end() {
+                    let (attachment, from) =
+                        (&self.shared.attachment, run.entries[filled].position);
+                    self.shared.tracker.lock().cut(run.seq, from, attachment);
+                    run.give_back(filled, attachment.context);
+                }
+                (run.hit.tokens, run.hit.time) = (run.restored.len(), began.elapsed());
+                run.hit.from_tiers = run.hit.from_tiers.min(run.hit.tokens);
             }
         }
         Ok(())
@@ -108,7 +114,7 @@ impl Session {
         let (mut prefix, mut cursor) = (sequence.prefix.clone(), sequence.cursor.clone());
         drop(tracker);
 
-        prefix.extend(&run.tokens[..run.silent]);
+        prefix.extend_marked(&run.tokens()[..run.silent], &run.marks);
         let plan = self.shared.store.plan(&prefix, run.start, &mut cursor);
         let mut found = Found { prefix, plan, nearby: Vec::new() };
 
@@ -124,16 +130,17 @@ impl Session {
     /// too few gives none, and the real decode then fails as it would without us.
     fn reserve(&self, run: &mut Run, count: usize) -> Result<Vec<Cell>, String> {
         let attachment = &self.shared.attachment;
-        let (context, seq, start) = (attachment.context, run.seq, run.start);
+        let (context, seq) = (attachment.context, run.seq);
+        let end = self.shared.tracker.lock().sequence(seq).origins.end();
         // If the sequence goes on with rows that we do not know, the batch is the host's mistake.
-        if !context.sequences().any(|id| id == seq) || context.next_position(seq) != start as i32 {
+        if !context.ends_at(seq, end) {
             return Ok(Vec::new());
         }
         run.reserved = true;
         // A booking has no graph, and only a graph shows whether the context still just predicts
         // tokens. So the first token of each hit is left to a ghost.
         let goes_on = self.shared.tracker.lock().hits.contains_key(&seq);
-        let request = Request { context, seq, start, tokens: &run.tokens[..count] };
+        let request = Request { context, entries: &run.entries[..count] };
         let cells =
             request.reserve(if attachment.can_book { usize::from(!goes_on) } else { count })?;
         // A device may still be computing, or shifting keys in the very cells that we are to fill.

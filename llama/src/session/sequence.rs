@@ -5,6 +5,10 @@ use std::time::{Duration, Instant};
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Cursor, Key, Prefix, Token};
 
+use super::origins::{Origins, Setting};
+use super::run::Run;
+use crate::api::{EMBEDDED, Entry, Position};
+
 /// Shorter sequences are left alone: llama.cpp's programs decode two tokens to test a context.
 pub const MIN_TOKENS: usize = 3;
 /// There is no call for the end of a request. A sequence that rests this long has reached it.
@@ -19,15 +23,18 @@ pub const MAX_DOUBTED: usize = 64;
 /// One sequence of a context.
 #[derive(Clone)]
 pub struct Sequence {
-    /// The rows at these positions are exactly those of these tokens. The sequence may go on with
+    /// Its first rows are exactly those of these tokens and marks. The sequence may go on with
     /// rows that are not, and then grows no further here until the host removes those.
     pub prefix: Prefix,
-    /// The cell of each of those positions.
+    pub origins: Origins,
+    /// The cell of each of those rows.
     pub cells: Vec<Cell>,
     /// While the prefix is empty: the tokens that the host takes its first rows for, although we
     /// cannot vouch for those. A server keeps at least a slot's first token from prompt to prompt,
     /// so without these the slot would never be cached again.
     pub doubted: Vec<Token>,
+    /// The adapters that the host takes them to be computed under.
+    pub doubted_adapters: Option<Key>,
     /// Rows up to here are computed. A GPU may still be at work on the others.
     pub computed: usize,
     /// Rows up to here have been offered to the tiers.
@@ -39,6 +46,8 @@ pub struct Sequence {
     /// Whether it is in the batch that is being decoded.
     pub busy: bool,
     pub cursor: Cursor,
+    /// The embeddings at its last position, batch by batch, as more of their image may follow.
+    open_image: Vec<(Setting, Vec<Entry>)>,
     /// Where the latest prompt ends, so far.
     prompt_end: usize,
     /// Whether that prompt has had its output.
@@ -56,16 +65,17 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(root: Key) -> Self {
-        Self::loaded(Prefix::new(root), Vec::new())
+        Self::loaded(Prefix::new(root), Origins::default(), Vec::new())
     }
 
     /// A sequence that the host loaded from a state, whose rows were saved when it was live.
-    pub fn loaded(prefix: Prefix, cells: Vec<Cell>) -> Self {
+    pub fn loaded(prefix: Prefix, origins: Origins, cells: Vec<Cell>) -> Self {
         Self {
             computed: prefix.len(),
             saved: prefix.len(),
             prompt_end: prefix.len(),
             prefix,
+            origins,
             cells,
             moving: false,
             shares_cells: false,
@@ -76,6 +86,8 @@ impl Sequence {
             batch_start: 0,
             draft_rounds: 0,
             doubted: Vec::new(),
+            doubted_adapters: None,
+            open_image: Vec::new(),
             grown: Instant::now(),
         }
     }
@@ -84,10 +96,33 @@ impl Sequence {
         self.prefix.len()
     }
 
-    /// Appends decoded tokens, of which `outputs` wanted output. True if they are part of a prompt.
-    pub fn append(&mut self, tokens: &[Token], cells: &[Cell], outputs: usize) -> bool {
+    /// How many of its first rows are text at consecutive positions from 0 on.
+    pub fn text_len(&self) -> usize {
+        let rows = self.prefix.tokens().iter().zip(self.origins.positions()).zip(0..);
+        rows.take_while(|&((&token, position), row)| token != EMBEDDED && position.0 == row).count()
+    }
+
+    pub fn ends_in_embeddings(&self) -> bool {
+        self.prefix.tokens().last() == Some(&EMBEDDED)
+    }
+
+    /// The batches that computed its rows from a position on. `None` if decoding them
+    /// again under `setting` would not bring all those rows back.
+    pub fn batches_at(&self, position: Position, setting: Setting) -> Option<Vec<Vec<Entry>>> {
+        let same =
+            self.open_image.iter().filter(|(s, b)| *s == setting && b[0].position == position);
+        let batches = Vec::from_iter(same.map(|(_, batch)| batch.clone()));
+        let rows: usize = batches.iter().map(Vec::len).sum();
+        (self.origins.rows_before(position) + rows == self.len()).then_some(batches)
+    }
+
+    /// Appends a run that was decoded. True if it is part of a prompt.
+    pub fn append(&mut self, run: &Run, cells: &[Cell]) -> bool {
+        let (tokens, outputs) = (run.tokens(), run.outputs);
         self.batch_start = self.len();
-        self.prefix.extend(tokens);
+        self.prefix.extend_marked(&tokens, &run.marks);
+        self.origins.extend(&run.entries, run.setting.adapters);
+        self.follow_image(run);
         self.cells.extend_from_slice(cells);
         self.grown = Instant::now();
         if is_prompt_like(tokens.len(), outputs) {
@@ -103,15 +138,30 @@ impl Sequence {
         true
     }
 
-    /// Forgets all from position `len` on.
-    pub fn truncate(&mut self, len: usize) {
-        self.doubted.truncate(len);
+    fn follow_image(&mut self, run: &Run) {
+        let end = self.origins.end();
+        let is_open = |entry: &Entry| entry.is_embedding() && entry.position.next() == end;
+        self.open_image.retain(|(_, batch)| is_open(&batch[0]));
+        let open = run.entries.iter().filter(|entry| is_open(entry));
+        let open = Vec::from_iter(open.map(|entry| Entry { output: false, ..entry.clone() }));
+        // Without causal attention, a part of a batch would come out differently.
+        if !open.is_empty() && (run.setting.causal || open.len() == run.entries.len()) {
+            self.open_image.push((run.setting, open));
+        }
+    }
+
+    /// Forgets all from a position on.
+    pub fn truncate(&mut self, from: Position) {
+        self.doubted.truncate(usize::try_from(from.0).unwrap_or(0));
+        let len = self.origins.rows_before(from);
         if len >= self.len() {
             return;
         }
         let rounds = self.draft_rounds + usize::from(len <= self.batch_start);
         self.draft_rounds = if self.is_draft_from(len) { rounds } else { 0 };
         self.prefix.truncate(len);
+        self.origins.truncate(len);
+        self.open_image.clear();
         self.cells.truncate(len);
         self.generating &= len > self.prompt_end;
         for mark in [&mut self.computed, &mut self.saved, &mut self.prompt_end, &mut self.answered]
@@ -130,6 +180,12 @@ impl Sequence {
         self.drafts() && !is_prompt_like(tokens, outputs)
     }
 
+    /// Whether a batch with this many outputs scores a given text, as for its perplexity. Nobody
+    /// is going to continue that.
+    pub fn is_scored(&self, outputs: usize) -> bool {
+        self.answered == 0 && !self.generating && outputs > MAX_DRAFT_TOKENS + 1
+    }
+
     /// A client may cut a reply short once or twice, too.
     fn drafts(&self) -> bool {
         self.draft_rounds >= 3
@@ -138,9 +194,12 @@ impl Sequence {
     /// Stops vouching for any row, but remembers what the first ones stand for.
     pub fn doubt(&mut self) {
         if !self.prefix.is_empty() {
-            let doubted = self.prefix.tokens()[..self.len().min(MAX_DOUBTED)].into();
-            self.truncate(0);
-            self.doubted = doubted;
+            let adapters = self.origins.adapters_at(0);
+            let alike = |row: &usize| self.origins.adapters_at(*row) == adapters;
+            let len = (0..self.text_len().min(MAX_DOUBTED)).take_while(alike).count();
+            let doubted = self.prefix.tokens()[..len].into();
+            self.truncate(Position::FIRST);
+            (self.doubted, self.doubted_adapters) = (doubted, adapters);
         }
     }
 

@@ -10,7 +10,7 @@ use kvkeep_engine::{Key, KvCache, PayloadMut, Prefix, staged};
 
 use super::restore::Hit;
 use super::sequence::Sequence;
-use crate::api::{Positions, SeqId};
+use crate::api::{Position, Positions, SeqId};
 use crate::attach::Attachment;
 
 /// The most memory that spills take. Beyond it rows are lost, as inference never waits for a write.
@@ -109,45 +109,46 @@ impl Tracker {
             Edit::Remove(seq, at) => {
                 self.cut_each(|id, _| seq.0 < 0 || id == seq, at.range().start, attachment);
             }
-            Edit::Keep(seq) => self.cut_each(|id, _| id != seq, 0, attachment),
+            Edit::Keep(seq) => self.cut_each(|id, _| id != seq, Position::FIRST, attachment),
             Edit::Copy(from, to, _) if from == to => {}
             Edit::Copy(from, to, at) => self.copy(from, to, at.range(), attachment),
             Edit::Shift(seq, at, delta) => {
-                let lowest = at.range().start.saturating_add_signed(delta.min(0) as isize);
+                let lowest = Position(at.range().start.0 + delta.min(0));
                 self.shift(seq, lowest, attachment);
             }
             Edit::Divide(seq, at, divisor) => {
-                self.shift(seq, at.range().start / divisor.max(1) as usize, attachment);
+                self.shift(seq, Position(at.range().start.0 / divisor.max(1)), attachment);
             }
         }
         !self.spills.is_empty() || self.counters != Counters::default()
     }
 
-    /// A sequence's rows stop being known from position `len` on.
-    pub fn cut(&mut self, seq: SeqId, len: usize, attachment: &Attachment) {
+    /// A sequence's rows stop being known from a position on.
+    pub fn cut(&mut self, seq: SeqId, from: Position, attachment: &Attachment) {
         let sequence = self.sequence(seq);
+        let len = sequence.origins.rows_before(from);
         if len < sequence.len() {
             if !sequence.is_draft_from(len) {
                 self.spill(seq, attachment);
             }
             self.end_prompt(seq, attachment);
         }
-        self.sequence(seq).truncate(len);
+        self.sequence(seq).truncate(from);
     }
 
     fn cut_each(
         &mut self,
         chosen: impl Fn(SeqId, &Sequence) -> bool,
-        len: usize,
+        from: Position,
         attachment: &Attachment,
     ) {
         let all = self.sequences.iter();
         let ids: Vec<_> = all.filter(|(id, s)| chosen(**id, s)).map(|(id, _)| *id).collect();
-        ids.into_iter().for_each(|id| self.cut(id, len, attachment));
+        ids.into_iter().for_each(|id| self.cut(id, from, attachment));
     }
 
     /// Shifted rows are not those that llama.cpp would compute at their new positions.
-    fn shift(&mut self, seq: SeqId, lowest: usize, attachment: &Attachment) {
+    fn shift(&mut self, seq: SeqId, lowest: Position, attachment: &Attachment) {
         // A cell has one position, whichever sequences it is in.
         let shares = self.sequence(seq).shares_cells;
         self.cut_each(|id, other| id == seq || shares && other.shares_cells, lowest, attachment);
@@ -163,11 +164,17 @@ impl Tracker {
         self.shift_pending = true;
     }
 
-    fn copy(&mut self, from: SeqId, to: SeqId, positions: Range<usize>, attachment: &Attachment) {
+    fn copy(
+        &mut self,
+        from: SeqId,
+        to: SeqId,
+        positions: Range<Position>,
+        attachment: &Attachment,
+    ) {
         let streams = attachment.streams;
         if streams.count > 1 {
             // llama.cpp replaces the whole stream, and copies its rows at the next decode.
-            self.cut(to, 0, attachment);
+            self.cut(to, Position::FIRST, attachment);
             let mut copy = self.sequence(from).clone();
             copy.moving = true;
             let first = to.0.cast_unsigned().wrapping_mul(streams.cells as u32);
@@ -178,7 +185,9 @@ impl Tracker {
             return;
         }
         self.sequence(from).shares_cells = true;
-        if positions.start == 0 && attachment.context.next_position(to) == 0 {
+        if positions.start == Position::FIRST
+            && attachment.context.next_position(to) == Position::FIRST
+        {
             let mut copy = self.sequence(from).clone();
             copy.truncate(positions.end);
             *self.sequence(to) = copy;

@@ -264,6 +264,13 @@ pub type llama_memory_t = *mut llama_memory_i;
 pub type llama_pos = i32;
 pub type llama_token = i32;
 pub type llama_seq_id = i32;
+pub const LLAMA_ROPE_TYPE_NONE: llama_rope_type = -1;
+pub const LLAMA_ROPE_TYPE_NORM: llama_rope_type = 0;
+pub const LLAMA_ROPE_TYPE_NEOX: llama_rope_type = 2;
+pub const LLAMA_ROPE_TYPE_MROPE: llama_rope_type = 8;
+pub const LLAMA_ROPE_TYPE_IMROPE: llama_rope_type = 40;
+pub const LLAMA_ROPE_TYPE_VISION: llama_rope_type = 24;
+pub type llama_rope_type = ::std::os::raw::c_int;
 pub const LLAMA_POOLING_TYPE_UNSPECIFIED: llama_pooling_type = -1;
 pub const LLAMA_POOLING_TYPE_NONE: llama_pooling_type = 0;
 pub const LLAMA_POOLING_TYPE_MEAN: llama_pooling_type = 1;
@@ -558,7 +565,18 @@ unsafe extern "C-unwind" {
     pub fn llama_get_model(ctx: *const llama_context) -> *const llama_model;
     pub fn llama_get_memory(ctx: *const llama_context) -> llama_memory_t;
     pub fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;
+    pub fn llama_model_rope_type(model: *const llama_model) -> llama_rope_type;
+    pub fn llama_model_n_embd_inp(model: *const llama_model) -> i32;
     pub fn llama_model_has_encoder(model: *const llama_model) -> bool;
+    pub fn llama_adapter_lora_init(
+        model: *mut llama_model,
+        path_lora: *const ::std::os::raw::c_char,
+    ) -> *mut llama_adapter_lora;
+    pub fn llama_adapter_lora_init_from_file_ptr(
+        model: *mut llama_model,
+        file: *mut FILE,
+    ) -> *mut llama_adapter_lora;
+    pub fn llama_adapter_lora_free(adapter: *mut llama_adapter_lora);
     pub fn llama_set_adapters_lora(
         ctx: *mut llama_context,
         adapters: *mut *mut llama_adapter_lora,
@@ -670,6 +688,7 @@ unsafe extern "C-unwind" {
     ) -> usize;
     pub fn llama_encode(ctx: *mut llama_context, batch: llama_batch) -> i32;
     pub fn llama_decode(ctx: *mut llama_context, batch: llama_batch) -> i32;
+    pub fn llama_batch_ext_init(ctx: *mut llama_context) -> *mut llama_batch_ext;
     pub fn llama_batch_ext_free(batch: *mut llama_batch_ext);
     pub fn llama_batch_ext_clear(batch: *mut llama_batch_ext);
     pub fn llama_batch_ext_add(batch: *mut llama_batch_ext, seq_id: llama_seq_id) -> i32;

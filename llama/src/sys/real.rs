@@ -35,6 +35,7 @@ declared!(REQUIRED {
     fn llama_n_batch(ctx: *const llama_context) -> u32;
     fn llama_n_seq_max(ctx: *const llama_context) -> u32;
     fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;
+    fn llama_model_rope_type(model: *const llama_model) -> llama_rope_type;
     fn llama_model_has_encoder(model: *const llama_model) -> bool;
     fn llama_memory_seq_pos_max(memory: llama_memory_t, seq: llama_seq_id) -> llama_pos;
     fn llama_memory_seq_rm(
@@ -63,6 +64,16 @@ declared!(REQUIRED {
 });
 
 declared!(OPTIONAL {
+    fn llama_model_n_embd_inp(model: *const llama_model) -> i32;
+    fn llama_process(
+        ctx: *mut llama_context, kind: llama_process_type, batch: *mut llama_batch_ext,
+    ) -> i32;
+    fn llama_batch_ext_init(ctx: *mut llama_context) -> *mut llama_batch_ext;
+    fn llama_batch_ext_free(batch: *mut llama_batch_ext);
+    fn llama_batch_ext_add_token(batch: *mut llama_batch_ext, seq: i32, token: i32) -> i32;
+    fn llama_batch_ext_add_embd(batch: *mut llama_batch_ext, seq: i32, embd: llama_embd) -> i32;
+    fn llama_batch_ext_set_pos(batch: *mut llama_batch_ext, index: i32, at: *const i32) -> bool;
+    fn llama_batch_ext_set_output_logits(batch: *mut llama_batch_ext, index: i32, on: bool) -> bool;
     fn ggml_commit() -> *const c_char;
     fn ggml_version() -> *const c_char;
     fn ggml_backend_tensor_get_2d(

@@ -1,0 +1,83 @@
+//! Has llama.cpp decode a batch of our own.
+
+use std::ptr;
+
+use super::{Context, Entry};
+use crate::sys::bindings::{LLAMA_PROCESS_TYPE_DECODE, llama_batch, llama_embd};
+use crate::sys::{private, real};
+
+/// The status of a decode whose batch is not valid.
+const INVALID: i32 = -1;
+
+impl Context {
+    /// A real decode, and its status.
+    pub(crate) fn decode(self, entries: &[Entry]) -> i32 {
+        // Only the newer call takes tokens and embeddings together.
+        if entries.iter().any(Entry::is_embedding) && real::address_of("llama_process").is_some() {
+            return self.process(entries);
+        }
+        // SAFETY: the context is live, and so are the batch's arrays.
+        self.with_batch(entries, |batch| unsafe { real::llama_decode(self.0.as_ptr(), batch) })
+    }
+
+    /// The private method behind `llama_decode`, which would log the end of a booking as an error.
+    pub(crate) fn decode_quietly(self, entries: &[Entry]) -> i32 {
+        // SAFETY: the context is live, and so are the batch's arrays.
+        self.with_batch(entries, |batch| unsafe {
+            private::decode(self.0.as_ptr(), &raw const batch)
+        })
+    }
+
+    fn process(self, entries: &[Entry]) -> i32 {
+        // SAFETY: the context is live, and the batch until it is freed. llama.cpp copies as many
+        // values as it is told, and a position with at most three coordinates.
+        unsafe {
+            let batch = real::llama_batch_ext_init(self.0.as_ptr());
+            let is_built = entries.iter().all(|entry| {
+                let index = match &entry.embedding {
+                    None => real::llama_batch_ext_add_token(batch, entry.seq.0, entry.token),
+                    Some(embedding) => {
+                        let (data, n_embd) = (embedding.values.as_ptr(), embedding.values.len());
+                        let values = llama_embd { data, n_rows: 1, n_embd };
+                        real::llama_batch_ext_add_embd(batch, entry.seq.0, values)
+                    }
+                };
+                real::llama_batch_ext_set_pos(batch, index, entry.place().as_ptr())
+                    && real::llama_batch_ext_set_output_logits(batch, index, entry.output)
+            });
+            let status = match is_built {
+                true => real::llama_process(self.0.as_ptr(), LLAMA_PROCESS_TYPE_DECODE, batch),
+                false => INVALID,
+            };
+            real::llama_batch_ext_free(batch);
+            status
+        }
+    }
+
+    /// Makes a call with a batch whose arrays each have what llama.cpp reads for every entry.
+    fn with_batch(self, entries: &[Entry], call: impl FnOnce(llama_batch) -> i32) -> i32 {
+        let embeddings = entries.iter().filter_map(|entry| entry.embedding.as_ref());
+        let mut values = Vec::from_iter(embeddings.map(|embedding| &*embedding.values)).concat();
+        let is_text = values.is_empty();
+        if !is_text && values.len() != entries.len() * self.embedding_width() {
+            return INVALID;
+        }
+        let column = |field: fn(&Entry) -> i32| entries.iter().map(field).collect::<Vec<_>>();
+        let (mut tokens, mut positions) = (column(|e| e.token), column(|e| e.position.0));
+        if !is_text {
+            (1..4).for_each(|axis| positions.extend(entries.iter().map(|e| e.place()[axis])));
+        }
+        let (mut seqs, mut seq_counts) = (column(|e| e.seq.0), column(|_| 1));
+        let mut seq_lists: Vec<_> = seqs.iter_mut().map(ptr::from_mut).collect();
+        let mut outputs: Vec<i8> = entries.iter().map(|entry| entry.output.into()).collect();
+        call(llama_batch {
+            n_tokens: entries.len() as i32,
+            token: if is_text { tokens.as_mut_ptr() } else { ptr::null_mut() },
+            embd: if is_text { ptr::null_mut() } else { values.as_mut_ptr() },
+            pos: positions.as_mut_ptr(),
+            n_seq_id: seq_counts.as_mut_ptr(),
+            seq_id: seq_lists.as_mut_ptr(),
+            logits: outputs.as_mut_ptr(),
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! What a sequence's rows come from beside their tokens, and the marks that put it into their keys.
+//!
+//! Plain text at consecutive positions has no mark. There is one where the adapters change, where
+//! positions jump, and at each group of embeddings.
+
+use kvkeep_engine::{Key, KeyBuilder, Mark, PAGE_ROWS};
+
+use crate::api::{Entry, Position};
+
+/// The embeddings under one mark. The batch sizes in use are multiples of it, so an image has the
+/// same marks however it is split.
+const GROUP_ROWS: usize = PAGE_ROWS;
+
+/// What a context computes a batch under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Setting {
+    /// The key of its LoRA adapters and control vector, if it has any.
+    pub adapters: Option<Key>,
+    /// If not, each row depends on the whole batch.
+    pub causal: bool,
+}
+
+/// The positions and adapters of a prefix's rows.
+#[derive(Clone, Debug, Default)]
+pub struct Origins {
+    /// They never fall.
+    positions: Vec<Position>,
+    /// The rows at which the adapters change, with the new ones.
+    changes: Vec<(usize, Option<Key>)>,
+}
+
+impl Origins {
+    pub fn positions(&self) -> &[Position] {
+        &self.positions
+    }
+
+    /// The position behind the last row's.
+    pub fn end(&self) -> Position {
+        self.positions.last().map_or(Position::FIRST, |last| last.next())
+    }
+
+    pub fn rows_before(&self, position: Position) -> usize {
+        self.positions.partition_point(|at| *at < position)
+    }
+
+    pub fn adapters_at(&self, row: usize) -> Option<Key> {
+        self.changes.iter().rfind(|(first, _)| *first <= row)?.1
+    }
+
+    /// The marks of entries that are to follow these rows. `None` if their rows would depend on
+    /// how llama.cpp splits the batch, or lie before others.
+    pub fn marks(&self, entries: &[Entry], setting: Setting) -> Option<Vec<Mark>> {
+        let is_in_order = |pair: &[Entry]| match setting.causal {
+            true => is_hidden_from(&pair[1], &pair[0]),
+            false => pair[0].position <= pair[1].position,
+        };
+        let lowest = self.positions.last().copied().unwrap_or(Position::FIRST);
+        if entries.first()?.position < lowest || !entries.windows(2).all(is_in_order) {
+            return None;
+        }
+        let mut row = self.positions.len();
+        if !setting.causal {
+            return Some(vec![Mark { row, key: key_of(entries, setting) }]);
+        }
+        let (mut marks, mut expected) = (Vec::new(), (self.end(), self.adapters_at(row)));
+        let goes_on = |a: &Entry, b: &Entry| {
+            a.is_embedding() == b.is_embedding()
+                && (a.is_embedding() || a.position.next() == b.position)
+        };
+        for group in entries.chunk_by(goes_on).flat_map(|stretch| stretch.chunks(GROUP_ROWS)) {
+            if group[0].is_embedding() {
+                marks.push(Mark { row, key: key_of(group, setting) });
+            } else if (group[0].position, setting.adapters) != expected {
+                marks.push(Mark { row, key: key_of(&group[..1], setting) });
+            }
+            row += group.len();
+            expected = (group[group.len() - 1].position.next(), setting.adapters);
+        }
+        Some(marks)
+    }
+
+    pub fn extend(&mut self, entries: &[Entry], adapters: Option<Key>) {
+        let row = self.positions.len();
+        if adapters != self.adapters_at(row) {
+            self.changes.push((row, adapters));
+        }
+        self.positions.extend(entries.iter().map(|entry| entry.position));
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.positions.truncate(len);
+        self.changes.retain(|(row, _)| *row < len);
+    }
+}
+
+/// Whether causal attention hides an entry from an earlier one. Within a position it goes by y and x.
+fn is_hidden_from(later: &Entry, earlier: &Entry) -> bool {
+    let axes = if later.is_embedding() && earlier.is_embedding() { 3 } else { 1 };
+    earlier.place()[..axes] < later.place()[..axes]
+}
+
+/// The key of all that these entries' rows come from, but for their tokens and the rows before them.
+fn key_of(entries: &[Entry], setting: Setting) -> Key {
+    let mut key = KeyBuilder::new("origin");
+    key.bytes(setting.adapters.as_ref().map_or(&[][..], |key| &key.0))
+        .number(setting.causal.into());
+    for entry in entries {
+        let values = entry.embedding.as_ref().map_or(&[][..], |embedding| &embedding.values);
+        key.bytes(bytemuck::bytes_of(&entry.place()))
+            .bytes(bytemuck::cast_slice::<f32, u8>(values));
+    }
+    key.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{EMBEDDED, SeqId};
+
+    const PLAIN: Setting = Setting { adapters: None, causal: true };
+    const ADAPTED: Setting = Setting { adapters: Some(Key([1; 32])), causal: true };
+
+    fn text(start: i32, len: usize) -> Vec<Entry> {
+        Entry::silent(SeqId(0), Position(start), &vec![7; len])
+    }
+
+    /// Sixteen rows wide, with M-RoPE's positions.
+    fn image(start: i32, len: i32) -> Vec<Entry> {
+        let entry = |row: i32| {
+            let mut entry = Entry::new(SeqId(0), Position(start), EMBEDDED);
+            let embedding = entry.embedding.get_or_insert_default();
+            embedding.values = [row as f32].into();
+            embedding.coordinates = [start + row / 16, start + row % 16, 0];
+            entry
+        };
+        (0..len).map(entry).collect()
+    }
+
+    fn marks(batches: &[(&[Entry], Setting)]) -> Option<Vec<Mark>> {
+        let (mut origins, mut marks) = (Origins::default(), Vec::new());
+        for (entries, setting) in batches {
+            marks.extend(origins.marks(entries, *setting)?);
+            origins.extend(entries, setting.adapters);
+        }
+        Some(marks)
+    }
+
+    fn rows(batches: &[(&[Entry], Setting)]) -> Vec<usize> {
+        marks(batches).unwrap().iter().map(|mark| mark.row).collect()
+    }
+
+    #[test]
+    fn text_has_a_mark_only_where_adapters_change_or_positions_jump() {
+        assert_eq!(rows(&[(&text(0, 100), PLAIN), (&text(100, 100), PLAIN)]), []);
+        assert_eq!(rows(&[(&text(0, 100), ADAPTED), (&text(100, 100), ADAPTED)]), [0]);
+        assert_eq!(rows(&[(&text(0, 100), ADAPTED), (&text(100, 100), PLAIN)]), [0, 100]);
+        assert_eq!(rows(&[(&text(0, 100), PLAIN), (&text(105, 100), PLAIN)]), [100]);
+    }
+
+    #[test]
+    fn a_causal_image_has_the_same_marks_however_it_is_split() {
+        let all = [text(0, 10), image(10, 160), text(26, 10)].concat();
+        let split = [0..10, 10..138, 138..170, 170..180].map(|rows| (&all[rows], PLAIN));
+        assert_eq!(marks(&split), marks(&[(&all, PLAIN)]));
+        assert_eq!(rows(&split), [10, 74, 138, 170]);
+    }
+
+    #[test]
+    fn without_causal_attention_the_first_row_depends_on_the_last() {
+        let (original, mut changed) = (image(0, 160), image(0, 160));
+        changed[159].embedding.as_mut().unwrap().values = [0.5].into();
+        for causal in [true, false] {
+            let first = |image| marks(&[(image, Setting { causal, ..PLAIN })]).unwrap()[0];
+            assert_eq!(first(&original) == first(&changed), causal);
+        }
+    }
+
+    #[test]
+    fn a_row_that_could_see_a_later_one_has_no_key() {
+        let mut swapped = image(0, 32);
+        swapped.swap(3, 20);
+        assert_eq!(marks(&[(&swapped, PLAIN)]), None);
+    }
+}
