@@ -8,6 +8,7 @@ TEST_SERVER := .deps/llama/bin/llama-server
 VULKAN_DRIVER := .deps/lavapipe
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla swa hybrid recurrent smollm2
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
+TEST_MODELS += $(addprefix projector-,whole mrope audio)
 PYTHON := .deps/venv/bin/python
 LINTERS := .deps/linters/bin
 
@@ -71,6 +72,9 @@ $(LINTERS)/python: FORCE
 
 .deps/models/rope-%.gguf: scripts/rope_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/rope_model.py $* $@
+
+.deps/models/projector-%.gguf: scripts/projector_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/projector_model.py $* $@
 
 .deps/models/%.gguf: scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/random_model.py $* $@

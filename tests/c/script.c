@@ -34,10 +34,17 @@ static void print_logits(int index) {
 
 static int run(llama_batch batch) {
 #ifdef HAS_PROCESS
-    if (use_process && batch.token && batch.pos) {
+    if (use_process && batch.pos) {
         struct llama_batch_ext *ext = llama_batch_ext_init(ctx);
+        size_t width = llama_model_n_embd(llama_get_model(ctx));
         for (int i = 0; i < batch.n_tokens; i++) {
-            int index = llama_batch_ext_add_token(ext, batch.seq_id[i][0], batch.token[i]);
+            int seq = batch.seq_id[i][0], index;
+            if (batch.token && batch.token[i] >= 0) {
+                index = llama_batch_ext_add_token(ext, seq, batch.token[i]);
+            } else {
+                struct llama_embd row = {batch.embd + i * width, 1, width};
+                index = llama_batch_ext_add_embd(ext, seq, row);
+            }
             for (int s = 1; s < batch.n_seq_id[i]; s++) {
                 llama_batch_ext_add_seq(ext, index, batch.seq_id[i][s]);
             }
@@ -53,9 +60,10 @@ static int run(llama_batch batch) {
 }
 
 // COUNT, then for each token: a mask of sequences, the position, the token, and 1 for output.
-// With a width, the token only seeds an embedding.
-static void decode(int width) {
+// With a width, the token only seeds an embedding; in a mixed batch, only a negative one does.
+static void decode(int width, bool mixed) {
     llama_batch batch = llama_batch_init(BATCH, width, 8);
+    if (mixed) batch.token = malloc(BATCH * sizeof *batch.token);
     batch.n_tokens = number();
     for (int i = 0; i < batch.n_tokens; i++) {
         int mask = number();
@@ -65,7 +73,7 @@ static void decode(int width) {
         }
         batch.pos[i] = number();
         int token = number();
-        if (!width) batch.token[i] = token;
+        if (batch.token) batch.token[i] = token;
         for (int j = 0; j < width; j++) batch.embd[i * width + j] = sinf(token * (j + 1));
         batch.logits[i] = number();
     }
@@ -174,8 +182,9 @@ int main(int argc, char **argv) {
     if (!ctx) return 2;
 
     for (char call[16]; scanf("%15s", call) == 1;) {
-        if (!strcmp(call, "decode")) decode(0);
-        else if (!strcmp(call, "embed")) decode(llama_model_n_embd(model));
+        if (!strcmp(call, "decode")) decode(0, false);
+        else if (!strcmp(call, "embed")) decode(llama_model_n_embd(model), false);
+        else if (!strcmp(call, "mixed")) decode(llama_model_n_embd(model), true);
         else if (!strcmp(call, "bare")) decode_bare();
         else if (!strcmp(call, "save")) save();
         else if (!strcmp(call, "load")) load();

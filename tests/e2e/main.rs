@@ -1,16 +1,19 @@
 //! kvkeep in real programs. Computed tokens are counted below it, and answers are compared with a
 //! stock server's by their log-probabilities, since greedy text often survives a wrong cache.
 
+mod adapters;
 mod api;
 mod cuda;
 mod faults;
 mod keys;
 mod load;
+mod media;
 mod pass_through;
 mod pools;
 mod reserve;
 mod restore;
 mod server_features;
+mod speculation;
 mod visibility;
 mod vulkan;
 

@@ -1,8 +1,10 @@
 //! What is not understood runs untouched, stores nothing, and gets one line that says why.
 
+use std::fs;
 use std::path::Path;
+use std::process::Command;
 
-use kvkeep_tests::{Cache, Launch, model, preload, words};
+use kvkeep_tests::{Cache, Launch, dependency, model, our_lines, preload, words};
 use serde_json::json;
 
 #[track_caller]
@@ -38,34 +40,8 @@ fn a_recurrent_model() {
 }
 
 #[test]
-fn a_lora_adapter() {
-    assert_passes_through(&Launch::new("plain").path("--lora", &model("plain-lora")), "LoRA");
-}
-
-#[test]
-fn a_control_vector() {
-    let launch = Launch::new("plain").path("--control-vector", &model("plain-cvec"));
-    assert_passes_through(&launch, "control vector");
-}
-
-#[test]
 fn a_llama_cpp_that_fails_the_self_test() {
     assert_passes_through(&Launch::new("plain").preload(&preload("other_state")), "self-test");
-}
-
-#[test]
-fn only_the_requests_with_an_adapter_when_it_changes_per_request() {
-    let launch = Launch::new("plain").args("-np 1").path("--lora", &model("plain-lora"));
-    let (cache, prompt) = (Cache::default(), words(1, 300));
-    let (server, stock) = (launch.cached(&cache), launch.stock());
-    let replies = [(1, 300), (0, 300), (1, 300), (0, 1)].map(|(scale, computed)| {
-        let fields = json!({"lora": [{"id": 0, "scale": scale}]});
-        let reply = server.complete_with(&prompt, fields.clone());
-        assert_eq!(reply.computed, computed);
-        reply.assert_close_to(&stock.complete_with(&prompt, fields));
-        reply
-    });
-    assert!(replies[0].distance(&replies[1]) > 0.1, "the adapter should matter");
 }
 
 #[test]
@@ -82,6 +58,37 @@ fn embeddings() {
         server.stop();
         assert_eq!(cache.stat("disk_bytes"), 0);
     }
+}
+
+#[test]
+fn reranking() {
+    let (launch, cache) = (Launch::new("plain").args("--reranking"), Cache::default());
+    let request = json!({"query": "a".repeat(100), "documents": ["bc".repeat(50), "d".repeat(80)]});
+    let server = launch.cached(&cache);
+    let ours = server.request("/rerank", Some(&request));
+    assert!(ours["results"].is_array(), "{ours}");
+    assert_eq!(ours, launch.stock().request("/rerank", Some(&request)));
+    server.stop();
+    assert_eq!(cache.stat("disk_bytes"), 0);
+}
+
+#[test]
+fn perplexity() {
+    let (cache, program) = (Cache::default(), dependency("llama/bin/llama-perplexity"));
+    let text = cache.scratch().join("text");
+    fs::write(&text, "Some text. ".repeat(150)).unwrap();
+    // With small batches, a chunk's first ones want no output.
+    let measure = |mut command: Command| {
+        command.args("-c 512 -b 128 -t 1".split(' ')).arg("-m").arg(model("plain"));
+        let output = command.arg("-f").arg(&text).output().unwrap();
+        let log = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        let estimate = log.split_once("Final estimate").unwrap().1.lines().next().unwrap();
+        (estimate.to_owned(), our_lines(&log))
+    };
+    let (estimate, lines) = measure(cache.run("", &program));
+    assert_eq!(estimate, measure(Command::new(program)).0);
+    assert_eq!(lines, ["passing through: the program measures perplexity"]);
+    assert_eq!(cache.stat("disk_bytes"), 0);
 }
 
 #[test]

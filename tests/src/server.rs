@@ -16,6 +16,7 @@ use crate::{Cache, Reply, Token, dependency, model, our_lines, preload};
 
 /// Only a server that hangs takes this long.
 const TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULTS: &str = "-c 4096 -t 1 --threads-http 16 --cache-ram 0 --fit off";
 
 /// How to start a server.
 #[derive(Clone)]
@@ -37,8 +38,13 @@ pub struct Server {
 impl Launch {
     /// A server for a test model with one thread and no RAM cache, whose tokens are counted.
     pub fn new(name: &str) -> Self {
-        let defaults = "-c 4096 -t 1 --threads-http 16 --cache-ram 0 --fit off";
-        Self::bare(&model(name)).args(defaults).preload(&preload("count"))
+        Self::bare(&model(name)).args(DEFAULTS).preload(&preload("count"))
+    }
+
+    /// The same with a projector. The rows of images and sounds are counted as tokens.
+    pub fn with_projector(name: &str, projector: &str) -> Self {
+        let launch = Self::bare(&model(name)).args(DEFAULTS).preload(&preload("count_rows"));
+        launch.path("--mmproj", &model(&format!("projector-{projector}"))).args("--no-warmup")
     }
 
     /// A server with its own defaults, whose tokens are not counted.

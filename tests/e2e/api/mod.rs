@@ -1,6 +1,7 @@
 //! Programs on llama.cpp's C API, on conda-forge's libraries and on a newer build from source.
 
 mod booking;
+mod embeddings;
 mod races;
 mod random_calls;
 
@@ -138,12 +139,11 @@ fn llama_process_hits() {
 }
 
 #[test]
-fn the_text_before_an_image_hits_and_the_text_behind_it_does_not() {
-    let parts = [("decode", 0), ("embed", 100), ("decode", 200), ("embed", 300)];
-    let script = String::from_iter(parts.map(|(call, start)| batch(call, start, &words(1, 100))));
-    let [first, second] = twice(Program { llama: OLD, arguments: "1024 1" }, &script);
-    assert_eq!((first.computed, second.computed), (200, 101));
-    assert_eq!(second.logged("passing through: images"), 1);
+fn a_text_that_is_scored_is_not_stored() {
+    let entries = (0..).zip(words(1, 300)).map(|(at, token)| entry(1, at, token, at >= 150));
+    let script = format!("decode 300{}", String::from_iter(entries));
+    let runs = twice(Program { llama: NEW, arguments: "1024 1" }, &script);
+    assert_eq!(runs.map(|run| run.computed), [300, 300]);
 }
 
 #[test]

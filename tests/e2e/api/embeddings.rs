@@ -1,0 +1,49 @@
+//! Batches of embeddings. Only tokens are counted here, so the text behind them shows what hit.
+
+use kvkeep_tests::{Cache, Token, words};
+
+use super::{NEW, OLD, Program, batch, twice};
+
+const PROGRAMS: [Program; 3] = [
+    Program { llama: OLD, arguments: "1024 1" },
+    Program { llama: NEW, arguments: "1024 1" },
+    Program { llama: NEW, arguments: "1024 1 process" },
+];
+
+/// Text, an image whose rows are made from `seeds`, and more text.
+fn chat(seeds: &[Token], causal: bool) -> String {
+    let (before, behind) =
+        (batch("decode", 0, &words(1, 100)), batch("decode", 190, &words(2, 100)));
+    let image = batch("embed", 100, seeds);
+    format!("{before}causal {} 0 0 0\n{image}causal 1 0 0 0\n{behind}", u8::from(causal))
+}
+
+#[test]
+fn a_hit_passes_an_image_only_if_its_last_row_and_its_attention_are_the_same() {
+    let (original, mut changed) = (words(3, 90), words(3, 90));
+    changed[89] += 1;
+    for program in PROGRAMS {
+        let cache = Cache::default();
+        let mut computed = Vec::new();
+        for causal in [true, false] {
+            for seeds in [&original, &changed, &original] {
+                let script = chat(seeds, causal);
+                let outcome = program.run(Some(&cache), &script);
+                outcome.assert_close_to(&program.run(None, &script), &format!("{program:?}"));
+                computed.push(outcome.computed);
+            }
+        }
+        assert_eq!(computed, [200, 101, 2, 101, 101, 2], "{program:?}");
+    }
+}
+
+#[test]
+fn a_batch_of_both_tokens_and_embeddings_is_restored_up_to_its_first_output() {
+    let entries = (0..).zip(words(1, 200)).map(|(at, token)| {
+        let sign = if (50..150).contains(&at) { "-" } else { "" };
+        format!(" 1 {at} {sign}{token} {}", u8::from(at == 120 || at == 199))
+    });
+    let script = format!("mixed 200{}\n", String::from_iter(entries));
+    let [_, second] = twice(PROGRAMS[2], &script);
+    assert_eq!((second.numbers[0][0], second.logged("restored 120 of 200")), (0.0, 1));
+}
