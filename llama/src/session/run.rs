@@ -53,7 +53,7 @@ impl Run {
             return None;
         }
         let marks = sequence.origins.marks(&entries, setting)?;
-        let earlier = sequence.batches_at(first.position, setting);
+        let earlier = sequence.batches_at(first, setting);
         let may_restore = earlier.is_some() && !sequence.is_draft_step(entries.len(), outputs);
         Some(Self {
             seq: first.seq,

@@ -106,11 +106,13 @@ impl Sequence {
         self.prefix.tokens().last() == Some(&EMBEDDED)
     }
 
-    /// The batches that computed its rows from a position on. `None` if decoding them
+    /// The batches that computed its rows from the position of `next` on. `None` if decoding them
     /// again under `setting` would not bring all those rows back.
-    pub fn batches_at(&self, position: Position, setting: Setting) -> Option<Vec<Vec<Entry>>> {
-        let same =
-            self.open_image.iter().filter(|(s, b)| *s == setting && b[0].position == position);
+    pub fn batches_at(&self, next: &Entry, setting: Setting) -> Option<Vec<Vec<Entry>>> {
+        let &Entry { position, seq, .. } = next;
+        // A sequence that was copied from another has that one's entries.
+        let fits = |first: &Entry| (first.position, first.seq) == (position, seq);
+        let same = self.open_image.iter().filter(|(s, batch)| *s == setting && fits(&batch[0]));
         let batches = Vec::from_iter(same.map(|(_, batch)| batch.clone()));
         let rows: usize = batches.iter().map(Vec::len).sum();
         (self.origins.rows_before(position) + rows == self.len()).then_some(batches)
