@@ -29,13 +29,14 @@ struct Report {
     hits: u64,
     disk_bytes: u64,
     blocks: u64,
+    checkpoints: u64,
 }
 
 /// Prints the report.
 pub fn main(args: Args) -> Result<ExitCode> {
     let path = args.folder.path()?;
     let dir = path.display().to_string();
-    let Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks } =
+    let Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints } =
         folder::stats(&path).with_context(|| format!("cannot read the cache folder {dir}"))?;
     args.format.print(&Report {
         dir,
@@ -44,6 +45,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         hits,
         disk_bytes,
         blocks,
+        checkpoints,
     })?;
     Ok(ExitCode::SUCCESS)
 }
@@ -55,6 +57,9 @@ impl fmt::Display for Report {
         let mebibytes = self.disk_bytes as f64 / f64::from(1 << 20);
         writeln!(f, "folder           {}", self.dir)?;
         writeln!(f, "size             {mebibytes:.1} MiB in {} blocks", self.blocks)?;
+        if self.checkpoints > 0 {
+            writeln!(f, "checkpoints      {}", self.checkpoints)?;
+        }
         writeln!(f, "hits             {}", self.hits)?;
         writeln!(f, "tokens restored  {} ({percent:.1}% of prompt tokens)", self.tokens_restored)?;
         write!(f, "tokens computed  {}", self.tokens_computed)

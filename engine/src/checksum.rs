@@ -26,12 +26,12 @@ pub fn checksum_file(mut file: &File) -> io::Result<Checksum> {
 }
 
 /// A record followed by its checksum.
-pub(crate) fn seal(record: &[u8]) -> Vec<u8> {
+pub fn seal(record: &[u8]) -> Vec<u8> {
     [record, &checksum(record)].concat()
 }
 
 /// The record within what [`seal`] made, unless it was damaged since.
-pub(crate) fn unseal(sealed: &[u8]) -> Option<&[u8]> {
+pub fn unseal(sealed: &[u8]) -> Option<&[u8]> {
     let (record, sum) = sealed.split_last_chunk()?;
     (checksum(record) == *sum).then_some(record)
 }

@@ -74,6 +74,17 @@ pub struct BlockId {
     pub key: Key,
     /// The position of the block's first token.
     pub start: usize,
+    /// What it holds.
+    pub kind: BlockKind,
+}
+
+/// What a block holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum BlockKind {
+    /// Its tokens' rows.
+    Rows,
+    /// A checkpoint. Its `start` is the number of tokens before it, which its key covers.
+    Checkpoint,
 }
 
 /// Stands for what rows depend on beside their tokens, such as an adapter or an image's content.
@@ -158,7 +169,12 @@ impl Prefix {
 
     /// The name of the block that would start at `start`.
     pub fn block_at(&self, start: usize) -> BlockId {
-        BlockId { key: self.key(start + 1), start }
+        BlockId { key: self.key(start + 1), start, kind: BlockKind::Rows }
+    }
+
+    /// The name of the checkpoint behind the first `len` tokens.
+    pub fn checkpoint_at(&self, len: usize) -> BlockId {
+        BlockId { key: self.key(len), start: len, kind: BlockKind::Checkpoint }
     }
 
     /// Where a block that starts at `start` has to end: at the next mark, or with the tokens.

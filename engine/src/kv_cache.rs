@@ -31,6 +31,12 @@ pub struct KvCache {
 }
 
 impl KvCache {
+    /// That of a model whose whole state is a checkpoint. Its blocks have tokens and no bytes, and
+    /// tell which prefixes are known.
+    pub fn without_planes() -> Self {
+        Self { groups: Vec::new(), token_bytes: 0, cells: 0, origins: Vec::new() }
+    }
+
     /// Takes over a list of planes, whose stored rows must tile a token's bytes.
     ///
     /// # Safety
@@ -63,7 +69,7 @@ impl KvCache {
 
     /// How many tokens fit in `bytes`, in whole pages and at least one.
     pub fn rows_within(&self, bytes: usize) -> usize {
-        (bytes / self.shape(PAGE_ROWS).bytes()).max(1) * PAGE_ROWS
+        (bytes / self.shape(PAGE_ROWS).bytes().max(1)).max(1) * PAGE_ROWS
     }
 
     /// Whether all planes lie in host memory, where a call costs nothing beyond its bytes.
@@ -162,7 +168,8 @@ impl KvCache {
 
     /// Copies some rows of one payload to a payload of their own.
     pub fn slice(&self, payload: &[u8], rows: Range<usize>, slice: &mut [u8]) {
-        let (from, to) = (self.shape(payload.len() / self.token_bytes), self.shape(rows.len()));
+        let Some(all) = payload.len().checked_div(self.token_bytes) else { return };
+        let (from, to) = (self.shape(all), self.shape(rows.len()));
         for (offset, bytes) in self.planes().map(|plane| (plane.offset, plane.stored_bytes())) {
             for (index, row) in rows.clone().enumerate() {
                 let source = &payload[from.row_offset(row, offset, bytes)..][..bytes];
@@ -224,6 +231,7 @@ impl KvCache {
 
     fn part<'a>(&self, rows: Rows<'a>, shift: i32) -> Result<Part<'a>, KernelError> {
         let Rows { payload: Payload { address, bytes, place, .. }, first_row, cells } = rows;
+        require!(self.token_bytes > 0, "the KV cache has no planes");
         let shape = self.shape(bytes / self.token_bytes);
         require!(bytes == shape.bytes(), "{bytes} bytes are not rows of {}", self.token_bytes);
         require!(

@@ -12,6 +12,7 @@ macro_rules! require {
     };
 }
 
+mod checkpoint;
 mod checksum;
 pub mod config;
 pub mod folder;
@@ -27,13 +28,14 @@ mod shape;
 mod store;
 pub mod tier;
 
-pub use checksum::{Checksum, checksum, checksum_file};
+pub use checkpoint::{Checkpoint, Role, Spacing, Trail};
+pub use checksum::{Checksum, checksum, checksum_file, seal, unseal};
 pub use identity::WatchedFile;
-pub use key::{BlockId, Key, KeyBuilder, Mark, Prefix, Token};
+pub use key::{BlockId, BlockKind, Key, KeyBuilder, Mark, Prefix, Token};
 pub use kv_cache::{KvCache, PlaneGroup};
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
-pub use store::{Cursor, Piece, Plan, Store};
+pub use store::{Cursor, OpenCheckpoint, Piece, Plan, Store};
 
 /// The version of all that is stored: files, keys and the layout of a payload.
 const FORMAT_VERSION: u32 = 1;

@@ -11,7 +11,8 @@ use crate::{BlockId, Key, Shape, Token};
 /// A place that keeps blocks within a budget.
 ///
 /// The blocks of a tier form a radix tree. A block's parent is the one that holds the token before
-/// its first, at its end or in its middle, so that no row is kept twice.
+/// its first, at its end or in its middle, so that no row is kept twice. A checkpoint is a leaf of
+/// that tree, with one token and a payload that is not rows.
 ///
 /// A tier may be used from several threads. Blocks never change. A block comes back exactly as it
 /// was put, or not at all. To make room, a tier drops the blocks with the oldest visit first, and
@@ -32,6 +33,9 @@ pub trait Tier: Send + Sync {
 
     /// Keeps a block, as used at the visit's time. It never drops one on the visit's path.
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put>;
+
+    /// Drops a block, if it has it.
+    fn remove(&self, id: BlockId) -> io::Result<()>;
 
     /// The tier as a pool, if it is one. Kernels reach a pool's blocks where they lie.
     fn as_pool(&self) -> Option<&Pool> {

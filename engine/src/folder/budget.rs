@@ -81,7 +81,7 @@ pub(super) fn notes_within(budget: u64) -> u64 {
     if budget == 0 { 256 } else { (budget >> 19).clamp(2, 256) }
 }
 
-/// Gives back what was booked for a file that was not published.
+/// Gives back what was booked for a file that was removed, or not published.
 pub(super) fn release(ledger: &mut Ledger, bytes: u64) {
     ledger.bytes = ledger.bytes.map(|used| used.saturating_sub(charge(bytes)));
 }

@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{Access, OFlags};
 
-use crate::{BlockId, Key};
+use crate::{BlockId, BlockKind, Key};
 
 const BLOCKS: &str = "blocks";
 const DRAFTS: &str = "drafts";
@@ -47,7 +47,7 @@ impl Layout {
     }
 
     pub fn block_path(&self, id: BlockId) -> PathBuf {
-        self.dir.join(format!("{BLOCKS}/{}-{}.kv", id.key, id.start))
+        self.dir.join(format!("{BLOCKS}/{}-{}.{}", id.key, id.start, extension(id.kind)))
     }
 
     /// A name that no other writer uses, even one with our process id in another container.
@@ -95,9 +95,20 @@ impl Layout {
     }
 }
 
+fn extension(kind: BlockKind) -> &'static str {
+    match kind {
+        BlockKind::Rows => "kv",
+        BlockKind::Checkpoint => "state",
+    }
+}
+
 fn parse_block_name(name: &str) -> Option<BlockId> {
-    let (key, start) = name.strip_suffix(".kv")?.split_once('-')?;
-    Some(BlockId { key: Key(blake3::Hash::from_hex(key).ok()?.into()), start: start.parse().ok()? })
+    let (stem, ending) = name.split_once('.')?;
+    let mut kinds = [BlockKind::Rows, BlockKind::Checkpoint].into_iter();
+    let kind = kinds.find(|kind| extension(*kind) == ending)?;
+    let (key, start) = stem.split_once('-')?;
+    let key = Key(blake3::Hash::from_hex(key).ok()?.into());
+    Some(BlockId { key, start: start.parse().ok()?, kind })
 }
 
 /// Whoever can write the folder can change answers, and whoever can read it sees prompts.

@@ -22,8 +22,8 @@ use self::layout::Layout;
 pub use self::ledger::Counters;
 use self::ledger::Ledger;
 pub use self::notes::Notes;
-use crate::BlockId;
 use crate::tier::{Block, OpenBlock, Put, Tier, Visit};
+use crate::{BlockId, BlockKind};
 
 /// A cache folder.
 pub struct Folder {
@@ -41,19 +41,23 @@ pub struct Stats {
     pub tokens_computed: u64,
     /// Prompts with at least one restored token.
     pub hits: u64,
-    /// The size of all blocks.
+    /// The size of all blocks and checkpoints.
     pub disk_bytes: u64,
     /// The number of blocks.
     pub blocks: u64,
+    /// The number of checkpoints.
+    pub checkpoints: u64,
 }
 
 /// Reads a folder's statistics without changing it. One that does not exist is empty.
 pub fn stats(dir: &Path) -> io::Result<Stats> {
     let layout = Layout::new(dir);
     let Counters { tokens_restored, tokens_computed, hits } = ledger::read_counters(&layout)?;
-    let blocks = layout.list_blocks()?;
-    let disk_bytes = blocks.iter().map(|block| block.bytes).sum();
-    Ok(Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks: blocks.len() as u64 })
+    let files = layout.list_blocks()?;
+    let disk_bytes = files.iter().map(|file| file.bytes).sum();
+    let count = |kind| files.iter().filter(|file| file.id.kind == kind).count() as u64;
+    let (blocks, checkpoints) = (count(BlockKind::Rows), count(BlockKind::Checkpoint));
+    Ok(Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints })
 }
 
 /// Makes the folder if needed, and checks that it is private and can be written.
@@ -164,6 +168,17 @@ impl Tier for Folder {
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
         self.write(block, visit).map_err(|error| {
             io::Error::new(error.kind(), format!("{}: {error}", self.layout.dir().display()))
+        })
+    }
+
+    fn remove(&self, id: BlockId) -> io::Result<()> {
+        let path = self.layout.block_path(id);
+        self.with_ledger(|ledger| {
+            if let Ok(metadata) = fs::symlink_metadata(&path) {
+                fs::remove_file(&path)?;
+                budget::release(ledger, metadata.len());
+            }
+            Ok(())
         })
     }
 }

@@ -47,7 +47,7 @@ impl Index {
         self.next_to_go.retain(|(_, _, id)| self.blocks.contains_key(id));
     }
 
-    fn remove(&mut self, id: BlockId) -> Option<Arc<PoolBlock>> {
+    pub fn remove(&mut self, id: BlockId) -> Option<Arc<PoolBlock>> {
         let (block, used) = self.blocks.remove(&id)?;
         self.next_to_go.remove(&(used, Reverse(id.start), id));
         Some(block)

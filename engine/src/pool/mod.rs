@@ -132,6 +132,11 @@ impl Tier for Pool {
         written.map(|()| put.unwrap_or(Put::Full))
     }
 
+    fn remove(&self, id: BlockId) -> io::Result<()> {
+        self.index.lock().remove(id);
+        Ok(())
+    }
+
     fn as_pool(&self) -> Option<&Pool> {
         Some(self)
     }

@@ -1,5 +1,6 @@
 //! The store: a process's tiers, and the three things done with them: plan, restore and save.
 
+mod checkpoints;
 mod level;
 mod plan;
 mod pools;
@@ -13,6 +14,7 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 
+pub use self::checkpoints::OpenCheckpoint;
 use self::level::Level;
 pub use self::plan::{Cursor, Piece, Plan};
 use self::pools::Pools;
@@ -124,11 +126,16 @@ impl Store {
 
     /// The tiers, the fastest first.
     fn levels(&self) -> Vec<Level> {
-        let Common { folder, pools, .. } = &*self.common;
         let gpu = self.gpu.read().clone();
+        gpu.into_iter().chain(self.host_levels()).collect()
+    }
+
+    /// The tiers that are not on a GPU. Each is whole.
+    fn host_levels(&self) -> impl Iterator<Item = Level> {
+        let Common { folder, pools, .. } = &*self.common;
         let ram = pools.lock().ram.clone().map(|pool| Level::whole(pool));
         let folder = (folder.budget() > 0).then(|| Level::whole(folder.clone()));
-        [gpu, ram, folder].into_iter().flatten().collect()
+        ram.into_iter().chain(folder)
     }
 
     /// Logs the first failed write of each kind; a full disk would fill the log too.

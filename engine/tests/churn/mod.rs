@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use kvkeep_engine::pool::{Backing, Pool};
 use kvkeep_engine::tier::{Block, OpenBlock, Put, Tier, Visit};
-use kvkeep_engine::{BlockId, Key};
+use kvkeep_engine::{BlockId, BlockKind, Key};
 
 const STEPS: u64 = 400;
 
@@ -18,7 +18,7 @@ struct Known<'a> {
 pub fn id(number: u64) -> BlockId {
     let mut key = Key([0; 32]);
     key.0[..8].copy_from_slice(&number.to_le_bytes());
-    BlockId { key, start: 0 }
+    BlockId { key, start: 0, kind: BlockKind::Rows }
 }
 
 /// Puts a block of one token, as used at the time of its number.

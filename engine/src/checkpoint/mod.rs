@@ -1,0 +1,62 @@
+//! Checkpoints: the state that cannot be paged, such as recurrent state or a sliding window, behind
+//! a number of tokens. Reuse has to end at one.
+//!
+//! A tier keeps one as a block of its last token. The payload is the state and then the trail.
+
+mod spacing;
+mod trail;
+
+pub use self::spacing::Spacing;
+pub use self::trail::{Role, Trail};
+use crate::tier::Block;
+use crate::{BlockId, Prefix};
+
+/// A checkpoint in the process's memory.
+pub struct Checkpoint {
+    prefix: Prefix,
+    payload: Vec<u8>,
+}
+
+impl Checkpoint {
+    /// The state behind all of `prefix`, which is not empty.
+    pub fn new(prefix: Prefix, mut state: Vec<u8>, trail: &Trail) -> Self {
+        trail.append_to(&mut state);
+        Self { prefix, payload: state }
+    }
+
+    /// One whose payload was read from a tier.
+    pub fn from_payload(prefix: Prefix, payload: Vec<u8>) -> Self {
+        Self { prefix, payload }
+    }
+
+    /// Its name.
+    pub fn id(&self) -> BlockId {
+        self.prefix.checkpoint_at(self.prefix.len())
+    }
+
+    /// The size of its payload and its tokens.
+    pub fn bytes_in_memory(&self) -> usize {
+        self.payload.len() + size_of_val(self.prefix.tokens())
+    }
+
+    /// The tokens before it.
+    pub fn prefix(&self) -> &Prefix {
+        &self.prefix
+    }
+
+    /// Its state, and the trail that leads to it.
+    pub fn payload(&self) -> &[u8] {
+        &self.payload
+    }
+
+    /// Its memory, to be used again.
+    pub fn into_buffer(self) -> Vec<u8> {
+        self.payload
+    }
+
+    pub(crate) fn as_block(&self) -> Block<'_> {
+        let Self { prefix, payload } = self;
+        let (id, tokens) = (self.id(), &prefix.tokens()[prefix.len() - 1..]);
+        Block { root: prefix.root(), id, tokens, payload }
+    }
+}

@@ -1,0 +1,82 @@
+//! Finds, reads, keeps and drops checkpoints, in the RAM pool and all slower tiers.
+//!
+//! Like blocks they are found by name alone. A search tries each position from the latest down, so
+//! it costs a few microseconds for each token that then has to be computed.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::Store;
+use super::level::Level;
+use crate::tier::{OpenBlock, Tier, Visit};
+use crate::{BlockId, Checkpoint, Prefix};
+
+/// A checkpoint that was found. It stays readable if its tier drops it.
+pub struct OpenCheckpoint {
+    /// The number of tokens before it.
+    pub position: usize,
+    /// The name of its tier.
+    pub tier: &'static str,
+    /// Whether a faster tier lacks it.
+    pub is_slow: bool,
+    block: Box<dyn OpenBlock>,
+}
+
+impl OpenCheckpoint {
+    /// Its payload, verified. One that turns out to be damaged is logged and dropped.
+    pub fn read<'a>(&'a self, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+        self.block.read(0..1, staging)
+    }
+}
+
+impl Store {
+    /// The latest checkpoint of `prefix` at one of the positions. This counts as a use.
+    pub fn find_checkpoint(
+        &self,
+        prefix: &Prefix,
+        positions: RangeInclusive<usize>,
+    ) -> Option<OpenCheckpoint> {
+        let tiers = self.checkpoint_tiers();
+        positions.rev().filter(|&position| position > 0).find_map(|position| {
+            let id = prefix.checkpoint_at(position);
+            let open = |(index, tier): (usize, &Arc<dyn Tier>)| {
+                let block = tier.open(id)?;
+                let found =
+                    OpenCheckpoint { position, tier: tier.name(), is_slow: index > 0, block };
+                (found.block.tokens() == &prefix.tokens()[position - 1..position]).then_some(found)
+            };
+            let found = tiers.iter().enumerate().find_map(open)?;
+            tiers.iter().for_each(|tier| tier.touch(id, SystemTime::now()));
+            Some(found)
+        })
+    }
+
+    /// Whether any tier's budget has room for a checkpoint of this size.
+    pub fn can_keep_checkpoint(&self, bytes: usize) -> bool {
+        self.checkpoint_tiers().iter().any(|tier| bytes as u64 <= tier.budget())
+    }
+
+    /// Gives a checkpoint to each tier that lacks it. It is of no use without the blocks before it,
+    /// so it never displaces those, and is dropped before them.
+    pub fn save_checkpoint(&self, checkpoint: &Checkpoint) {
+        let (prefix, block) = (checkpoint.prefix(), checkpoint.as_block());
+        for tier in self.checkpoint_tiers() {
+            let (level, mut visit) = (Level::whole(tier.clone()), Visit::at(SystemTime::now()));
+            level.walk(prefix, 0..prefix.len()).for_each(|(id, _)| level.visit(id, &mut visit));
+            if tier.open(block.id).is_none() {
+                self.report(tier.put(&block, &visit));
+            }
+        }
+    }
+
+    /// Drops a checkpoint that another has superseded.
+    pub fn remove_checkpoint(&self, id: BlockId) {
+        self.checkpoint_tiers().iter().for_each(|tier| _ = self.report(tier.remove(id)));
+    }
+
+    /// llama.cpp takes a state from host memory, so one in a GPU's pool would cross the bus twice.
+    fn checkpoint_tiers(&self) -> Vec<Arc<dyn Tier>> {
+        self.host_levels().map(|level| Arc::clone(&level.shares[0].tier)).collect()
+    }
+}
