@@ -57,7 +57,13 @@ class Builder:
         """Rates so slow that a wrong recurrent state still shows much later."""
         self.add(name, self.rng.uniform(-2e-3, -1e-4, shape).astype(np.float32))
 
-    def trunk(self, layers: int, heads: int = HEADS, kv_heads: int = HEADS) -> list[str]:
+    def trunk(
+        self,
+        layers: int,
+        heads: int = HEADS,
+        kv_heads: int | list[int] = HEADS,
+        output_norm: str = "output_norm",
+    ) -> list[str]:
         """Adds all that surrounds the layers, and returns the layers' names."""
         self.gguf.add_context_length(CONTEXT)
         self.gguf.add_block_count(layers)
@@ -68,7 +74,7 @@ class Builder:
         self.gguf.add_layer_norm_rms_eps(1e-5)
         self.vocabulary()
         self.weight("token_embd", VOCABULARY, WIDTH)
-        self.norm("output_norm")
+        self.norm(output_norm)
         # Greedy replies are all words: the server holds back bytes that are not valid UTF-8.
         output = self.noise(VOCABULARY, WIDTH)
         output[:FIRST_WORD] = 0
@@ -242,6 +248,25 @@ def recurrent(model: Builder) -> None:
         model.weight(f"{layer}.ssm_out", WIDTH, inner)
 
 
+def hybrid_swa(model: Builder) -> None:
+    """Short convolutions that alternate with a sliding window of 64 tokens: no row is paged."""
+    kernel = 3
+    model.gguf.add_shortconv_l_cache(kernel)
+    model.gguf.add_sliding_window(64)
+    model.gguf.add_rope_freq_base(1e6)
+    layers = model.trunk(4, kv_heads=[0, HEADS, 0, HEADS], output_norm="token_embd_norm")
+    for layer in layers[0::2]:
+        model.norm(f"{layer}.attn_norm")
+        model.weight(f"{layer}.shortconv.conv", WIDTH, kernel)
+        model.weight(f"{layer}.shortconv.in_proj", 3 * WIDTH, WIDTH)
+        model.weight(f"{layer}.shortconv.out_proj", WIDTH, WIDTH)
+    for layer in layers[1::2]:
+        model.attention(layer)
+        model.head_norms(layer)
+    for layer in layers:
+        model.feed_forward(layer)
+
+
 def plain_lora(adapter: Builder) -> None:
     """An adapter that changes the V rows of every layer of `plain`."""
     rank = 8
@@ -282,6 +307,7 @@ KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
     "mla": ("deepseek2", mla),
     "swa": ("gemma3", swa),
     "hybrid": ("qwen35", hybrid),
+    "hybrid-swa": ("lfm2", hybrid_swa),
     "recurrent": ("mamba", recurrent),
     "realistic": ("llama", realistic),
     "qwen7b-shape": ("llama", qwen7b_shape),
