@@ -29,7 +29,13 @@ pub fn forget(address: usize) {
     LORAS.lock().remove(&address);
 }
 
+/// Whether the process has loaded a LoRA adapter.
+pub fn any_lora() -> bool {
+    !LORAS.lock().is_empty()
+}
+
 /// What the host has done to a context's adapters. LoRA adapters go by their addresses.
+#[derive(Clone)]
 pub enum AdapterChange<'a> {
     /// Replaced all LoRA adapters by these, with their scales.
     Loras(Vec<(usize, f32)>),
@@ -40,6 +46,7 @@ pub enum AdapterChange<'a> {
 }
 
 /// Directions that are added to the outputs of some layers.
+#[derive(Clone)]
 pub struct ControlVector<'a> {
     /// A direction for each layer from layer 1 on, as far as they go.
     pub values: &'a [f32],
@@ -50,7 +57,7 @@ pub struct ControlVector<'a> {
 }
 
 /// The adapters of one context.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Adapters {
     /// Those with a scale other than 0. `None` for one that cannot be identified.
     loras: BTreeMap<usize, Option<Key>>,

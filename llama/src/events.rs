@@ -11,7 +11,7 @@ use parking_lot::{ReentrantMutex, RwLock};
 
 use crate::adapters::{self, AdapterChange};
 use crate::api::{Batch, Context, Graph, Placement, SeqId, Tensor};
-use crate::keeper::{Keeper, Mode};
+use crate::keeper::{Keeper, KeptLogits, Mode, Scope};
 use crate::model;
 use crate::process::{self, GATE, contain};
 use crate::session::Edit;
@@ -125,7 +125,15 @@ pub fn encode(context: Option<Context>, real: impl FnOnce() -> i32) -> i32 {
 
 /// The host asks for the output at an index of its last batch. `real` gets llama.cpp's index.
 pub fn output<T>(context: Option<Context>, index: i32, real: impl FnOnce(i32) -> T) -> T {
-    on(context, |keeper| real(keeper.map_or(index, |keeper| keeper.output_index(index))))
+    on(context, |keeper| match keeper {
+        Some(keeper) => keeper.output(index, real),
+        None => real(index),
+    })
+}
+
+/// The host asks for logits. These are the ones, if llama.cpp no longer has them.
+pub fn kept_logits(context: Option<Context>) -> Option<KeptLogits> {
+    on(context, |keeper| keeper.map_or_else(KeptLogits::lent, |keeper| keeper.kept_logits()))
 }
 
 /// The host makes a call that waits for the device, and changes nothing that we track.
@@ -144,23 +152,29 @@ pub fn adapt(
     change: AdapterChange<'_>,
     real: impl FnOnce() -> i32,
 ) -> i32 {
-    on(context, |keeper| {
-        let status = real();
-        if let Some(keeper) = keeper.filter(|_| status == 0) {
-            keeper.adapt(change);
-        }
-        status
+    on(context, |keeper| match keeper {
+        Some(keeper) => keeper.adapt(change, real),
+        None => real(),
     })
 }
 
-/// The host changes the memory at this address.
-pub fn edit<T>(memory: usize, edit: Edit, real: impl FnOnce() -> T) -> T {
-    hook(find(|attached| attached.memory == memory), |keeper| {
-        if let Some(keeper) = keeper {
-            keeper.edit(edit);
-        }
-        real()
+/// The host changes the memory at this address. `real` returns whether llama.cpp did.
+pub fn edit(memory: usize, edit: Edit, real: impl FnOnce() -> bool) -> bool {
+    hook(find(|attached| attached.memory == memory), |keeper| match keeper {
+        Some(keeper) => keeper.edit(edit, real),
+        None => real(),
     })
+}
+
+/// The host asks how far a sequence reaches in the memory at this address. This returns its first
+/// and its last position, unless llama.cpp's answer is right.
+pub fn owed_positions(memory: usize, seq: SeqId) -> Option<(i32, i32)> {
+    hook(find(|attached| attached.memory == memory), |keeper| keeper?.owed_positions(seq))
+}
+
+/// The host saves the state of a whole context, or measures it. The default stands for failure.
+pub fn save_all<T: Default>(context: Option<Context>, real: impl FnOnce() -> T) -> T {
+    on(context, |keeper| if keeper.is_none_or(Keeper::settle_all) { real() } else { T::default() })
 }
 
 /// The host loads the state of a whole context.
@@ -168,29 +182,32 @@ pub fn load_all<T>(context: Option<Context>, real: impl FnOnce() -> T) -> T {
     tell(context, Keeper::load_all, real)
 }
 
-/// The host saves a sequence. `real` also returns the state, if it is whole and can be read.
-pub fn save<'a, T>(
+/// The host saves a sequence, or measures its state. `real` returns the size, and the state if it
+/// can be read. `give` does the call with other bytes in the state's place.
+pub fn save<'a>(
     context: Option<Context>,
     seq: SeqId,
-    real: impl FnOnce() -> (T, Option<State<'a>>),
-) -> T {
-    on(context, |keeper| {
-        let (result, state) = real();
-        if let Some((keeper, state)) = keeper.zip(state) {
-            keeper.saved(seq, state);
-        }
-        result
+    scope: Scope,
+    give: impl FnOnce(&[u8]) -> usize,
+    real: impl FnOnce() -> (usize, Option<State<'a>>),
+) -> usize {
+    on(context, |keeper| match keeper {
+        Some(keeper) => keeper.save(seq, scope, give, real),
+        None => real().0,
     })
 }
 
-/// The host loads a sequence. `real` also returns the state, if it is whole and can be read.
-pub fn load<'a, T>(
+/// The host loads a sequence from `given`, or from a file. `real` returns the size, and the state
+/// if it can be read.
+pub fn load<'a>(
     context: Option<Context>,
     seq: SeqId,
-    real: impl FnOnce() -> (T, Option<State<'a>>),
-) -> T {
+    scope: Scope,
+    given: &[u8],
+    real: impl FnOnce() -> (usize, Option<State<'a>>),
+) -> usize {
     on(context, |keeper| match keeper {
-        Some(keeper) => keeper.load(seq, real),
+        Some(keeper) => keeper.load(seq, scope, given, real),
         None => real().0,
     })
 }

@@ -14,11 +14,12 @@ mod process;
 mod reserve;
 mod session;
 pub mod sys;
+mod unpaged;
 mod watch;
 
 pub use adapters::{AdapterChange, ControlVector};
 pub use api::{
     Batch, BatchBuilder, Context, Graph, Placement, Positions, SeqId, Tensor, TensorCalls,
 };
-pub use keeper::Mode;
+pub use keeper::{KeptLogits, Mode, Scope};
 pub use session::Edit;

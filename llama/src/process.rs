@@ -39,12 +39,24 @@ pub struct Process {
 
 impl Process {
     /// The tiers for a context with this KV cache, unless there are none.
-    pub fn store_for(&self, cache: &KvCache) -> Result<Store, &'static str> {
+    pub fn store_for(
+        &self,
+        cache: &KvCache,
+        checkpoint_bytes: Option<usize>,
+    ) -> Result<Store, String> {
         if self.config.gpu != GpuBudget::OFF && cache.gpu().is_none() {
             log::warn!("--gpu has no effect, as CUDA does not move this KV cache's rows");
         }
         let store = self.store.for_cache(cache, &CudaDriver);
-        if store.tiers().is_empty() { Err("--disk is 0, and there is no pool") } else { Ok(store) }
+        if store.tiers().is_empty() {
+            return Err("--disk is 0, and there is no pool".into());
+        }
+        match checkpoint_bytes.filter(|&bytes| !store.can_keep_checkpoint(bytes)) {
+            Some(bytes) => {
+                Err(format!("neither --disk nor --ram holds a checkpoint of {bytes} bytes"))
+            }
+            None => Ok(store),
+        }
     }
 }
 

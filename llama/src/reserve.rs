@@ -4,15 +4,13 @@
 //! llama.cpp first tries whether all micro-batches fit. A booking is a decode of one micro-batch of
 //! any size, which needs no such trial, and which our hooks end before it has a graph.
 
-use std::iter;
-
 use kvkeep_engine::kernels::Cell;
 
-use crate::api::{Context, Entry};
+use crate::api::{Context, Entry, TensorId};
 use crate::watch::{Purpose, Watch};
 
 /// The status of a decode that finds too few free cells.
-const FULL: i32 = 1;
+pub const FULL: i32 = 1;
 /// What llama.cpp allocates for a larger booking fits neither the processor's cache nor the memory
 /// that the last one freed, which makes it slower.
 const BOOKING_TOKENS: usize = 2048;
@@ -22,6 +20,8 @@ const BOOKING_TOKENS: usize = 2048;
 pub struct Request<'a> {
     pub context: Context,
     pub entries: &'a [Entry],
+    /// The context's tensors that cannot be paged.
+    pub unpaged: &'a [TensorId],
 }
 
 impl Request<'_> {
@@ -32,9 +32,9 @@ impl Request<'_> {
         // A booking that goes wrong is undone by position, which rows of an image may share.
         let ghosted = if self.is_text() { ghosted } else { self.entries.len() };
         let (first, rest) = self.entries.split_at(ghosted);
-        let pieces = iter::once(first).chain(rest.chunks(BOOKING_TOKENS));
+        let pieces = first.chunks(self.context.batch_size()).chain(rest.chunks(BOOKING_TOKENS));
         let mut cells = Vec::with_capacity(self.entries.len());
-        for entries in pieces.filter(|entries| !entries.is_empty()) {
+        for entries in pieces {
             let piece = Self { entries, ..self };
             let booked = if cells.len() < ghosted { None } else { piece.book() };
             let reserved = booked.map_or_else(|| piece.ghost(), Ok)?;
@@ -48,8 +48,9 @@ impl Request<'_> {
 
     /// Returns the tokens' cells, or none if llama.cpp refuses them.
     pub fn ghost(self) -> Result<Vec<Cell>, &'static str> {
-        let (status, seen) =
-            Watch::new(Purpose::Ghost).during(|| self.context.decode(self.entries));
+        let (status, seen) = Watch::new(Purpose::Ghost)
+            .ignoring(self.unpaged)
+            .during(|| self.context.decode(self.entries));
         if status != 0 {
             return Ok(Vec::new());
         }
@@ -67,7 +68,7 @@ impl Request<'_> {
     /// Returns the tokens' cells, or none if the cache is full. `None` if anything else happened,
     /// and then the sequence is as it was.
     pub fn book(self) -> Option<Vec<Cell>> {
-        let Self { context, entries } = self;
+        let Self { context, entries, .. } = self;
         let (first, last) = entries.first().zip(entries.last())?;
         let watch = Watch::of_booking(context.memory(), entries.len());
         let (status, seen) = watch.during(|| context.decode_quietly(entries));

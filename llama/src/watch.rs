@@ -32,12 +32,19 @@ pub struct Watch {
     /// Each decoded token with its cell, in the order of computation. The tokens mean nothing in a
     /// batch that has embeddings.
     pub placed: Vec<(Token, Cell)>,
+    /// How many of those each graph had.
+    pub graph_sizes: Vec<usize>,
+    /// The tensors that cannot be paged, whose cells are of no interest.
+    unpaged: Vec<TensorId>,
     /// What a probe found.
     pub anatomy: Option<Result<Anatomy, &'static str>>,
     /// Whether llama.cpp fetched any result of a graph.
     pub fetched_results: bool,
     /// Whether the host looks into graphs as they run.
     pub has_eval_callback: bool,
+    records_writes: bool,
+    /// The tensors that were written.
+    pub touched: Vec<TensorId>,
     /// The tensor whose writes are recorded in `written`.
     target: Option<TensorId>,
     /// The bytes of that tensor that were set, in order.
@@ -67,8 +74,12 @@ impl Watch {
         Self { purpose, ..Self::default() }
     }
 
-    pub fn of_writes_to(target: TensorId) -> Self {
-        Self { target: Some(target), ..Self::default() }
+    pub fn of_writes_to(target: Option<TensorId>) -> Self {
+        Self { records_writes: true, target, ..Self::default() }
+    }
+
+    pub fn ignoring(self, unpaged: &[TensorId]) -> Self {
+        Self { unpaged: unpaged.into(), ..self }
     }
 
     /// Where our hooks miss llama.cpp's private calls, a booking is a ghost and `booked` is `None`.
@@ -117,18 +128,27 @@ impl Watch {
 
     /// Records where a graph puts its tokens. False if it has none, like that of a context shift.
     pub fn see_graph(&mut self, graph: Graph<'_>) -> bool {
-        let Some(write) = graph.nodes().find(|node| is_cache_write(*node, "cache_k_l")) else {
+        if !graph.nodes().any(keeps_state) {
             return false;
-        };
-        if self.purpose == Purpose::Probe && self.anatomy.is_none() {
-            self.anatomy = Some(Anatomy::of(graph));
         }
-        self.placed.extend(placements(graph, write).into_iter().flatten());
+        if self.purpose == Purpose::Probe && self.anatomy.is_none() {
+            self.anatomy = Some(Anatomy::of(graph, &self.unpaged));
+        }
+        let is_paged = |node: &Tensor<'_>| {
+            is_cache_write(*node, "cache_k_l") && !self.unpaged.contains(&node.owner().id())
+        };
+        let (write, before) = (graph.nodes().find(is_paged), self.placed.len());
+        self.placed.extend(write.and_then(|write| placements(graph, write)).into_iter().flatten());
+        self.graph_sizes.push(self.placed.len() - before);
         true
     }
 
     pub fn see_write(&mut self, tensor: Tensor<'_>, offset: usize, size: usize) {
-        if self.target == Some(tensor.owner().id()) {
+        let id = tensor.owner().id();
+        if self.records_writes && !self.touched.iter().rev().any(|known| *known == id) {
+            self.touched.push(id);
+        }
+        if self.target == Some(id) {
             let start = tensor.offset_in_owner() + offset;
             match self.written.last_mut() {
                 Some(last) if last.end == start => last.end += size,
@@ -141,6 +161,12 @@ impl Watch {
 /// Reports to the watch on this thread, if there is one.
 pub fn report<T>(see: impl FnOnce(&mut Watch) -> T) -> Option<T> {
     WATCH.try_with(|watch| watch.try_borrow_mut().ok()?.as_mut().map(see)).ok().flatten()
+}
+
+/// Whether a node writes new rows, or works on recurrent state.
+pub fn keeps_state(node: Tensor<'_>) -> bool {
+    let is_recurrent = |name: &str| name.starts_with("cache_r_l") || name.starts_with("cache_s_l");
+    is_cache_write(node, "cache_") || is_recurrent(node.owner().name())
 }
 
 /// Whether a node writes new rows into a tensor whose name starts with `prefix`.

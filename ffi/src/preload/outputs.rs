@@ -13,7 +13,6 @@ macro_rules! getters {
 }
 
 getters! {
-    fn llama_get_logits_ith() -> *mut f32;
     fn llama_get_embeddings_ith() -> *mut f32;
     fn llama_get_sampled_token_ith() -> i32;
     fn llama_get_sampled_probs_ith() -> *mut f32;
@@ -28,6 +27,11 @@ hooks!(declared {
     // It calls the getters, but not through us in every build.
     fn llama_sampler_sample(sampler: *mut llama_sampler, ctx: *mut llama_context, index: i32) -> i32
         = |real with index| events::output(Context::from_raw(ctx), index, real);
-    fn llama_get_logits(ctx: *mut llama_context) -> *mut f32 = |real| events::wait(real);
+    fn llama_get_logits_ith(ctx: *mut llama_context, index: i32) -> *mut f32 = |real with index| {
+        let context = Context::from_raw(ctx);
+        events::kept_logits(context).map_or_else(|| events::output(context, index, real), |kept| kept.at(index))
+    };
+    fn llama_get_logits(ctx: *mut llama_context) -> *mut f32
+        = |real| events::kept_logits(Context::from_raw(ctx)).map_or_else(|| events::wait(real), |kept| kept.all());
     fn llama_synchronize(ctx: *mut llama_context) = |real| events::wait(real);
 });

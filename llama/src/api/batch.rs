@@ -40,6 +40,8 @@ pub struct Batch {
     pub(crate) is_opaque: bool,
     /// Whether a token belongs to several sequences.
     pub(crate) shares_tokens: bool,
+    /// Whether it leaves its positions to llama.cpp, which goes on from what a sequence holds.
+    pub(crate) implies_positions: bool,
 }
 
 impl Batch {
@@ -60,6 +62,7 @@ impl Batch {
         let is_opaque = embeddings.is_none() && (tokens.is_none() || !raw.embd.is_null());
         let mut embeddings = embeddings.into_iter().flatten();
         let mut batch = Self { entries: Vec::with_capacity(len), is_opaque, ..Self::default() };
+        batch.implies_positions = positions.is_none();
         let mut next_positions = BTreeMap::new();
         for index in 0..len {
             let count = seq_counts.map_or(1, |counts| usize::try_from(counts[index]).unwrap_or(0));
@@ -69,7 +72,7 @@ impl Batch {
             let Some(seqs @ [first, ..]) = seqs else { return Self::default() };
             let position = match positions {
                 Some(positions) => Position(positions[index]),
-                None if !context.sequences().any(|seq| seq.0 == *first) => return Self::default(),
+                None if !context.has(SeqId(*first)) => return Self::default(),
                 None => *next_positions
                     .entry(*first)
                     .and_modify(|position: &mut Position| *position = position.next())
@@ -88,6 +91,20 @@ impl Batch {
             }));
         }
         batch
+    }
+
+    /// Where each sequence's entries stand.
+    pub(crate) fn by_sequence(&self) -> BTreeMap<SeqId, Vec<usize>> {
+        let mut indices = BTreeMap::<SeqId, Vec<usize>>::new();
+        for (index, entry) in self.entries.iter().enumerate() {
+            indices.entry(entry.seq).or_default().push(index);
+        }
+        indices
+    }
+
+    /// Where the entries stand that want output.
+    pub(crate) fn output_indices(&self) -> Vec<i32> {
+        (0..).zip(&self.entries).filter(|(_, entry)| entry.output).map(|(index, _)| index).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::class_of;
+use super::{class_of, text};
 use crate::sys::bindings::{
     LLAMA_POOLING_TYPE_NONE, LLAMA_ROPE_TYPE_IMROPE, LLAMA_ROPE_TYPE_MROPE, llama_context,
 };
@@ -27,6 +27,11 @@ pub struct Position(pub i32);
 
 impl Position {
     pub const FIRST: Self = Self(0);
+
+    /// That of a row of plain text.
+    pub fn of_row(row: usize) -> Self {
+        Self(row as i32)
+    }
 
     pub fn next(self) -> Self {
         Self(self.0.saturating_add(1))
@@ -109,6 +114,30 @@ impl Context {
         matches!(kind, LLAMA_ROPE_TYPE_MROPE | LLAMA_ROPE_TYPE_IMROPE)
     }
 
+    /// The name of its model's architecture.
+    pub(crate) fn architecture(self) -> String {
+        let mut name = [0; 64];
+        // SAFETY: the model is live, and llama.cpp ends what it writes within the size with a zero.
+        unsafe {
+            let (model, key) = (real::llama_get_model(self.0.as_ptr()), c"general.architecture");
+            real::llama_model_meta_val_str(model, key.as_ptr(), name.as_mut_ptr(), name.len());
+            text(name.as_ptr()).into()
+        }
+    }
+
+    /// The size of its model's sliding window.
+    pub(crate) fn window_tokens(self) -> Option<usize> {
+        // SAFETY: the context is live, and so is its model.
+        let tokens = unsafe { real::llama_model_n_swa(real::llama_get_model(self.0.as_ptr())) };
+        usize::try_from(tokens).ok().filter(|&tokens| tokens > 0)
+    }
+
+    /// Whether it keeps the recurrent states of the last few tokens, to roll back to.
+    pub(crate) fn keeps_past_states(self) -> bool {
+        // SAFETY: the context is live.
+        unsafe { real::llama_n_rs_seq(self.0.as_ptr()) > 0 }
+    }
+
     /// The most tokens that one decode takes.
     pub(crate) fn batch_size(self) -> usize {
         // SAFETY: the context is live.
@@ -130,9 +159,32 @@ impl Context {
         Position(last).next()
     }
 
+    /// The first position that all parts of the memory have of such a sequence, or -1.
+    pub(crate) fn first_position(self, seq: SeqId) -> Position {
+        // SAFETY: the context is live, and llama.cpp accepts a null memory.
+        Position(unsafe {
+            real::llama_memory_seq_pos_min(real::llama_get_memory(self.0.as_ptr()), seq.0)
+        })
+    }
+
+    pub(crate) fn has(self, seq: SeqId) -> bool {
+        self.sequences().any(|id| id == seq)
+    }
+
+    /// A copy of the logits at an index of the last batch, if it has any there.
+    pub(crate) fn logits(self, index: i32) -> Option<Vec<f32>> {
+        // SAFETY: the context is live, and its logits have a value for each word.
+        unsafe {
+            let vocabulary = real::llama_model_get_vocab(real::llama_get_model(self.0.as_ptr()));
+            let words = usize::try_from(real::llama_vocab_n_tokens(vocabulary)).ok()?;
+            let logits = NonNull::new(real::llama_get_logits_ith(self.0.as_ptr(), index))?;
+            Some(NonNull::slice_from_raw_parts(logits, words).as_ref().into())
+        }
+    }
+
     /// Whether the context has this sequence, and `end` is the position behind its last.
     pub(crate) fn ends_at(self, seq: SeqId, end: Position) -> bool {
-        self.sequences().any(|id| id == seq) && self.next_position(seq) == end
+        self.has(seq) && self.next_position(seq) == end
     }
 
     /// Removes a sequence's cells from a position on.
@@ -148,18 +200,5 @@ impl Context {
     pub(crate) fn synchronize(self) {
         // SAFETY: the context is live.
         unsafe { real::llama_synchronize(self.0.as_ptr()) }
-    }
-
-    /// A sequence as llama.cpp's state API writes it.
-    pub(crate) fn state_of(self, seq: SeqId) -> Vec<u8> {
-        // SAFETY: the context is live, and the buffer has the size that is passed.
-        unsafe {
-            let context = self.0.as_ptr();
-            let mut state = vec![0; real::llama_state_seq_get_size(context, seq.0)];
-            let size =
-                real::llama_state_seq_get_data(context, state.as_mut_ptr(), state.len(), seq.0);
-            state.truncate(size);
-            state
-        }
     }
 }

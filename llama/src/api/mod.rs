@@ -6,6 +6,7 @@ mod context;
 mod decoding;
 mod graph;
 mod placement;
+mod states;
 mod tensor_calls;
 
 use std::ffi::{CStr, c_char, c_void};

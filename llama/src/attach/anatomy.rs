@@ -11,6 +11,8 @@ use crate::watch::{is_cache_write, placements};
 pub struct Anatomy {
     /// All layers' keys, then all layers' values: the order of a page, and of llama.cpp's states.
     pub planes: Vec<CacheTensor>,
+    /// The planes of a sliding window, in the same order. They are not paged.
+    pub window: Vec<CacheTensor>,
     pub streams: Streams,
     pub signature: Key,
     /// Whether RoPE scales keys as it turns them, as YaRN does. A context shift turns every key of
@@ -34,25 +36,28 @@ pub struct CacheTensor {
 const UNKNOWN_LAYOUT: &str = "the KV cache has an unknown layout";
 
 impl Anatomy {
-    pub fn of(graph: Graph<'_>) -> Result<Self, &'static str> {
+    pub fn of(graph: Graph<'_>, unpaged: &[TensorId]) -> Result<Self, &'static str> {
         let mut writes: Vec<_> = graph.nodes().filter(|n| is_cache_write(*n, "cache_")).collect();
         writes.sort_by_key(|write| kind_and_layer(write.owner().name()));
         writes.dedup_by_key(|write| write.owner().id());
-        let first = *writes.first().ok_or(UNKNOWN_LAYOUT)?;
-        let [_, cells, count, _] = first.owner().extents();
-        let streams = Streams { count, cells };
-        let planes: Option<_> =
-            writes.iter().map(|write| CacheTensor::of(*write, streams)).collect();
-        match is_causal(graph, first, streams) {
-            Some(true) => {}
-            Some(false) => return Err("attention is not causal"),
-            None => return Err("the graph's inputs cannot be read"),
+        match writes.first().map(|&first| is_causal(graph, first, streams_of(first))) {
+            Some(Some(false)) => return Err("attention is not causal"),
+            Some(None) => return Err("the graph's inputs cannot be read"),
+            None if unpaged.is_empty() => return Err(UNKNOWN_LAYOUT),
+            _ => {}
         }
-        let (planes, signature) = (planes.ok_or(UNKNOWN_LAYOUT)?, signature::of(graph));
+        let (window, paged): (Vec<_>, Vec<_>) =
+            writes.iter().partition(|write| unpaged.contains(&write.owner().id()));
+        let planes_of = |writes: &[Tensor<'_>]| {
+            let planes = writes.iter().map(|write| CacheTensor::of(*write, streams_of(writes[0])));
+            planes.collect::<Option<_>>().ok_or(UNKNOWN_LAYOUT)
+        };
+        let first = paged.first().or(window.first());
         Ok(Self {
-            planes,
-            streams,
-            signature,
+            planes: planes_of(&paged)?,
+            window: planes_of(&window)?,
+            streams: first.map_or(Streams { count: 1, cells: 0 }, |first| streams_of(*first)),
+            signature: signature::of(graph),
             shift_scales_keys: graph.nodes().any(is_scaling_rope),
         })
     }
@@ -91,6 +96,11 @@ impl CacheTensor {
             in_host_memory: tensor.in_host_memory(),
         })
     }
+}
+
+fn streams_of(write: Tensor<'_>) -> Streams {
+    let [_, cells, count, _] = write.owner().extents();
+    Streams { count, cells }
 }
 
 fn is_scaling_rope(node: Tensor<'_>) -> bool {

@@ -3,7 +3,7 @@
 use kvkeep_engine::Token;
 
 use super::{PROBE_START, Probe};
-use crate::api::{Entry, Position};
+use crate::api::Entry;
 use crate::reserve::Request;
 use crate::sys::private;
 
@@ -14,9 +14,10 @@ const TOKENS: [Token; 5] = [1, 0, 2, 0, 1];
 pub(super) fn passes(probe: &Probe) -> bool {
     let &Probe { context, seq } = probe;
     let tokens = &TOKENS[..TOKENS.len().min(context.batch_size())];
-    let request = Request { context, entries: &Entry::silent(seq, PROBE_START, tokens) };
+    let request =
+        Request { context, entries: &Entry::silent(seq, PROBE_START, tokens), unpaged: &[] };
     let outcome = |reserve: &dyn Fn() -> Option<Vec<_>>| {
-        context.remove_from(seq, Position::FIRST);
+        probe.clear();
         let cells = reserve().filter(|cells| !cells.is_empty())?;
         Some((cells, context.state_of(seq)))
     };

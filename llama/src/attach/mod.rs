@@ -6,6 +6,7 @@ mod booking_test;
 mod root;
 mod self_test;
 mod signature;
+mod unpaged_test;
 
 use std::env;
 use std::path::Path;
@@ -19,6 +20,8 @@ use self::back_end::Route;
 use crate::api::{Context, Entry, Position, SeqId, TensorId};
 use crate::model::{self, Model};
 use crate::process::Process;
+use crate::reserve::FULL;
+use crate::unpaged::Unpaged;
 use crate::watch::{Purpose, Watch};
 
 /// The tokens in the graph that is examined. Its signature depends on their number.
@@ -44,7 +47,30 @@ pub struct Attachment {
     pub shift_scales_keys: bool,
     /// The first layer's keys and the size of their rows. Writes to them show where a loaded
     /// state goes.
-    pub first_plane: (TensorId, usize),
+    pub first_plane: Option<(TensorId, usize)>,
+    /// The rest of its memory, if that is not a plain KV cache. It is kept in checkpoints.
+    pub unpaged: Option<Arc<Unpaged>>,
+}
+
+impl Attachment {
+    /// What is kept of it, for the log.
+    pub fn summary(&self) -> String {
+        let (bytes, back_ends) = (self.cache.token_bytes(), self.cache.back_ends());
+        let rows = (bytes > 0).then(|| format!("{bytes} bytes a token, moved by {back_ends}"));
+        let checkpoints = self.unpaged.as_ref().map(|unpaged| {
+            let (bytes, interval) = (unpaged.bytes, unpaged.spacing.interval);
+            format!("checkpoints of {bytes} bytes, at most {interval} tokens apart")
+        });
+        Vec::from_iter(rows.into_iter().chain(checkpoints)).join("; ")
+    }
+
+    pub fn has_window(&self) -> bool {
+        self.unpaged.as_ref().is_some_and(|unpaged| unpaged.window.is_some())
+    }
+
+    pub fn unpaged_tensors(&self) -> &[TensorId] {
+        self.unpaged.as_ref().map_or(&[], |unpaged| &unpaged.tensors)
+    }
 }
 
 /// How a KV cache's cells are divided. A unified cache is one stream; otherwise sequence `n` has
@@ -75,21 +101,26 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         return Err("the program measures perplexity".into());
     }
     check_kind(context)?;
+    let has_unpaged = has_unpaged_memory(context)?;
     let model = model::find(context.model())
         .ok_or("the model was not loaded from files that could be identified")?;
     // The last sequence shows whether we understand streams.
     let free = context.sequences().rev().find(|&seq| context.next_position(seq) == Position::FIRST);
     let probe = Probe { context, seq: free.ok_or(Refusal::NotYet)? };
 
-    let (anatomy, cells) = probe.reserve()?;
-    let route = self_test::choose_route(&probe, &anatomy, cells)?;
-    let root = root::key(process, &model, &anatomy)?;
-    let can_book = booking_test::passes(&probe);
-    if !can_book {
+    let tensors = if has_unpaged { unpaged_test::tensors(&probe)? } else { Vec::new() };
+    let (anatomy, cells) = probe.reserve(&tensors)?;
+    let Route { cache, calls_ggml } =
+        self_test::choose_route(&probe, &anatomy, cells, has_unpaged)?;
+    let examine = || unpaged_test::examine(&probe, &anatomy, tensors, cache.token_bytes());
+    let unpaged = has_unpaged.then(examine).transpose()?;
+    let root = root::key(process, &model, &anatomy, unpaged.as_ref())?;
+    // The hooks of a booking are on the methods of the plain KV cache.
+    let can_book = !has_unpaged && booking_test::passes(&probe);
+    if !can_book && !has_unpaged {
         log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
     }
-    let Route { cache, calls_ggml } = route;
-    let first_plane = (anatomy.planes[0].tensor, anatomy.planes[0].row_bytes);
+    let first_plane = anatomy.planes.first().map(|plane| (plane.tensor, plane.row_bytes));
     Ok(Attachment {
         context,
         model,
@@ -100,6 +131,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         streams: anatomy.streams,
         shift_scales_keys: anatomy.shift_scales_keys,
         first_plane,
+        unpaged: unpaged.map(Arc::new),
     })
 }
 
@@ -112,7 +144,7 @@ fn measures_perplexity() -> bool {
         || arguments.next().is_some_and(|command| command == "perplexity")
 }
 
-/// Refuses all that is not a plain KV cache of a decoder.
+/// Refuses all that is not a decoder with a memory.
 fn check_kind(context: Context) -> Result<(), String> {
     if let Some(name) = crate::sys::real::first_missing() {
         return Err(format!("this llama.cpp has no function {name}"));
@@ -123,15 +155,22 @@ fn check_kind(context: Context) -> Result<(), String> {
     if context.has_encoder() {
         return Err("the model has an encoder".into());
     }
-    let kind = match context.memory_class() {
-        Some("llama_kv_cache" | "llama_kv_cache_unified") => return Ok(()),
-        None => return Err("this llama.cpp was built without RTTI".into()),
-        Some(class) if class.contains("hybrid") => "hybrid models are",
-        Some(class) if class.contains("recurrent") => "recurrent models are",
-        Some(class) if class.contains("iswa") => "sliding-window models are",
-        Some(class) => &format!("memory of the class {class} is"),
-    };
-    Err(format!("{kind} not supported yet"))
+    Ok(())
+}
+
+/// Refuses each class of memory that has no test.
+fn has_unpaged_memory(context: Context) -> Result<bool, String> {
+    match context.memory_class().ok_or("this llama.cpp was built without RTTI")? {
+        "llama_kv_cache" | "llama_kv_cache_unified" => Ok(false),
+        _ if context.keeps_past_states() => {
+            Err("the context keeps past recurrent states for a draft head".into())
+        }
+        "llama_kv_cache_iswa"
+        | "llama_memory_recurrent"
+        | "llama_memory_hybrid"
+        | "llama_memory_hybrid_iswa" => Ok(true),
+        class => Err(format!("memory of the class {class} is not supported")),
+    }
 }
 
 /// A free sequence, borrowed for a few ghost tokens.
@@ -142,24 +181,12 @@ struct Probe {
 
 impl Probe {
     /// Reserves some cells, and returns them by position with what the graph showed.
-    fn reserve(&self) -> Result<(Anatomy, Vec<Cell>), Refusal> {
-        let ghost = |start: usize, count: usize| {
-            let entries = Entry::silent(
-                self.seq,
-                Position(PROBE_START.0 + start as i32),
-                &vec![0; count.min(self.context.batch_size())],
-            );
-            Watch::new(Purpose::Probe).during(|| self.context.decode(&entries))
-        };
-        let (status, first) = ghost(0, PROBE_TOKENS);
-        match status {
-            0 => {}
-            1 => return Err(Refusal::NotYet),
-            _ => return Err(format!("a trial decode failed with code {status}").into()),
-        }
+    fn reserve(&self, unpaged: &[TensorId]) -> Result<(Anatomy, Vec<Cell>), Refusal> {
+        let watch = || Watch::new(Purpose::Probe).ignoring(unpaged);
+        let first = self.first_ghost(watch())?;
         let anatomy =
             first.anatomy.ok_or("the graphs of this llama.cpp cannot be seen or read")??;
-        let (_, more) = ghost(first.placed.len(), SELF_TEST_TOKENS);
+        let (_, more) = self.ghost(self.context.next_position(self.seq), SELF_TEST_TOKENS, watch());
         if first.has_eval_callback || more.has_eval_callback {
             return Err("the program inspects graphs as they run".into());
         }
@@ -169,10 +196,27 @@ impl Probe {
         self.context.synchronize();
         Ok((anatomy, first.placed.iter().chain(&more.placed).map(|(_, cell)| *cell).collect()))
     }
+
+    fn first_ghost(&self, watch: Watch) -> Result<Watch, Refusal> {
+        match self.ghost(PROBE_START, PROBE_TOKENS, watch) {
+            (0, seen) => Ok(seen),
+            (FULL, _) => Err(Refusal::NotYet),
+            (status, _) => Err(format!("a trial decode failed with code {status}").into()),
+        }
+    }
+
+    fn ghost(&self, start: Position, count: usize, watch: Watch) -> (i32, Watch) {
+        let tokens = vec![0; count.min(self.context.batch_size())];
+        watch.during(|| self.context.decode(&Entry::silent(self.seq, start, &tokens)))
+    }
+
+    fn clear(&self) {
+        self.context.remove_from(self.seq, Position::FIRST);
+    }
 }
 
 impl Drop for Probe {
     fn drop(&mut self) {
-        self.context.remove_from(self.seq, Position::FIRST);
+        self.clear();
     }
 }

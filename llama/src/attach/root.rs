@@ -13,8 +13,14 @@ use super::Anatomy;
 use crate::api;
 use crate::model::Model;
 use crate::process::Process;
+use crate::unpaged::Unpaged;
 
-pub fn key(process: &Process, model: &Model, anatomy: &Anatomy) -> Result<Key, String> {
+pub fn key(
+    process: &Process,
+    model: &Model,
+    anatomy: &Anatomy,
+    unpaged: Option<&Unpaged>,
+) -> Result<Key, String> {
     let folder = process.store.folder();
     let model = model.identity(folder).map_err(|e| format!("cannot identify the model: {e}"))?;
     let build = build(folder).map_err(|e| format!("cannot identify this llama.cpp: {e}"))?;
@@ -22,8 +28,11 @@ pub fn key(process: &Process, model: &Model, anatomy: &Anatomy) -> Result<Key, S
     let mut key = KeyBuilder::new("rows");
     key.bytes(&process.config.namespace).bytes(model.0).bytes(build).bytes(anatomy.signature.0);
     key.number(anatomy.planes.len() as i64);
-    for plane in &anatomy.planes {
+    for plane in anatomy.planes.iter().chain(&anatomy.window) {
         key.bytes(&plane.name).bytes(plane.element_type).number(plane.row_bytes as i64);
+    }
+    if let Some(window) = unpaged.and_then(|unpaged| unpaged.window.as_ref()) {
+        key.number(window.tokens as i64);
     }
     for value in metadata_overrides(env::args_os()) {
         key.bytes(value.as_bytes());

@@ -17,7 +17,15 @@ pub(super) fn choose_route(
     probe: &Probe,
     anatomy: &Anatomy,
     cells: Vec<Cell>,
+    has_unpaged: bool,
 ) -> Result<Route, String> {
+    if anatomy.planes.is_empty() {
+        return Ok(Route { cache: KvCache::without_planes(), calls_ggml: false });
+    }
+    let mut unpaged = Vec::new();
+    if has_unpaged {
+        probe.context.partial_state(probe.seq, &mut unpaged);
+    }
     let mut placed = Vec::from_iter(cells.into_iter().zip(PROBE_START.0..));
     placed.sort_unstable();
     let (cells, positions): (Vec<Cell>, Vec<i32>) = placed.into_iter().unzip();
@@ -25,7 +33,7 @@ pub(super) fn choose_route(
 
     let ggml = back_end::through_ggml(anatomy).map_err(|error| error.0)?;
     let failed = |error| format!("the self-test failed: {error}");
-    test.check_state(&ggml.cache, &positions).map_err(failed)?;
+    test.check_state(&ggml.cache, &positions, unpaged.len()).map_err(failed)?;
     let mut original = vec![0; ggml.cache.shape(cells.len()).bytes()];
     ggml.cache.gather(&cells, &mut original).map_err(failed)?;
 
@@ -49,12 +57,19 @@ struct SelfTest<'a> {
 }
 
 impl SelfTest<'_> {
-    /// Before anything is written: the sequence's state is these cells' rows and nothing else.
-    fn check_state(&self, cache: &KvCache, positions: &[i32]) -> Result<(), KernelError> {
+    /// Before anything is written: the sequence's state is these cells' rows, its unpaged part,
+    /// and nothing else.
+    fn check_state(
+        &self,
+        cache: &KvCache,
+        positions: &[i32],
+        unpaged_bytes: usize,
+    ) -> Result<(), KernelError> {
         let state = self.probe.context.state_of(self.probe.seq);
         let rows = cache.shape(self.cells.len()).bytes();
         let headers = self.first_gap() + self.anatomy.planes.len() * PLANE_HEADER_BYTES;
-        let is_sized = rows > 0 && (rows..=rows + headers).contains(&state.len());
+        let paged_bytes = state.len().saturating_sub(unpaged_bytes);
+        let is_sized = rows > 0 && (rows..=rows + headers).contains(&paged_bytes);
         ensure(is_sized, "llama.cpp's state is not the size of the rows")?;
         let listed = positions_in_state(&state, self.anatomy.streams, positions.len());
         ensure(listed.is_none_or(|listed| listed == positions), "tokens are in other cells")

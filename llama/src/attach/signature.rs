@@ -11,7 +11,7 @@ use std::iter;
 use kvkeep_engine::{Key, KeyBuilder};
 
 use crate::api::{Graph, Tensor};
-use crate::watch::is_cache_write;
+use crate::watch::keeps_state;
 
 /// Operations that only move or relabel elements.
 const MOVES: [&str; 9] =
@@ -30,7 +30,7 @@ pub fn of(graph: Graph<'_>) -> Key {
 /// the graph pad that emptiness, and are left out with it.
 fn without_outputs(graph: Graph<'_>) -> Vec<Tensor<'_>> {
     let mut nodes = Vec::from_iter(graph.nodes());
-    let last_write = nodes.iter().rposition(|node| is_cache_write(*node, "cache_"));
+    let last_write = nodes.iter().rposition(|node| keeps_state(*node));
     let mut outputs = HashSet::new();
     for node in nodes.split_off(last_write.unwrap_or(nodes.len())) {
         if node.extents().contains(&0) || node.sources().any(|s| outputs.contains(&s.id())) {

@@ -1,14 +1,24 @@
 //! The one object that is attached to each context, and makes every decision about it.
 
+mod debts;
+mod deferral;
+mod edits;
+mod outputs;
+mod states;
+
 use std::collections::BTreeSet;
 use std::mem;
 
+use self::debts::Debts;
+pub use self::outputs::KeptLogits;
+use self::outputs::Outputs;
+pub use self::states::Scope;
 use crate::adapters::{AdapterChange, Adapters};
-use crate::api::{Batch, Context, SeqId};
+use crate::api::{Batch, Context};
 use crate::attach::{self, Refusal};
 use crate::model;
 use crate::process::{self, contain};
-use crate::session::{Decode, Edit, Session, Setting, Skipped, State};
+use crate::session::{Decode, Session, Setting};
 use crate::watch::{Purpose, Watch};
 
 /// A setting under which a context's rows or results are not those of its tokens alone.
@@ -41,7 +51,6 @@ impl Mode {
 
 /// The status of a decode whose computation failed.
 const FATAL: i32 = -3;
-const UNKNOWN_STATE: &str = "a sequence that was loaded from a state of unknown origin";
 
 enum Phase {
     /// No batch that could be cached has come yet.
@@ -56,18 +65,21 @@ pub struct Keeper {
     phase: Phase,
     modes: BTreeSet<Mode>,
     adapters: Adapters,
-    skipped: Skipped,
+    debts: Debts,
+    outputs: Outputs,
     logged: BTreeSet<String>,
 }
 
 impl Keeper {
     pub fn new(context: Context) -> Self {
-        let (modes, adapters, skipped, logged) = Default::default();
-        Self { context, phase: Phase::Waiting, modes, adapters, skipped, logged }
+        let (modes, adapters, debts, outputs, logged) = Default::default();
+        Self { context, phase: Phase::Waiting, modes, adapters, debts, outputs, logged }
     }
 
     pub fn set_mode(&mut self, mode: Mode, on: bool) {
         if on {
+            // A debt has to be computed under the settings that it was made under.
+            self.settle_all();
             self.modes.insert(mode);
         } else {
             self.modes.remove(&mode);
@@ -77,20 +89,20 @@ impl Keeper {
         }
     }
 
-    pub fn adapt(&mut self, change: AdapterChange<'_>) {
-        if contain(|| self.adapters.apply(change)).is_none() {
+    /// Runs a call that changes the adapters. Nothing changes unless it returns 0.
+    pub fn adapt(&mut self, change: AdapterChange<'_>, real: impl FnOnce() -> i32) -> i32 {
+        let mut adapters = self.adapters.clone();
+        if contain(|| adapters.apply(change)).is_none() {
             self.phase = Phase::Passing;
         }
-    }
-
-    /// The index that llama.cpp knows for one of the host's last batch.
-    pub fn output_index(&self, index: i32) -> i32 {
-        self.skipped.translate(index)
-    }
-
-    /// The host's last batch is one that we did not shorten.
-    pub fn forget_outputs(&mut self) {
-        self.skipped = Skipped::default();
+        if adapters.key() != self.adapters.key() {
+            self.settle_all();
+        }
+        let status = real();
+        if status == 0 {
+            self.adapters = adapters;
+        }
+        status
     }
 
     /// Restores what it can of a batch and computes the rest. `real` decodes the host's own batch.
@@ -108,7 +120,10 @@ impl Keeper {
                 return FATAL;
             }
         }
-        self.run(batch, setting, real)
+        match self.debts.terms {
+            Some(_) => self.decode_deferring(batch, setting, real),
+            None => self.run(batch, setting, real),
+        }
     }
 
     fn run(&mut self, batch: Batch, setting: Option<Setting>, real: impl FnOnce() -> i32) -> i32 {
@@ -126,69 +141,27 @@ impl Keeper {
             return FATAL;
         }
 
+        let unpaged = self.debts.unpaged().map_or(&[][..], |unpaged| &unpaged.tensors);
         // Outside `contain`: a C++ exception must reach the host as it would without us.
-        let (status, seen) = Watch::new(Purpose::Observe).during(|| match rest.as_deref() {
-            None => real(),
-            Some([]) => 0,
-            Some(rest) => self.context.decode(rest),
-        });
+        let (status, seen) =
+            Watch::new(Purpose::Observe).ignoring(unpaged).during(|| match rest.as_deref() {
+                None => real(),
+                Some([]) => 0,
+                Some(rest) => self.context.decode(rest),
+            });
         if status != 0 {
             return if self.take_back(decode) { status } else { FATAL };
         }
-        self.skipped = skipped;
-        self.with_session(|session| session.end(decode, &seen.placed));
+        self.outputs.replace(skipped, Vec::new());
+        self.with_session(|session| session.end(decode, &seen));
         status
     }
 
     /// Undoes what was restored for a decode. False if the memory is not as the host left it.
     fn take_back(&mut self, mut decode: Decode) -> bool {
-        self.with_session(|session| {
-            session.abandon(&decode);
-            Ok(())
-        });
+        self.tell_session(|session| session.abandon(&decode));
         decode.take_back(self.context);
         !decode.lost_rows()
-    }
-
-    /// To be called before the host changes the memory.
-    pub fn edit(&mut self, edit: Edit) {
-        let followed = self.with_session(|session| {
-            session.edit(edit);
-            Ok(())
-        });
-        if followed.is_some() && matches!(edit, Edit::Shift(..) | Edit::Divide(..)) {
-            self.log_once("rows that were shifted, and those behind them");
-        }
-    }
-
-    /// To be called before the host loads the state of the whole context.
-    pub fn load_all(&mut self) {
-        self.edit(Edit::CLEAR);
-        self.forget_outputs();
-        if !matches!(self.phase, Phase::Passing) {
-            self.log_once(UNKNOWN_STATE);
-        }
-    }
-
-    pub fn saved(&mut self, seq: SeqId, state: State<'_>) {
-        self.with_session(|session| {
-            session.saved(seq, state);
-            Ok(())
-        });
-    }
-
-    /// Runs a call that loads a sequence, and says what state it loaded, if that is known.
-    pub fn load<'a, T>(&mut self, seq: SeqId, real: impl FnOnce() -> (T, Option<State<'a>>)) -> T {
-        let watch = self.with_session(|session| Ok(session.before_load(seq)));
-        let ((result, state), seen) = watch.unwrap_or_default().during(real);
-        let adapters = self.adapters.key().unwrap_or_default();
-        if let Some(state) = state.filter(|_| !seen.written.is_empty())
-            && self.with_session(|session| Ok(session.loaded(seq, state, &seen, adapters)))
-                == Some(false)
-        {
-            self.log_once(UNKNOWN_STATE);
-        }
-        result
     }
 
     /// Saves what is left. The caller must not hold the gate.
@@ -206,7 +179,7 @@ impl Keeper {
         if matches!(&self.phase, Phase::Caching(session) if session.is_off()) {
             self.phase = Phase::Passing;
         }
-        if matches!(self.phase, Phase::Passing) {
+        if self.is_passing() && self.debts.texts.is_empty() && self.debts.lost.is_empty() {
             return None;
         }
         let prepared = contain(|| {
@@ -225,7 +198,7 @@ impl Keeper {
     }
 
     fn give_up_if_forked(&mut self) {
-        if process::is_fork() && !matches!(self.phase, Phase::Passing) {
+        if process::is_fork() && !self.is_passing() {
             // Dropping the session would take its lock.
             mem::forget(mem::replace(&mut self.phase, Phase::Passing));
             self.log_once("this process was forked from one that caches");
@@ -255,12 +228,12 @@ impl Keeper {
         self.phase = Phase::Passing;
         let Some(process) = process::get() else { return };
         let started = attach::attach(self.context, process).and_then(|attachment| {
-            let (back_ends, bytes) = (attachment.cache.back_ends(), attachment.cache.token_bytes());
-            let store = process.store_for(&attachment.cache)?;
+            let (summary, unpaged) = (attachment.summary(), attachment.unpaged.clone());
+            let store = process.store_for(&attachment.cache, unpaged.as_ref().map(|u| u.bytes))?;
+            self.debts.terms = unpaged.map(|unpaged| (attachment.root, unpaged));
             let session = Session::start(attachment, store)
                 .map_err(|error| format!("cannot start a thread: {error}"))?;
-            let dir = process.config.dir.display();
-            log::info!("caching in {dir} ({bytes} bytes a token, moved by {back_ends})");
+            log::info!("caching in {} ({summary})", process.config.dir.display());
             Ok(session)
         });
         match started {
@@ -287,6 +260,19 @@ impl Keeper {
                 self.log_once(reason);
             })
             .ok()
+    }
+
+    /// The same, for a step that cannot fail. False if there is no session, or no longer.
+    fn tell_session(&mut self, step: impl FnOnce(&mut Session)) -> bool {
+        let step = |session: &mut Session| {
+            step(session);
+            Ok(())
+        };
+        self.with_session(step).is_some()
+    }
+
+    fn is_passing(&self) -> bool {
+        matches!(self.phase, Phase::Passing)
     }
 
     fn log_once(&mut self, reason: &str) {

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use kvkeep_engine::Token;
-use kvkeep_engine::kernels::Cell;
-
 use super::Session;
+use super::footing::Standing;
+use super::locate::locate;
 use super::origins::Setting;
 use super::run::Run;
 use super::sequence::{MIN_TOKENS, Sequence};
 use crate::api::{Batch, Context, Entry, Position, SeqId};
-use crate::attach::Streams;
+use crate::watch::Watch;
 
 /// A GPU is waited for when the host wants output, or else after this many tokens: more often
 /// would stall a pipeline of several GPUs, and less often would delay the writes.
@@ -33,6 +32,20 @@ pub struct Decode {
 pub struct Skipped(Vec<Range<usize>>);
 
 impl Skipped {
+    pub fn of(mut indices: Vec<usize>) -> Self {
+        indices.sort_unstable();
+        let ranges = indices.chunk_by(|a, b| a + 1 == *b);
+        Self(ranges.map(|range| range[0]..range[0] + range.len()).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn remove_from(&self, entries: &mut Vec<Entry>) {
+        self.0.iter().rev().for_each(|range| _ = entries.drain(range.clone()));
+    }
+
     /// The index that llama.cpp knows for one of the host's. A negative one counts outputs from
     /// the end, and those are all there. A skipped one has no output, and gets one out of range.
     pub fn translate(&self, index: i32) -> i32 {
@@ -48,10 +61,7 @@ impl Skipped {
 impl Decode {
     pub fn skipped(&self) -> Skipped {
         let restored = self.runs.iter().flat_map(|run| &run.indices[..run.restored.len()]);
-        let mut indices: Vec<usize> = restored.copied().collect();
-        indices.sort_unstable();
-        let ranges = indices.chunk_by(|a, b| a + 1 == *b);
-        Skipped(ranges.map(|range| range[0]..range[0] + range.len()).collect())
+        Skipped::of(restored.copied().collect())
     }
 
     /// The entries that are left to compute, or `None` if that is the host's batch as it is.
@@ -80,30 +90,6 @@ impl Decode {
             run.indices[..run.restored.len()].iter().for_each(|&index| restored[index] = true);
         }
         self.batch.entries.iter().zip(restored).filter(|(_, skip)| !skip).map(|(entry, _)| entry)
-    }
-
-    /// The computed tokens' cells by sequence. `None` if the graphs did not show the batch.
-    ///
-    /// llama.cpp keeps a batch's order within each stream. The tokens are compared in case that
-    /// ever changes.
-    fn locate(
-        &self,
-        placed: &[(Token, Cell)],
-        streams: Streams,
-    ) -> Option<BTreeMap<SeqId, Vec<Cell>>> {
-        let mut by_stream = vec![Vec::new(); streams.count];
-        for &(token, cell) in placed.iter().rev() {
-            by_stream.get_mut(cell.index() / streams.cells)?.push((token, cell));
-        }
-        let mut cells = BTreeMap::<SeqId, Vec<Cell>>::new();
-        let is_text = !self.computed().any(Entry::is_embedding);
-        for entry in self.computed() {
-            let stream = if streams.count == 1 { 0 } else { usize::try_from(entry.seq.0).ok()? };
-            let (_, cell) =
-                by_stream.get_mut(stream)?.pop().filter(|(t, _)| !is_text || *t == entry.token)?;
-            cells.entry(entry.seq).or_default().push(cell);
-        }
-        by_stream.iter().all(Vec::is_empty).then_some(cells)
     }
 }
 
@@ -139,15 +125,17 @@ impl Session {
     /// Sorts a batch by sequence. Without a setting, its rows cannot be put into a key.
     pub fn begin(&self, batch: Batch, setting: Option<Setting>) -> Decode {
         let attachment = &self.shared.attachment;
-        let mut by_sequence = BTreeMap::<SeqId, Vec<usize>>::new();
-        for (index, entry) in batch.entries.iter().enumerate() {
-            by_sequence.entry(entry.seq).or_default().push(index);
-        }
         let (mut runs, mut untracked) = (Vec::new(), Vec::new());
         let mut tracker = self.shared.tracker.lock();
-        for (seq, indices) in by_sequence {
+        for (seq, indices) in batch.by_sequence() {
             let lowest = indices.iter().map(|&index| batch.entries[index].position).min();
-            let sequence = tracker.sequence(seq);
+            let is_followed = |setting: &Setting| {
+                let entries = indices.iter().map(|&index| &batch.entries[index]);
+                attachment.unpaged.is_none()
+                    || tracker.is_exact(seq, attachment)
+                        && tracker.sequence(seq).is_text_with(entries, *setting)
+            };
+            let (setting, sequence) = (setting.filter(is_followed), tracker.sequence(seq));
             let run =
                 |setting| Run::of(&batch.entries, indices, setting, sequence, attachment.context);
             match setting.and_then(run) {
@@ -184,20 +172,20 @@ impl Session {
     }
 
     /// Records a decode that succeeded, with what its graphs placed.
-    pub fn end(&self, decode: Decode, placed: &[(Token, Cell)]) -> Result<(), String> {
+    pub fn end(&self, decode: Decode, seen: &Watch) -> Result<(), String> {
         let attachment = &self.shared.attachment;
         let mut tracker = self.shared.tracker.lock();
         decode.runs.iter().for_each(|run| tracker.sequence(run.seq).busy = false);
         tracker.sequences.values_mut().for_each(|sequence| sequence.moving = false);
         tracker.shift_pending = false;
         for &(seq, lowest) in &decode.untracked {
+            tracker.sequence(seq).footing.lower(Standing::Beyond);
             tracker.cut(seq, lowest, attachment);
             tracker.sequence(seq).shares_cells |= decode.batch.shares_tokens;
         }
         let mut located = BTreeMap::new();
         if !decode.runs.is_empty() {
-            located = decode
-                .locate(placed, attachment.streams)
+            located = locate(&Vec::from_iter(decode.computed()), seen, attachment)
                 .ok_or("the graphs do not show where a batch's tokens went")?;
         }
         let wants_output = decode.runs.iter().any(|run| run.outputs > 0);

@@ -4,14 +4,21 @@
 //! the background. The two meet at the tracker's lock, and whoever also needs the gate takes that
 //! first.
 
+mod checkpoints;
 mod decode;
+mod footing;
+mod locate;
 mod origins;
+mod outbox;
+mod partial_states;
 mod receipts;
 mod restore;
+mod resume;
 mod run;
 mod saver;
 mod sequence;
 mod state_format;
+mod text;
 mod tracker;
 
 use std::io;
@@ -20,11 +27,15 @@ use std::sync::Arc;
 use kvkeep_engine::Store;
 use parking_lot::{Condvar, Mutex};
 
+pub use self::checkpoints::{PROMPT_TAIL, Route};
 pub use self::decode::{Decode, Skipped};
 pub use self::origins::Setting;
+use self::partial_states::PartialReceipts;
 use self::receipts::Receipts;
 pub use self::receipts::State;
+pub use self::resume::Full;
 pub use self::state_format::positions_in_state;
+pub use self::text::Text;
 pub use self::tracker::Edit;
 use self::tracker::Tracker;
 use crate::attach::Attachment;
@@ -33,6 +44,7 @@ use crate::attach::Attachment;
 pub struct Session {
     shared: Arc<Shared>,
     receipts: Receipts,
+    partial_receipts: PartialReceipts,
 }
 
 /// What the host's thread and the saver share.
@@ -46,10 +58,14 @@ struct Shared {
 
 impl Session {
     pub fn start(attachment: Attachment, store: Store) -> io::Result<Self> {
-        let tracker = Mutex::new(Tracker::new(attachment.root));
+        let tracker = Mutex::new(Tracker::new(&attachment));
         let shared = Arc::new(Shared { attachment, store, tracker, changed: Condvar::new() });
         saver::spawn(&shared)?;
-        Ok(Self { shared, receipts: Receipts::default() })
+        Ok(Self {
+            shared,
+            receipts: Receipts::default(),
+            partial_receipts: PartialReceipts::default(),
+        })
     }
 
     /// Whether a back end has failed for good, so that rows can no longer be moved.

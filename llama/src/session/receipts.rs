@@ -15,6 +15,7 @@ use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Checksum, Key, KeyBuilder, Prefix, Token, checksum, checksum_file};
 
 use super::Session;
+use super::footing::{Footing, Standing};
 use super::origins::{Origins, Setting};
 use super::sequence::{MAX_DOUBTED, Sequence};
 use super::state_format::{header_bytes, positions_in_state};
@@ -33,6 +34,8 @@ const NO_ADAPTERS: Key = Key([0; 32]);
 pub enum State<'a> {
     /// In memory.
     Bytes(&'a [u8]),
+    /// The headers in memory, and the rest with llama.cpp on a device.
+    OnDevice(&'a [u8]),
     /// In a file, together with these tokens.
     File(&'a Path, &'a [Token]),
 }
@@ -44,6 +47,7 @@ struct Receipt {
     origins: Origins,
     /// The rows by position, and those of one position as the state lists them.
     order: Vec<u32>,
+    footing: Footing,
 }
 
 impl Receipt {
@@ -51,7 +55,12 @@ impl Receipt {
         let Sequence { prefix, origins, cells, .. } = sequence;
         let mut order = Vec::from_iter(0..prefix.len() as u32);
         order.sort_by_key(|&row| (origins.positions()[row as usize], cells[row as usize]));
-        Self { prefix: prefix.clone(), origins: origins.clone(), order }
+        Self {
+            prefix: prefix.clone(),
+            origins: origins.clone(),
+            order,
+            footing: sequence.footing.clone(),
+        }
     }
 
     /// The sequence, given the position and the new cell of each of its state's rows.
@@ -62,7 +71,13 @@ impl Receipt {
             (self.origins.positions()[row as usize] == Position(position)).then_some(())?;
             cells[row as usize] = cell;
         }
-        Some(Sequence::loaded(self.prefix, self.origins, cells))
+        Some(self.into_sequence(cells))
+    }
+
+    fn into_sequence(self, cells: Vec<Cell>) -> Sequence {
+        let mut sequence = Sequence::loaded(self.prefix, self.origins, cells);
+        sequence.footing = Footing { has_grown: false, ..self.footing };
+        sequence
     }
 
     /// The note for a file, which has the tokens of a sequence's text but not its images: the key
@@ -94,7 +109,12 @@ impl Receipt {
             stretches = rest;
         }
         let order = Vec::from_iter(0..prefix.len() as u32);
-        (prefix.key(prefix.len()) == Key(*key)).then_some(Self { prefix, origins, order })
+        (prefix.key(prefix.len()) == Key(*key)).then_some(Self {
+            prefix,
+            origins,
+            order,
+            footing: Footing::default(),
+        })
     }
 }
 
@@ -117,15 +137,20 @@ impl Session {
     /// Notes that the host has saved a sequence as `state`.
     pub fn saved(&mut self, seq: SeqId, state: State<'_>) {
         let mut tracker = self.shared.tracker.lock();
+        let attachment = &self.shared.attachment;
+        let is_exact = attachment.unpaged.is_none() || tracker.is_exact(seq, attachment);
         let sequence = tracker.sequence(seq);
         if sequence.moving || sequence.prefix.is_empty() {
             return;
         }
-        let sequence = sequence.clone();
+        let mut sequence = sequence.clone();
         drop(tracker);
+        if !is_exact {
+            sequence.footing.lower(Standing::Beyond);
+        }
         match state {
             State::Bytes(bytes) => self.receipts.add(checksum(bytes), Receipt::of(&sequence)),
-            State::File(path, _) => {
+            State::File(path, _) if is_exact => {
                 if let Some(name) = self.note_name(path) {
                     self.shared
                         .store
@@ -134,6 +159,7 @@ impl Session {
                         .put(name, &Receipt::note(&sequence));
                 }
             }
+            State::File(..) | State::OnDevice(_) => {}
         }
     }
 
@@ -148,7 +174,7 @@ impl Session {
             .values_mut()
             .filter(|s| s.moving)
             .for_each(|s| s.truncate(Position::FIRST));
-        Watch::of_writes_to(self.shared.attachment.first_plane.0)
+        Watch::of_writes_to(self.shared.attachment.first_plane.map(|(tensor, _)| tensor))
     }
 
     /// Takes up a sequence that the host has loaded while it applies `adapters`. False if we have
@@ -177,25 +203,32 @@ impl Session {
     }
 
     fn recognize(&self, state: State<'_>, written: &[Range<usize>]) -> Option<Sequence> {
-        let (streams, row_bytes) =
-            (self.shared.attachment.streams, self.shared.attachment.first_plane.1);
-        let rows = |bytes: &Range<usize>| bytes.start / row_bytes..bytes.end / row_bytes;
-        let filled: Vec<Cell> = written.iter().flat_map(rows).map(|row| Cell(row as u32)).collect();
-
-        let (receipt, positions) = match state {
+        let attachment = &self.shared.attachment;
+        let mut receipt = match state {
             State::Bytes(bytes) => {
                 let state = checksum(bytes);
-                let (_, receipt) = self.receipts.0.iter().find(|(known, _)| *known == state)?;
-                (receipt.clone(), positions_in_state(bytes, streams, filled.len())?)
+                self.receipts.0.iter().find(|(known, _)| *known == state)?.1.clone()
+            }
+            State::File(path, tokens) => self.noted_receipt(path, tokens)?,
+            State::OnDevice(_) => return None,
+        };
+        // A note does not say where a file's window came from.
+        receipt.footing.is_thin |= matches!(state, State::File(..)) && attachment.has_window();
+        let Some((_, row_bytes)) = attachment.first_plane else {
+            let cells = vec![Cell(0); receipt.prefix.len()];
+            return Some(receipt.into_sequence(cells));
+        };
+        let rows = |bytes: &Range<usize>| bytes.start / row_bytes..bytes.end / row_bytes;
+        let filled: Vec<Cell> = written.iter().flat_map(rows).map(|row| Cell(row as u32)).collect();
+        let positions = match state {
+            State::Bytes(bytes) | State::OnDevice(bytes) => {
+                positions_in_state(bytes, attachment.streams, filled.len())?
             }
             State::File(path, tokens) => {
-                let mut header = vec![0; header_bytes(streams, filled.len())];
+                let mut header = vec![0; header_bytes(attachment.streams, filled.len())];
                 let offset = FILE_HEADER_BYTES + size_of_val(tokens);
                 File::open(path).ok()?.read_at(&mut header, offset as u64).ok()?;
-                (
-                    self.noted_receipt(path, tokens)?,
-                    positions_in_state(&header, streams, filled.len())?,
-                )
+                positions_in_state(&header, attachment.streams, filled.len())?
             }
         };
         receipt.redeem(positions.into_iter().zip(filled).collect())

@@ -12,6 +12,7 @@ use super::decode::Decode;
 use super::run::Run;
 use super::sequence::MIN_TOKENS;
 use super::tracker::{Spill, Tracker};
+use crate::api::SeqId;
 use crate::reserve::Request;
 
 /// How much goes from cell to cell at a time.
@@ -23,6 +24,7 @@ pub struct Hit {
     /// The tokens that came from tiers. They precede those that came from slots.
     pub from_tiers: usize,
     tokens: usize,
+    checkpoint_bytes: usize,
     sources: Vec<&'static str>,
     time: Duration,
     /// The part of that time in which llama.cpp reserved cells.
@@ -32,15 +34,28 @@ pub struct Hit {
 impl Hit {
     pub fn add(&mut self, more: &Self) {
         self.tokens += more.tokens;
+        self.checkpoint_bytes += more.checkpoint_bytes;
         self.time += more.time;
         self.reserving += more.reserving;
         more.sources.iter().for_each(|source| self.add_source(source));
     }
 
+    /// Completes a hit with the checkpoint at its end, and gives it the figures of both together.
+    pub fn add_checkpoint(
+        &mut self,
+        tokens: usize,
+        source: &'static str,
+        bytes: usize,
+        time: Duration,
+    ) {
+        (self.tokens, self.checkpoint_bytes, self.time) = (tokens, bytes, time);
+        self.add_source(source);
+    }
+
     pub fn log(&self, seq: impl std::fmt::Display, prompt_tokens: usize, token_bytes: usize) {
         let (tokens, sources) = (self.tokens, self.sources.join("+"));
         let [ms, reserving] = [self.time, self.reserving].map(|time| time.as_secs_f64() * 1e3);
-        let bytes = tokens * token_bytes;
+        let bytes = tokens * token_bytes + self.checkpoint_bytes;
         log::info!(
             "restored {tokens} of {prompt_tokens} tokens from {sources} in {ms:.1} ms \
              ({bytes} bytes, sequence {seq}), {reserving:.1} ms of that to reserve cells"
@@ -62,14 +77,14 @@ enum Nearby {
 }
 
 /// Where all of a run's restorable rows are.
-struct Found {
+pub(super) struct Found {
     prefix: Prefix,
-    plan: Plan,
+    pub plan: Plan,
     nearby: Vec<(Range<usize>, Nearby)>,
 }
 
 impl Found {
-    fn end(&self) -> usize {
+    pub fn end(&self) -> usize {
         self.nearby.last().map_or(self.plan.positions.end, |(positions, _)| positions.end)
     }
 }
@@ -77,49 +92,52 @@ impl Found {
 impl Session {
     /// Restores what it can of each run. An error says why this context must not be cached.
     pub fn restore(&self, decode: &mut Decode) -> Result<(), String> {
-        for run in &mut decode.runs {
-            if run.silent == 0 || run.start + run.entries.len() < MIN_TOKENS {
-                continue;
-            }
-            if self.shared.attachment.model.was_written() {
-                return Err("the model's file was written while it is loaded".into());
-            }
-            let began = Instant::now();
-            let found = self.find(run);
-            if found.end() > run.start {
-                let looked_up = Instant::now();
-                let mut cells = self.reserve(run, found.end() - run.start)?;
-                run.hit.reserving = looked_up.elapsed();
-                cells.truncate(if cells.is_empty() { 0 } else { self.fill(run, &found, &cells) });
-                let filled = cells.len();
-                run.restored = cells;
-                if run.reserved && run.start + filled < found.end() {
-                    let (attachment, from) =
-                        (&self.shared.attachment, run.entries[filled].position);
-                    self.shared.tracker.lock().cut(run.seq, from, attachment);
-                    run.give_back(filled, attachment.context);
-                }
-                (run.hit.tokens, run.hit.time) = (run.restored.len(), began.elapsed());
-                run.hit.from_tiers = run.hit.from_tiers.min(run.hit.tokens);
-            }
+        // With checkpoints, rows are only restored together with one.
+        let runs = decode.runs.iter_mut().filter(|_| self.shared.attachment.unpaged.is_none());
+        runs.filter(|run| run.silent > 0 && run.start + run.entries.len() >= MIN_TOKENS)
+            .try_for_each(|run| self.restore_run(run))
+    }
+
+    pub(super) fn restore_run(&self, run: &mut Run) -> Result<(), String> {
+        let attachment = &self.shared.attachment;
+        if attachment.model.was_written() {
+            return Err("the model's file was written while it is loaded".into());
         }
+        let began = Instant::now();
+        let mut prefix = self.shared.tracker.lock().sequence(run.seq).prefix.clone();
+        prefix.extend_marked(&run.tokens()[..run.silent], &run.marks);
+        let found = self.find(run.seq, prefix, run.start);
+        if found.end() == run.start {
+            return Ok(());
+        }
+        let looked_up = Instant::now();
+        let mut cells = self.reserve(run, found.end() - run.start)?;
+        (run.hit.reserving, run.was_refused) = (looked_up.elapsed(), cells.is_empty());
+        cells.truncate(if cells.is_empty() { 0 } else { self.fill(run, &found, &cells) });
+        let filled = cells.len();
+        run.restored = cells;
+        if run.reserved && run.start + filled < found.end() {
+            self.shared.tracker.lock().cut(run.seq, run.entries[filled].position, attachment);
+            run.give_back(filled, attachment.context);
+        }
+        (run.hit.tokens, run.hit.time) = (run.restored.len(), began.elapsed());
+        run.hit.from_tiers = run.hit.from_tiers.min(run.hit.tokens);
         Ok(())
     }
 
-    fn find(&self, run: &Run) -> Found {
+    /// Looks for a prefix's rows from `start` on, on behalf of a sequence.
+    pub(super) fn find(&self, seq: SeqId, prefix: Prefix, start: usize) -> Found {
         let mut tracker = self.shared.tracker.lock();
         // Taken before the tiers are asked, since a spill leaves the queue once a tier has it.
         let spills = Vec::from_iter(tracker.spills.iter().cloned());
-        let sequence = tracker.sequence(run.seq);
-        let (mut prefix, mut cursor) = (sequence.prefix.clone(), sequence.cursor.clone());
+        let mut cursor = tracker.sequence(seq).cursor.clone();
         drop(tracker);
 
-        prefix.extend_marked(&run.tokens()[..run.silent], &run.marks);
-        let plan = self.shared.store.plan(&prefix, run.start, &mut cursor);
+        let plan = self.shared.store.plan(&prefix, start, &mut cursor);
         let mut found = Found { prefix, plan, nearby: Vec::new() };
 
         let mut tracker = self.shared.tracker.lock();
-        tracker.sequence(run.seq).cursor = cursor;
+        tracker.sequence(seq).cursor = cursor;
         while let Some(piece) = nearby(&tracker, &spills, &found.prefix, found.end()) {
             found.nearby.push(piece);
         }
@@ -140,7 +158,11 @@ impl Session {
         // A booking has no graph, and only a graph shows whether the context still just predicts
         // tokens. So the first token of each hit is left to a ghost.
         let goes_on = self.shared.tracker.lock().hits.contains_key(&seq);
-        let request = Request { context, entries: &run.entries[..count] };
+        let request = Request {
+            context,
+            entries: &run.entries[..count],
+            unpaged: attachment.unpaged_tensors(),
+        };
         let cells =
             request.reserve(if attachment.can_book { usize::from(!goes_on) } else { count })?;
         // A device may still be computing, or shifting keys in the very cells that we are to fill.

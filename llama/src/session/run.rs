@@ -25,6 +25,8 @@ pub(super) struct Run {
     earlier: Vec<Vec<Entry>>,
     /// Whether it holds cells that were reserved for it.
     pub reserved: bool,
+    /// Whether llama.cpp had too few cells to reserve.
+    pub was_refused: bool,
     /// The cells of its first entries, which were restored.
     pub restored: Vec<Cell>,
     pub hit: Hit,
@@ -66,6 +68,7 @@ impl Run {
             outputs,
             earlier: earlier.unwrap_or_default(),
             reserved: false,
+            was_refused: false,
             restored: Vec::new(),
             hit: Hit::default(),
             lost_rows: false,

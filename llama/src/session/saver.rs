@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use kvkeep_engine::folder::Counters;
+use kvkeep_engine::tier::Tier;
 use kvkeep_engine::{KvCache, PayloadMut, Prefix};
 use parking_lot::{Mutex, RwLockWriteGuard};
 
 use super::Shared;
+use super::outbox::Parcel;
 use super::sequence::{IDLE, Sequence};
 use super::tracker::{Spill, Tracker, copy_out};
 use crate::api::SeqId;
@@ -33,6 +35,9 @@ enum Job {
         prefix: Prefix,
         from: usize,
     },
+    Checkpoint(Parcel),
+    /// A sequence has come to rest, and needs a checkpoint there.
+    Rest(SeqId),
     /// A prompt was abandoned half-way, so nobody else is going to wait for the device.
     Synchronize,
     /// The pools may have to grow or shrink.
@@ -133,6 +138,21 @@ fn run(shared: &Shared) {
                 let sequence = tracker.sequence(seq);
                 sequence.saved = sequence.saved.max(sequence.prefix.shared_len(&prefix));
             }
+            Job::Checkpoint(parcel) => {
+                store.save_checkpoint(&parcel.checkpoint);
+                parcel.supersedes.iter().for_each(|id| store.remove_checkpoint(*id));
+                shared.tracker.lock().outbox.written(parcel);
+            }
+            // A long decode of another sequence must not keep us from other work.
+            Job::Rest(seq) => match GATE.try_write_for(IDLE / 2) {
+                Some(_gate) => rest(shared, seq),
+                // `exit` may have been called on top of a hook, which then never ends.
+                None => {
+                    let mut tracker = shared.tracker.lock();
+                    let flushing = tracker.flushing;
+                    tracker.sequence(seq).footing.has_grown &= !flushing;
+                }
+            },
             Job::Synchronize => {
                 let _gate = GATE.write();
                 let mut tracker = shared.tracker.lock();
@@ -164,9 +184,10 @@ fn next_job(shared: &Shared, tend_at: Option<Instant>) -> Option<Job> {
             return Some(Job::Tend);
         }
         // While tokens are generated we look by ourselves, which spares each of them a wake-up.
-        tracker.saver_asleep = !tracker.sequences.values().any(Sequence::has_unsaved_rows);
+        tracker.saver_asleep =
+            !tracker.sequences.values().any(|s| s.has_unsaved_rows() || may_rest(shared, s));
         let look_at = (!tracker.saver_asleep).then(|| Instant::now() + IDLE / 2);
-        match look_at.into_iter().chain(tend_at).min() {
+        match look_at.into_iter().chain(tend_at).chain(tracker.outbox.next_turn()).min() {
             Some(time) => _ = shared.changed.wait_until(&mut tracker, time),
             None => shared.changed.wait(&mut tracker),
         }
@@ -195,8 +216,29 @@ fn find_job(shared: &Shared, tracker: &mut Tracker) -> Option<Job> {
         prefix.truncate(end.min(turn.next_multiple_of(block_size)));
         return Some(Job::Live { seq, prefix, from: sequence.offered_from() });
     }
+    // A checkpoint is of no use before its rows. Only a disk wears.
+    let is_hurried = flushing || shared.store.folder().budget() == 0;
+    if let Some(parcel) = tracker.outbox.take(Instant::now(), is_hurried) {
+        return Some(Job::Checkpoint(parcel));
+    }
+    let rests = |s: &Sequence| may_rest(shared, s) && (flushing || s.is_resting());
+    if let Some((&seq, _)) = tracker.sequences.iter().find(|(_, sequence)| rests(sequence)) {
+        return Some(Job::Rest(seq));
+    }
     let abandoned = |s: &Sequence| s.has_unsaved_rows() && (flushing || s.is_idle());
     tracker.sequences.values().any(abandoned).then_some(Job::Synchronize)
+}
+
+fn may_rest(shared: &Shared, sequence: &Sequence) -> bool {
+    shared.attachment.unpaged.is_some() && sequence.may_rest()
+}
+
+/// The caller holds the gate alone. The sequence may have gone on while it waited for that.
+fn rest(shared: &Shared, seq: SeqId) {
+    let mut tracker = shared.tracker.lock();
+    if !tracker.closed && (tracker.flushing || tracker.sequence(seq).is_resting()) {
+        tracker.rest(seq, &shared.attachment);
+    }
 }
 
 /// Holding the lock keeps the host from freeing the cells. It waits for one block at most.

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Cursor, Key, Prefix, Token};
 
+use super::checkpoints::PROMPT_TAIL;
+use super::footing::Footing;
 use super::origins::{Origins, Setting};
 use super::run::Run;
 use crate::api::{EMBEDDED, Entry, Position};
@@ -46,6 +48,7 @@ pub struct Sequence {
     /// Whether it is in the batch that is being decoded.
     pub busy: bool,
     pub cursor: Cursor,
+    pub footing: Footing,
     /// The embeddings at its last position, batch by batch, as more of their image may follow.
     open_image: Vec<(Setting, Vec<Entry>)>,
     /// Where the latest prompt ends, so far.
@@ -81,6 +84,7 @@ impl Sequence {
             shares_cells: false,
             busy: false,
             cursor: Cursor::default(),
+            footing: Footing::default(),
             generating: false,
             answered: 0,
             batch_start: 0,
@@ -122,6 +126,7 @@ impl Sequence {
     pub fn append(&mut self, run: &Run, cells: &[Cell]) -> bool {
         let (tokens, outputs) = (run.tokens(), run.outputs);
         self.batch_start = self.len();
+        self.footing.grow(self.len());
         self.prefix.extend_marked(&tokens, &run.marks);
         self.origins.extend(&run.entries, run.setting.adapters);
         self.follow_image(run);
@@ -161,6 +166,7 @@ impl Sequence {
         }
         let rounds = self.draft_rounds + usize::from(len <= self.batch_start);
         self.draft_rounds = if self.is_draft_from(len) { rounds } else { 0 };
+        self.footing.cut(&self.prefix, len, self.is_draft_from(len));
         self.prefix.truncate(len);
         self.origins.truncate(len);
         self.open_image.clear();
@@ -180,6 +186,29 @@ impl Sequence {
     /// Whether a batch with this many tokens and outputs is one more step of a draft model.
     pub fn is_draft_step(&self, tokens: usize, outputs: usize) -> bool {
         self.drafts() && !is_prompt_like(tokens, outputs)
+    }
+
+    /// Whether a batch with this many tokens and outputs is the last of a prompt.
+    pub fn ends_prompt(&self, tokens: usize, outputs: usize) -> bool {
+        outputs > 0
+            && !self.is_draft_step(tokens, outputs)
+            && (!self.generating || outputs < tokens)
+    }
+
+    /// Whether cutting at `len` leaves the conversation, rather than going back to its last prompt.
+    pub fn is_left_at(&self, len: usize) -> bool {
+        len + 2 * PROMPT_TAIL < self.prompt_end
+    }
+
+    /// Whether it would need a checkpoint if it came to rest here.
+    pub fn may_rest(&self) -> bool {
+        let last = self.footing.trail.last().map_or(0, |(at, _)| at);
+        self.footing.has_grown && self.len() > last + PROMPT_TAIL && !self.moving
+    }
+
+    /// Whether it has come to rest. A slow host's pauses between tokens soon stop counting.
+    pub fn is_resting(&self) -> bool {
+        self.is_idle() && self.grown.elapsed() >= IDLE * (1 << self.footing.rests.min(10))
     }
 
     /// Whether a batch with this many outputs scores a given text, as for its perplexity. Nobody

@@ -8,6 +8,8 @@ use kvkeep_engine::folder::Counters;
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Key, KvCache, PayloadMut, Prefix, staged};
 
+use super::footing::Standing;
+use super::outbox::Outbox;
 use super::restore::Hit;
 use super::sequence::Sequence;
 use crate::api::{Position, Positions, SeqId};
@@ -34,6 +36,18 @@ pub enum Edit {
 impl Edit {
     /// Removes or replaces everything.
     pub const CLEAR: Self = Self::Remove(SeqId(-1), Positions::ALL);
+
+    /// Whether it changes nothing.
+    pub fn is_void(self) -> bool {
+        match self {
+            Self::Shift(_, _, 0) | Self::Divide(_, _, 1) => true,
+            Self::Remove(_, at) | Self::Shift(_, at, _) | Self::Divide(_, at, _) => {
+                at.range().is_empty()
+            }
+            Self::Copy(from, to, _) => from == to,
+            Self::Keep(_) => false,
+        }
+    }
 }
 
 /// Rows that were copied out because their cells were needed before the saver got to them.
@@ -50,6 +64,7 @@ pub struct Tracker {
     pub sequences: BTreeMap<SeqId, Sequence>,
     /// The oldest first. One stays here until it is written, so that lookups see it throughout.
     pub spills: VecDeque<Arc<Spill>>,
+    pub outbox: Outbox,
     /// What has been restored of prompts that have not ended yet.
     pub hits: BTreeMap<SeqId, Hit>,
     /// Whether the next decode begins with a context shift.
@@ -67,9 +82,10 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(root: Key) -> Self {
+    pub fn new(attachment: &Attachment) -> Self {
         Self {
-            root,
+            root: attachment.root,
+            outbox: Outbox::new(attachment.unpaged.as_ref().map_or(0, |unpaged| unpaged.bytes)),
             sequences: BTreeMap::new(),
             spills: VecDeque::new(),
             hits: BTreeMap::new(),
@@ -103,14 +119,14 @@ impl Tracker {
     /// Follows an edit. True if that left work for the saver.
     pub fn apply(&mut self, edit: Edit, attachment: &Attachment) -> bool {
         match edit {
-            Edit::Remove(_, at) | Edit::Shift(_, at, _) | Edit::Divide(_, at, _)
-                if at.range().is_empty() => {}
-            Edit::Shift(_, _, 0) | Edit::Divide(_, _, 1) => {}
+            _ if edit.is_void() => {}
             Edit::Remove(seq, at) => {
-                self.cut_each(|id, _| seq.0 < 0 || id == seq, at.range().start, attachment);
+                let meant = self.sequences.keys().filter(|id| seq.0 < 0 || **id == seq);
+                for id in Vec::from_iter(meant.copied()) {
+                    self.remove(id, at.range(), attachment);
+                }
             }
             Edit::Keep(seq) => self.cut_each(|id, _| id != seq, Position::FIRST, attachment),
-            Edit::Copy(from, to, _) if from == to => {}
             Edit::Copy(from, to, at) => self.copy(from, to, at.range(), attachment),
             Edit::Shift(seq, at, delta) => {
                 let lowest = Position(at.range().start.0 + delta.min(0));
@@ -120,7 +136,29 @@ impl Tracker {
                 self.shift(seq, Position(at.range().start.0 / divisor.max(1)), attachment);
             }
         }
-        !self.spills.is_empty() || self.counters != Counters::default()
+        self.has_work()
+    }
+
+    /// Whether anything waits for the saver, apart from live rows.
+    pub fn has_work(&self) -> bool {
+        !self.spills.is_empty()
+            || self.counters != Counters::default()
+            || self.outbox.next_turn().is_some()
+    }
+
+    fn remove(&mut self, seq: SeqId, positions: Range<Position>, attachment: &Attachment) {
+        let sequence = self.sequence(seq);
+        let is_exact = attachment.unpaged.as_ref().is_some_and(|unpaged| {
+            sequence.footing.is_exact_without(
+                &positions,
+                sequence.origins.end(),
+                unpaged.is_recurrent,
+            )
+        });
+        self.cut(seq, positions.start, attachment);
+        if is_exact {
+            self.sequence(seq).footing.standing = Standing::Exact;
+        }
     }
 
     /// A sequence's rows stop being known from a position on.
@@ -128,8 +166,12 @@ impl Tracker {
         let sequence = self.sequence(seq);
         let len = sequence.origins.rows_before(from);
         if len < sequence.len() {
-            if !sequence.is_draft_from(len) {
+            let (is_draft, is_left) = (sequence.is_draft_from(len), sequence.is_left_at(len));
+            if !is_draft {
                 self.spill(seq, attachment);
+            }
+            if !is_draft && is_left {
+                self.rest(seq, attachment);
             }
             self.end_prompt(seq, attachment);
         }
@@ -194,6 +236,7 @@ impl Tracker {
         } else {
             self.cut(to, positions.start, attachment);
             self.sequence(to).shares_cells = true;
+            self.sequence(to).footing.lower(Standing::Unknown);
         }
     }
 
@@ -204,10 +247,16 @@ impl Tracker {
         }
         self.synchronize(attachment);
         let cache = &attachment.cache;
-        let used: usize = self.spills.iter().map(|spill| spill.payload.len()).sum();
+        let used: usize = self
+            .spills
+            .iter()
+            .map(|spill| spill.payload.len() + size_of_val(spill.prefix.tokens()))
+            .sum();
         let sequence = self.sequence(seq);
         let start = sequence.saved;
-        let end = sequence.len().min(start + (MAX_SPILL_BYTES - used) / cache.token_bytes());
+        let end = sequence
+            .len()
+            .min(start + MAX_SPILL_BYTES.saturating_sub(used) / cache.token_bytes().max(1));
 
         let mut payload = Vec::new();
         let Some(rows) = staged(&mut payload, cache.shape(end - start).bytes()) else { return };
@@ -224,5 +273,6 @@ impl Tracker {
 /// cannot be had, or cannot be trusted.
 pub fn copy_out(attachment: &Attachment, planes: &KvCache, cells: &[Cell], to: PayloadMut) -> bool {
     let log = |error| planes.warn("cannot copy rows out, so they are not kept", &error);
-    !attachment.model.was_written() && planes.gather_all(vec![(cells, to)]).map_err(log).is_ok()
+    let gather = || planes.gather_all(vec![(cells, to)]).map_err(log).is_ok();
+    !attachment.model.was_written() && (planes.token_bytes() == 0 || gather())
 }

@@ -247,6 +247,11 @@ pub type ggml_opt_get_optimizer_params = ::std::option::Option<
 >;
 #[repr(C)]
 #[derive(Debug)]
+pub struct llama_vocab {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug)]
 pub struct llama_model {
     _unused: [u8; 0],
 }
@@ -562,11 +567,21 @@ unsafe extern "C-unwind" {
     pub fn llama_free(ctx: *mut llama_context);
     pub fn llama_n_batch(ctx: *const llama_context) -> u32;
     pub fn llama_n_seq_max(ctx: *const llama_context) -> u32;
+    pub fn llama_n_rs_seq(ctx: *const llama_context) -> u32;
     pub fn llama_get_model(ctx: *const llama_context) -> *const llama_model;
     pub fn llama_get_memory(ctx: *const llama_context) -> llama_memory_t;
     pub fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;
+    pub fn llama_model_get_vocab(model: *const llama_model) -> *const llama_vocab;
     pub fn llama_model_rope_type(model: *const llama_model) -> llama_rope_type;
     pub fn llama_model_n_embd_inp(model: *const llama_model) -> i32;
+    pub fn llama_model_n_swa(model: *const llama_model) -> i32;
+    pub fn llama_vocab_n_tokens(vocab: *const llama_vocab) -> i32;
+    pub fn llama_model_meta_val_str(
+        model: *const llama_model,
+        key: *const ::std::os::raw::c_char,
+        buf: *mut ::std::os::raw::c_char,
+        buf_size: usize,
+    ) -> i32;
     pub fn llama_model_has_encoder(model: *const llama_model) -> bool;
     pub fn llama_adapter_lora_init(
         model: *mut llama_model,
@@ -620,8 +635,12 @@ unsafe extern "C-unwind" {
         p1: llama_pos,
         d: ::std::os::raw::c_int,
     );
+    pub fn llama_memory_seq_pos_min(mem: llama_memory_t, seq_id: llama_seq_id) -> llama_pos;
     pub fn llama_memory_seq_pos_max(mem: llama_memory_t, seq_id: llama_seq_id) -> llama_pos;
+    pub fn llama_state_get_size(ctx: *mut llama_context) -> usize;
+    pub fn llama_get_state_size(ctx: *mut llama_context) -> usize;
     pub fn llama_state_get_data(ctx: *mut llama_context, dst: *mut u8, size: usize) -> usize;
+    pub fn llama_copy_state_data(ctx: *mut llama_context, dst: *mut u8) -> usize;
     pub fn llama_state_set_data(ctx: *mut llama_context, src: *const u8, size: usize) -> usize;
     pub fn llama_set_state_data(ctx: *mut llama_context, src: *const u8) -> usize;
     pub fn llama_state_load_file(
@@ -639,6 +658,12 @@ unsafe extern "C-unwind" {
         n_token_count_out: *mut usize,
     ) -> bool;
     pub fn llama_state_save_file(
+        ctx: *mut llama_context,
+        path_session: *const ::std::os::raw::c_char,
+        tokens: *const llama_token,
+        n_token_count: usize,
+    ) -> bool;
+    pub fn llama_save_session_file(
         ctx: *mut llama_context,
         path_session: *const ::std::os::raw::c_char,
         tokens: *const llama_token,
@@ -671,6 +696,11 @@ unsafe extern "C-unwind" {
         tokens_out: *mut llama_token,
         n_token_capacity: usize,
         n_token_count_out: *mut usize,
+    ) -> usize;
+    pub fn llama_state_seq_get_size_ext(
+        ctx: *mut llama_context,
+        seq_id: llama_seq_id,
+        flags: llama_state_seq_flags,
     ) -> usize;
     pub fn llama_state_seq_get_data_ext(
         ctx: *mut llama_context,

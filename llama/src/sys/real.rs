@@ -37,6 +37,13 @@ declared!(REQUIRED {
     fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;
     fn llama_model_rope_type(model: *const llama_model) -> llama_rope_type;
     fn llama_model_has_encoder(model: *const llama_model) -> bool;
+    fn llama_model_get_vocab(model: *const llama_model) -> *const llama_vocab;
+    fn llama_vocab_n_tokens(vocab: *const llama_vocab) -> i32;
+    fn llama_model_meta_val_str(
+        model: *const llama_model, key: *const c_char, value: *mut c_char, size: usize,
+    ) -> i32;
+    fn llama_get_logits_ith(ctx: *mut llama_context, index: i32) -> *mut f32;
+    fn llama_memory_seq_pos_min(memory: llama_memory_t, seq: llama_seq_id) -> llama_pos;
     fn llama_memory_seq_pos_max(memory: llama_memory_t, seq: llama_seq_id) -> llama_pos;
     fn llama_memory_seq_rm(
         memory: llama_memory_t, seq: llama_seq_id, from: llama_pos, to: llama_pos,
@@ -65,6 +72,15 @@ declared!(REQUIRED {
 
 declared!(OPTIONAL {
     fn llama_model_n_embd_inp(model: *const llama_model) -> i32;
+    fn llama_model_n_swa(model: *const llama_model) -> i32;
+    fn llama_n_rs_seq(ctx: *const llama_context) -> u32;
+    fn llama_state_seq_get_size_ext(ctx: *mut llama_context, seq: llama_seq_id, flags: u32) -> usize;
+    fn llama_state_seq_get_data_ext(
+        ctx: *mut llama_context, state: *mut u8, size: usize, seq: llama_seq_id, flags: u32,
+    ) -> usize;
+    fn llama_state_seq_set_data_ext(
+        ctx: *mut llama_context, state: *const u8, size: usize, seq: llama_seq_id, flags: u32,
+    ) -> usize;
     fn llama_process(
         ctx: *mut llama_context, kind: llama_process_type, batch: *mut llama_batch_ext,
     ) -> i32;

@@ -1,0 +1,131 @@
+//! The host removes, copies or moves cells. On a model with checkpoints, the result has to be the
+//! same as if no token had been deferred and no window restored.
+
+use super::Keeper;
+use crate::api::{Position, Positions, SeqId};
+use crate::session::{Edit, Route};
+
+impl Keeper {
+    /// Runs a call that changes the memory. It returns whether llama.cpp did.
+    pub fn edit(&mut self, edit: Edit, real: impl FnOnce() -> bool) -> bool {
+        if let Edit::Remove(seq, at) = edit
+            && self.rolls_back_recurrent_state(seq, at)
+        {
+            // llama.cpp refuses this, and changes nothing.
+            return self.owed(seq).is_none() && real() && self.edit_session(edit);
+        }
+        let has_checkpoints = self.debts.terms.is_some() && !edit.is_void();
+        if has_checkpoints {
+            self.prepare(edit);
+        }
+        self.edit_session(edit);
+        let is_done = real();
+        if has_checkpoints && is_done {
+            self.follow(edit);
+        }
+        is_done
+    }
+
+    /// Always true.
+    fn edit_session(&mut self, edit: Edit) -> bool {
+        if self.tell_session(|session| session.edit(edit))
+            && matches!(edit, Edit::Shift(..) | Edit::Divide(..))
+        {
+            self.log_once("rows that were shifted, and those behind them");
+        }
+        true
+    }
+
+    fn rolls_back_recurrent_state(&self, seq: SeqId, at: Positions) -> bool {
+        let range = at.range();
+        self.debts.unpaged().is_some_and(|unpaged| unpaged.is_recurrent)
+            && range.start > Position::FIRST
+            && self.end_of(seq).is_some_and(|end| range.start < end && end <= range.end)
+    }
+
+    /// Gives llama.cpp all that an edit is going to work on.
+    fn prepare(&mut self, edit: Edit) {
+        match edit {
+            Edit::Remove(seq, at) => {
+                for seq in self.meant_by(seq) {
+                    if self.end_of(seq).is_some_and(|end| at.range().end < end) {
+                        self.make_whole(seq);
+                    }
+                }
+            }
+            Edit::Copy(from, to, at) => {
+                if self.end_of(from).is_some_and(|end| at.range().end < end) {
+                    self.make_whole(from);
+                }
+                if !(self.settle_aside(from) && self.settle_aside(to)) {
+                    self.lose(to);
+                }
+            }
+            Edit::Shift(seq, ..) | Edit::Divide(seq, ..) => self.make_whole(seq),
+            Edit::Keep(_) => {}
+        }
+    }
+
+    /// Does to the debts what llama.cpp has done to its memory.
+    fn follow(&mut self, edit: Edit) {
+        match edit {
+            Edit::Remove(seq, at) => {
+                self.meant_by(seq).into_iter().for_each(|seq| self.cut(seq, at))
+            }
+            Edit::Keep(kept) => {
+                let others = self.context.sequences().filter(|seq| *seq != kept);
+                others.for_each(|seq| self.debts.cancel(seq));
+            }
+            Edit::Copy(..) | Edit::Shift(..) | Edit::Divide(..) => {}
+        }
+    }
+
+    fn cut(&mut self, seq: SeqId, at: Positions) {
+        let range = at.range();
+        let is_tail =
+            self.debts.texts.contains_key(&seq) || range.end == Positions::ALL.range().end;
+        if range.start == Position::FIRST && is_tail {
+            return self.debts.cancel(seq);
+        }
+        if let Some(text) = self.debts.texts.get_mut(&seq) {
+            text.prefix.truncate(range.start.0 as usize);
+        } else if let Some(text) = self.with_session(|s| Ok(s.text_without_window(seq))).flatten() {
+            self.debts.texts.insert(seq, text);
+        }
+        self.fall_back(seq);
+    }
+
+    /// An edit that is not at the tail may bring any row back into the window, and a checkpoint
+    /// has only the last ones. So such a sequence is computed again.
+    fn make_whole(&mut self, seq: SeqId) {
+        if !self.settle_aside(seq) {
+            return self.lose(seq);
+        }
+        if let Some(text) = self.with_session(|session| Ok(session.thin_text(seq))).flatten()
+            && self.setting_for(&Default::default()) == Some(text.setting())
+        {
+            self.edit_session(Edit::Remove(seq, Positions::ALL));
+            self.context.remove_from(seq, Position::FIRST);
+            if self.keeping_outputs(|k| k.walk(seq, &text, text.len(), Route::default())).is_err() {
+                self.lose(seq);
+            }
+        }
+    }
+
+    fn lose(&mut self, seq: SeqId) {
+        log::warn!("sequence {seq} cannot be computed now, so it fails until it is cleared");
+        self.debts.texts.remove(&seq);
+        self.debts.lost.insert(seq);
+    }
+
+    /// The position behind a sequence's last as the host sees it, if the context has the sequence.
+    fn end_of(&self, seq: SeqId) -> Option<Position> {
+        let real = || self.context.has(seq).then(|| self.context.next_position(seq));
+        self.debts.texts.get(&seq).map(|text| text.end()).or_else(real)
+    }
+
+    /// A negative number stands for all sequences.
+    pub(super) fn meant_by(&self, seq: SeqId) -> Vec<SeqId> {
+        self.context.sequences().filter(|id| seq.0 < 0 || *id == seq).collect()
+    }
+}

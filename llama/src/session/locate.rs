@@ -1,0 +1,62 @@
+//! Works out which of the cells that a decode's graphs wrote belong to which sequence.
+//!
+//! A graph shows tokens and cells, but no sequences. So this repeats how llama.cpp splits a batch,
+//! and compares the tokens in case that ever changes.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use kvkeep_engine::kernels::Cell;
+
+use crate::api::{Entry, SeqId};
+use crate::attach::Attachment;
+use crate::watch::Watch;
+
+type Located = BTreeMap<SeqId, Vec<Cell>>;
+
+/// The cells of the entries that were computed. `None` if the graphs did not show them.
+pub fn locate(entries: &[&Entry], seen: &Watch, attachment: &Attachment) -> Option<Located> {
+    let (streams, unpaged) = (attachment.streams, attachment.unpaged.as_ref());
+    if attachment.cache.token_bytes() == 0 {
+        return Some(collect(entries.iter().map(|entry| (*entry, Cell(0)))));
+    }
+    (entries.len() == seen.placed.len()).then_some(())?;
+    let (mut entries, mut placed) = (entries.to_vec(), seen.placed.clone());
+    if streams.count > 1 {
+        // Each sequence has its own stream, and keeps its order there.
+        entries.sort_by_key(|entry| entry.seq);
+        placed.sort_by_key(|(_, cell)| cell.index() / streams.cells);
+    } else if unpaged.is_some_and(|unpaged| unpaged.is_recurrent) {
+        entries = in_equal_shares(&entries, &seen.graph_sizes)?;
+    }
+    let is_text = !entries.iter().any(|entry| entry.is_embedding());
+    let agrees = entries.iter().zip(&placed).all(|(entry, (token, cell))| {
+        let is_in_stream =
+            streams.count == 1 || cell.index() / streams.cells == entry.seq.0 as usize;
+        is_in_stream && (!is_text || entry.token == *token)
+    });
+    agrees.then(|| collect(entries.into_iter().zip(placed.into_iter().map(|(_, cell)| cell))))
+}
+
+/// With recurrent state, a graph takes the same number of tokens from each sequence that has any
+/// left, in the order in which those stand in the batch.
+fn in_equal_shares<'a>(entries: &[&'a Entry], graph_sizes: &[usize]) -> Option<Vec<&'a Entry>> {
+    let mut left = BTreeMap::<SeqId, VecDeque<usize>>::new();
+    (0..entries.len())
+        .for_each(|index| left.entry(entries[index].seq).or_default().push_back(index));
+    let (mut left, mut order) = (Vec::from_iter(left.into_values()), Vec::new());
+    for &size in graph_sizes {
+        left.retain(|indices| !indices.is_empty());
+        left.sort_by_key(|indices| indices[0]);
+        let share = size.checked_div(left.len())?.max(1);
+        for indices in left.iter_mut().take(size) {
+            order.extend(indices.drain(..share.min(indices.len())).map(|index| entries[index]));
+        }
+    }
+    (order.len() == entries.len()).then_some(order)
+}
+
+fn collect<'a>(pairs: impl Iterator<Item = (&'a Entry, Cell)>) -> Located {
+    let mut located = Located::new();
+    pairs.for_each(|(entry, cell)| located.entry(entry.seq).or_default().push(cell));
+    located
+}

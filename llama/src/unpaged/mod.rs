@@ -1,0 +1,89 @@
+//! The part of a context's memory that cannot be paged: recurrent state, a sliding window, or both.
+//!
+//! It goes through llama.cpp's calls for partial states, which work on every back end.
+
+mod window;
+
+use std::mem;
+
+use kvkeep_engine::Spacing;
+use parking_lot::Mutex;
+
+pub use self::window::{Window, WindowPlane};
+use crate::api::{Context, SeqId, TensorId};
+
+/// A larger buffer for converting windows is not kept between uses.
+const MAX_SCRATCH_BYTES: usize = 256 << 20;
+
+pub struct Unpaged {
+    context: Context,
+    /// All tensors that hold it.
+    pub tensors: Vec<TensorId>,
+    /// Whether it has recurrent state, which cannot be rolled back at all.
+    pub is_recurrent: bool,
+    pub window: Option<Window>,
+    /// The size of a checkpoint.
+    pub bytes: usize,
+    pub spacing: Spacing,
+    scratch: Mutex<Vec<u8>>,
+}
+
+impl Unpaged {
+    /// `recurrent_bytes` is the size of its recurrent state, and `token_bytes` that of a token's
+    /// paged rows.
+    pub fn new(
+        context: Context,
+        tensors: Vec<TensorId>,
+        recurrent_bytes: Option<usize>,
+        window: Option<Window>,
+        token_bytes: usize,
+    ) -> Self {
+        let bytes = recurrent_bytes.unwrap_or(0) + window.as_ref().map_or(0, Window::bytes);
+        let (is_recurrent, spacing) = (recurrent_bytes.is_some(), Spacing::new(bytes, token_bytes));
+        Self { context, tensors, is_recurrent, window, bytes, spacing, scratch: Mutex::default() }
+    }
+
+    /// Replaces the content of `state` by a sequence's, in the form that is stored.
+    pub fn read(&self, seq: SeqId, state: &mut Vec<u8>) -> Option<()> {
+        let Some(window) = &self.window else { return self.context.partial_state(seq, state) };
+        self.with_scratch(|own| {
+            self.context.partial_state(seq, own)?;
+            window.to_stored(own, state)
+        })
+    }
+
+    /// Gives a sequence a state that was read. If that fails, its old one may be gone too.
+    pub fn write(&self, seq: SeqId, state: &[u8]) -> Option<()> {
+        match self.window.as_ref().filter(|window| !window.is_like_stored()) {
+            None => self.context.set_partial_state(seq, state),
+            Some(window) => self.with_scratch(|own| {
+                window.to_own(state, own)?;
+                self.context.set_partial_state(seq, own)
+            }),
+        }
+    }
+
+    /// Whether a sequence has all rows of the window that a token behind `len` others sees.
+    /// Recurrent state hides how far its window reaches, but never moves back from it either.
+    pub fn has_window_at(&self, seq: SeqId, len: usize) -> bool {
+        self.window.as_ref().filter(|_| !self.is_recurrent).is_none_or(|window| {
+            let first = usize::try_from(self.context.first_position(seq).0);
+            first.is_ok_and(|first| first <= window.first_seen_by(len))
+        })
+    }
+
+    /// What llama.cpp gives as the first position of a sequence that was restored to `len` tokens.
+    pub fn first_position_at(&self, len: usize) -> usize {
+        let window = self.window.as_ref().filter(|_| !self.is_recurrent);
+        len.saturating_sub(window.map_or(1, |window| window.tokens))
+    }
+
+    fn with_scratch<T>(&self, work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        let mut scratch = mem::take(&mut *self.scratch.lock());
+        let result = work(&mut scratch);
+        if scratch.capacity() <= MAX_SCRATCH_BYTES {
+            *self.scratch.lock() = scratch;
+        }
+        result
+    }
+}
