@@ -27,7 +27,7 @@ impl Gpu {
         unsafe { result::malloc_sync(bytes) }.expect("cannot allocate on the GPU") as usize
     }
 
-    /// Pinned memory that is never freed.
+    /// Pinned memory that is never freed. Unlike the RAM pool it is one piece, which the peer needs.
     pub fn allocate_pinned(&self, bytes: usize) -> usize {
         // SAFETY: a context is current.
         let pinned = unsafe { result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE) };

@@ -8,8 +8,8 @@ use crate::memory::Span;
 use crate::setup::{Run, Setup};
 use crate::workload::split;
 
-/// The most threads that `Store::restore` uses.
-const RESTORE_THREADS: usize = 8;
+/// The most threads that one call of the host's kernels uses.
+const RESTORE_THREADS: usize = 4;
 
 pub fn prepare(setup: Setup<'_>) -> Run<'_> {
     let Setup { workload, memory, cache, payloads, .. } = setup;
