@@ -1,5 +1,6 @@
 //! The kernel trait, and its implementations for the CPU.
 
+mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod element;
@@ -11,7 +12,12 @@ mod portable;
 mod rope;
 mod runs;
 mod scalar;
+mod schedule;
+mod scratch;
+mod span;
 mod threads;
+mod turning;
+mod writer;
 
 use std::sync::Arc;
 

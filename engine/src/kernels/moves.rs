@@ -2,8 +2,7 @@
 
 use std::ptr;
 
-/// The size of a cache line.
-pub(super) const LINE: usize = 64;
+use super::span::{Span, Stores};
 
 /// Rows of bytes, a fixed distance apart.
 #[derive(Clone, Copy)]
@@ -33,14 +32,23 @@ pub(super) trait Moves: Copy + Sync {
     ///
     /// # Safety
     ///
-    /// That of [`ptr::copy_nonoverlapping`]. Also, this thread calls [`Self::fence`] before anyone
-    /// touches those bytes again.
-    unsafe fn stream(self, to: *mut u8, from: *const u8, bytes: usize) {
+    /// The span is valid, and this thread calls [`Self::fence`] before anyone touches its target.
+    unsafe fn stream(self, span: Span) {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { ptr::copy_nonoverlapping(from, to, bytes) }
+        unsafe { ptr::copy_nonoverlapping(span.from, span.to, span.bytes) }
     }
 
-    /// Completes this thread's calls of [`Self::stream`].
+    /// Copies bytes within a plane, where source and target may overlap.
+    ///
+    /// # Safety
+    ///
+    /// That of [`ptr::copy`], and the fence that the stores ask for.
+    unsafe fn slide(self, to: *mut u8, from: *const u8, bytes: usize, _stores: Stores) {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { ptr::copy(from, to, bytes) }
+    }
+
+    /// Completes this thread's streaming stores.
     fn fence(self) {}
 
     /// Hints that these bytes will be read soon. Any address will do.
@@ -54,6 +62,23 @@ pub(super) trait Moves: Copy + Sync {
     unsafe fn transpose(self, to: Matrix, from: Matrix, extent: Extent) {
         // SAFETY: the caller's guarantees are passed on.
         unsafe { transpose(to, from, extent) }
+    }
+}
+
+/// A plain copy that makes no call for a lone element.
+///
+/// # Safety
+///
+/// That of [`ptr::copy`].
+#[inline]
+pub(super) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
+    // SAFETY: the caller's guarantees are passed on.
+    unsafe {
+        match bytes {
+            2 => to.cast::<u16>().write_unaligned(from.cast::<u16>().read_unaligned()),
+            4 => to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned()),
+            _ => ptr::copy(from, to, bytes),
+        }
     }
 }
 

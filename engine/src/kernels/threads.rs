@@ -1,16 +1,15 @@
-//! Shares a large copy among threads.
+//! Shares a large call among threads.
 
 use crate::parallel;
 
-/// The least work worth a thread. Smaller copies take milliseconds, and run beside other copies or
+/// The least work worth a thread. Smaller calls take milliseconds, and run beside other calls or
 /// beside inference, which already has every core.
 const BYTES_PER_THREAD: usize = 32 << 20;
 
 /// More would only queue for memory.
 const MOST_THREADS: usize = 4;
 
-/// Calls `work` once on each item. `bytes` is what they move together.
-pub(super) fn for_each<T: Sync>(items: &[T], bytes: usize, work: impl Fn(&T) + Sync) {
-    let threads = (bytes / BYTES_PER_THREAD).min(MOST_THREADS);
-    parallel::map(items.len(), threads, |index| work(&items[index]));
+/// Calls `work` once with each number below `tasks`. `bytes` is what they move together.
+pub(super) fn for_each(tasks: usize, bytes: usize, work: impl Fn(usize) + Sync) {
+    parallel::map(tasks, (bytes / BYTES_PER_THREAD).min(MOST_THREADS), work);
 }

@@ -1,17 +1,31 @@
-//! The back end for x86-64 processors with AVX2.
+//! The back end for x86-64 processors with AVX2 and F16C.
 
+#[macro_use]
+mod floats;
+
+mod defrag;
+mod dequantize;
+mod hadamard;
 mod paged_copy;
+mod quantize;
+mod rope;
 
-use super::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Plane, Scalar, portable};
+use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, _mm_sfence};
+
+use super::arithmetic::Arithmetic;
+use super::moves::{self, Extent, Matrix, Moves};
+use super::span::{LINE, Span, Stores};
+use super::turning::Turning;
+use super::{Cell, Element, KernelError, Kernels, MovePlan, Part, Plane, Portable, portable};
 
 /// The AVX2 back end, for host memory. Having one proves that the processor can run it.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
 impl Avx2 {
-    /// The back end, if this processor has AVX2.
+    /// The back end, if this processor has AVX2 and F16C.
     pub fn detect() -> Option<Self> {
-        is_x86_feature_detected!("avx2").then_some(Self(()))
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Self(()))
     }
 }
 
@@ -22,12 +36,7 @@ impl Kernels for Avx2 {
 
     unsafe fn gather(&self, planes: &[Plane], parts: &[Part]) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe {
-            if planes.iter().any(|plane| plane.codec != Codec::Native) {
-                return Scalar.gather(planes, parts);
-            }
-            parts.iter().for_each(|part| portable::paged_copy::gather(*self, planes, part));
-        }
+        unsafe { portable::paged_copy::gather(*self, planes, parts) };
         Ok(())
     }
 
@@ -38,22 +47,84 @@ impl Kernels for Avx2 {
         shift: i32,
     ) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe {
-            if shift != 0 || planes.iter().any(|plane| plane.codec != Codec::Native) {
-                return Scalar.scatter(planes, parts, shift);
-            }
-            parts.iter().for_each(|part| portable::paged_copy::scatter(*self, planes, part));
-        }
+        unsafe { portable::paged_copy::scatter(*self, planes, parts, shift) };
         Ok(())
     }
 
     unsafe fn rope(&self, planes: &[Plane], cells: &[Cell], shift: i32) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { Scalar.rope(planes, cells, shift) }
+        unsafe { portable::rope::in_place(*self, planes, cells, shift) };
+        Ok(())
     }
 
     unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { Scalar.defrag(planes, plan) }
+        unsafe { portable::defrag::defrag(*self, planes, plan) };
+        Ok(())
+    }
+}
+
+impl Moves for Avx2 {
+    unsafe fn stream(self, span: Span) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe { paged_copy::stream(span) }
+    }
+
+    unsafe fn slide(self, to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe { defrag::slide(to, from, bytes, stores) }
+    }
+
+    fn fence(self) {
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe { _mm_sfence() }
+    }
+
+    #[inline]
+    fn prefetch(self, start: *const u8, bytes: usize) {
+        prefetch(start, bytes);
+    }
+
+    unsafe fn transpose(self, to: Matrix, from: Matrix, extent: Extent) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe {
+            match extent.element_bytes {
+                2 => paged_copy::transpose::<8>(to, from, extent),
+                4 => paged_copy::transpose::<4>(to, from, extent),
+                _ => moves::transpose(to, from, extent),
+            }
+        }
+    }
+}
+
+impl Arithmetic for Avx2 {
+    unsafe fn quantize(self, span: Span, from: Element) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        with_float!(from, F => unsafe { quantize::quantize::<F>(span) })
+    }
+
+    unsafe fn dequantize(self, span: Span, to: Element, stores: Stores) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        with_target!(to, span, stores, F, S => unsafe { dequantize::dequantize::<F, S>(span, to) })
+    }
+
+    unsafe fn turn(self, span: Span, turning: &Turning, row: &mut [f32], stores: Stores) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe {
+            if rope::suits(turning) {
+                rope::turn(span, turning, row, stores);
+            } else {
+                Portable.turn(span, turning, row, stores);
+            }
+        }
+    }
+}
+
+/// Asks for the lines from `start` on. Any address will do.
+#[inline]
+fn prefetch(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(LINE) {
+        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line * LINE).cast()) }
     }
 }

@@ -3,47 +3,18 @@
 use std::arch::x86_64::*;
 use std::{array, ptr};
 
-use super::Avx2;
-use crate::kernels::moves::{self, Extent, LINE, Matrix, Moves};
-
-impl Moves for Avx2 {
-    unsafe fn stream(self, to: *mut u8, from: *const u8, bytes: usize) {
-        // SAFETY: `self` proves AVX2, and the caller's guarantees are passed on.
-        unsafe { stream(to, from, bytes) }
-    }
-
-    fn fence(self) {
-        // SAFETY: every x86-64 processor has SSE.
-        unsafe { _mm_sfence() }
-    }
-
-    fn prefetch(self, start: *const u8, bytes: usize) {
-        for line in (0..bytes).step_by(LINE) {
-            // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line).cast()) }
-        }
-    }
-
-    unsafe fn transpose(self, to: Matrix, from: Matrix, extent: Extent) {
-        // SAFETY: `self` proves AVX2, and the caller's guarantees are passed on.
-        unsafe {
-            match extent.element_bytes {
-                2 => transpose::<8>(to, from, extent),
-                4 => transpose::<4>(to, from, extent),
-                _ => moves::transpose(to, from, extent),
-            }
-        }
-    }
-}
+use super::prefetch;
+use crate::kernels::moves::{self, Extent, Matrix};
+use crate::kernels::span::{LINE, Span};
 
 /// Writes whole cache lines past the cache, which saves reading them first. The partial lines at
 /// both ends get plain stores: streaming those is slow, and they may hold another thread's cells.
 ///
 /// # Safety
 ///
-/// That of [`Moves::stream`].
+/// That of [`moves::Moves::stream`].
 #[target_feature(enable = "avx2")]
-unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
+pub(super) unsafe fn stream(Span { to, from, bytes, ahead }: Span) {
     let head = (to.addr().wrapping_neg() % LINE).min(bytes);
     let tail = bytes - (bytes - head) % LINE;
     // SAFETY: all offsets are below `bytes`, and from `head` on `to` is aligned.
@@ -52,6 +23,7 @@ unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
             ptr::copy_nonoverlapping(from, to, head);
         }
         for line in (head..tail).step_by(LINE) {
+            prefetch(ahead.wrapping_add(line), LINE);
             let (to, from) = (to.add(line).cast::<__m256i>(), from.add(line).cast::<__m256i>());
             let halves = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
             _mm256_stream_si256(to, halves.0);
@@ -67,9 +39,9 @@ unsafe fn stream(to: *mut u8, from: *const u8, bytes: usize) {
 ///
 /// # Safety
 ///
-/// That of [`Moves::transpose`].
+/// That of [`moves::Moves::transpose`].
 #[target_feature(enable = "avx2")]
-unsafe fn transpose<const N: usize>(to: Matrix, from: Matrix, extent: Extent) {
+pub(super) unsafe fn transpose<const N: usize>(to: Matrix, from: Matrix, extent: Extent) {
     let size = 16 / N;
     let rows = extent.rows - extent.rows % (2 * N);
     let columns = extent.columns - extent.columns % N;

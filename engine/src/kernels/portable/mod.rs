@@ -1,15 +1,23 @@
 //! The back end for processors that have no tuned one. The tuned ones share its loops.
 
+pub(super) mod defrag;
+pub(super) mod dequantize;
 pub(super) mod paged_copy;
+mod quantize;
+pub(super) mod rope;
 
+use super::arithmetic::Arithmetic;
 use super::moves::Moves;
-use super::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Plane, Scalar};
+use super::span::{Span, Stores};
+use super::turning::Turning;
+use super::{Cell, Element, KernelError, Kernels, MovePlan, Part, Plane, Q8_VALUES};
+
+/// How many values pass through the stack at a time, as f32, when their type changes.
+const BATCH_VALUES: usize = 8 * Q8_VALUES;
 
 /// The back end for host memory on any processor.
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
-
-impl Moves for Portable {}
 
 impl Kernels for Portable {
     fn name(&self) -> &'static str {
@@ -18,12 +26,7 @@ impl Kernels for Portable {
 
     unsafe fn gather(&self, planes: &[Plane], parts: &[Part]) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe {
-            if planes.iter().any(|plane| plane.codec != Codec::Native) {
-                return Scalar.gather(planes, parts);
-            }
-            parts.iter().for_each(|part| paged_copy::gather(*self, planes, part));
-        }
+        unsafe { paged_copy::gather(*self, planes, parts) };
         Ok(())
     }
 
@@ -34,22 +37,61 @@ impl Kernels for Portable {
         shift: i32,
     ) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe {
-            if shift != 0 || planes.iter().any(|plane| plane.codec != Codec::Native) {
-                return Scalar.scatter(planes, parts, shift);
-            }
-            parts.iter().for_each(|part| paged_copy::scatter(*self, planes, part));
-        }
+        unsafe { paged_copy::scatter(*self, planes, parts, shift) };
         Ok(())
     }
 
     unsafe fn rope(&self, planes: &[Plane], cells: &[Cell], shift: i32) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { Scalar.rope(planes, cells, shift) }
+        unsafe { rope::in_place(*self, planes, cells, shift) };
+        Ok(())
     }
 
     unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { Scalar.defrag(planes, plan) }
+        unsafe { defrag::defrag(*self, planes, plan) };
+        Ok(())
+    }
+}
+
+impl Moves for Portable {}
+
+impl Arithmetic for Portable {
+    unsafe fn quantize(self, span: Span, from: Element) {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { convert(span, from, Element::Q8_0, &mut [0.0; BATCH_VALUES], |_| ()) }
+    }
+
+    unsafe fn dequantize(self, span: Span, to: Element, _: Stores) {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { convert(span, Element::Q8_0, to, &mut [0.0; BATCH_VALUES], |_| ()) }
+    }
+
+    unsafe fn turn(self, span: Span, turning: &Turning, row: &mut [f32], _: Stores) {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { convert(span, turning.from, turning.to, row, |row| rope::turn(row, turning)) }
+    }
+}
+
+/// Widens a span to f32, a `batch` at a time, changes the values, and rounds them to the type `to`.
+///
+/// # Safety
+///
+/// The span is valid but that its target may be its source, and lies at even addresses.
+unsafe fn convert(
+    span: Span,
+    from: Element,
+    to: Element,
+    batch: &mut [f32],
+    change: impl Fn(&mut [f32]),
+) {
+    let (unit_bytes, unit_values) = from.unit();
+    for chunk in span.chunks(from.bytes(batch.len()), to.bytes(batch.len())) {
+        let values = &mut batch[..chunk.bytes / unit_bytes * unit_values];
+        // SAFETY: the chunk lies in the span.
+        dequantize::decode(values, unsafe { chunk.source() }, from, to);
+        change(values);
+        // SAFETY: as above, and the source is no longer borrowed.
+        quantize::encode(unsafe { chunk.target(to.bytes(values.len())) }, values, to);
     }
 }

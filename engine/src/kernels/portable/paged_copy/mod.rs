@@ -1,41 +1,15 @@
-//! Paged KV copy in runs of consecutive cells, on top of a processor's [`Moves`].
+//! Paged KV copy in runs of consecutive cells. Rows are converted and turned in the same pass.
 
 mod transposed;
 
-use std::ptr;
-
-use crate::kernels::moves::{LINE, Moves};
+use crate::PAGE_ROWS;
+use crate::kernels::arithmetic::Arithmetic;
+use crate::kernels::moves::Moves;
 use crate::kernels::runs::{Run, runs};
-use crate::kernels::{Cell, Layout, Part, Plane, threads};
-use crate::{PAGE_ROWS, Shape};
-
-/// A smaller copy is left in the processor's cache, where it may still be when it is next read.
-const STREAM_FROM_BYTES: usize = 512 << 10;
-
-/// How many runs ahead a gather asks for cells, and how much of each. The processor finds the rest
-/// of a run by itself, but cannot guess where the next one starts.
-const PREFETCH_RUNS: usize = 8;
-const PREFETCH_BYTES: usize = 2048;
-
-/// # Safety
-///
-/// That of [`crate::kernels::Kernels::gather`], on host memory.
-pub(in crate::kernels) unsafe fn gather(moves: impl Moves, planes: &[Plane], part: &Part) {
-    let Part { address, shape, first_row, cells, .. } = *part;
-    let payload = Payload { address, shape, first_row };
-    // SAFETY: the caller's guarantees are passed on.
-    unsafe { Job::new(moves, Direction::Gather, planes, cells, payload).run() }
-}
-
-/// # Safety
-///
-/// That of [`crate::kernels::Kernels::scatter`], on host memory.
-pub(in crate::kernels) unsafe fn scatter(moves: impl Moves, planes: &[Plane], part: &Part) {
-    let Part { address, shape, first_row, cells, .. } = *part;
-    let payload = Payload { address, shape, first_row };
-    // SAFETY: the caller's guarantees are passed on, and a scatter only reads the payload.
-    unsafe { Job::new(moves, Direction::Scatter, planes, cells, payload).run() }
-}
+use crate::kernels::span::{Span, Stores};
+use crate::kernels::turning::Turning;
+use crate::kernels::writer::{Conversion, Writer};
+use crate::kernels::{Codec, Layout, Part, Plane, threads};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
@@ -43,107 +17,94 @@ enum Direction {
     Scatter,
 }
 
-/// An address rather than a slice, since several threads may each write their planes' part.
-#[derive(Clone, Copy)]
-struct Payload {
-    address: usize,
-    shape: Shape,
-    /// The row that goes with the first cell.
-    first_row: usize,
-}
-
-impl Payload {
-    fn row(self, plane: &Plane, row: usize) -> *mut u8 {
-        (self.address + self.shape.row_offset(row, plane.offset, plane.row_bytes)) as *mut u8
-    }
-}
-
-/// One call of gather or scatter. Its unsafe methods ask what that call asks.
-struct Job<'a, M> {
-    moves: M,
-    direction: Direction,
-    planes: &'a [Plane],
-    cells: &'a [Cell],
-    payload: Payload,
-    bytes: usize,
-}
-
-impl<'a, M: Moves> Job<'a, M> {
-    fn new(
-        moves: M,
-        direction: Direction,
-        planes: &'a [Plane],
-        cells: &'a [Cell],
-        payload: Payload,
-    ) -> Self {
-        let bytes = cells.len() * planes.iter().map(|plane| plane.row_bytes).sum::<usize>();
-        Self { moves, direction, planes, cells, payload, bytes }
-    }
-
-    unsafe fn run(&self) {
-        let runs = runs(self.cells, self.payload.first_row, |row, _| row % PAGE_ROWS == 0);
-        threads::for_each(self.planes, self.bytes, |plane| {
-            // SAFETY: planes overlap neither in the cache nor in the payload, and each has one thread.
-            unsafe {
-                match plane.layout {
-                    Layout::Rows => self.copy_rows(plane, &runs),
-                    Layout::Transposed { .. } => transposed::copy(self, plane),
-                }
-            }
-            self.moves.fence();
-        });
-    }
-
-    unsafe fn copy_rows(&self, plane: &Plane, runs: &[Run]) {
-        let in_cache = |run: &Run| (plane.address + plane.cell_offset(run.cell)) as *mut u8;
-        for (index, run) in runs.iter().enumerate() {
-            let in_payload = self.payload.row(plane, run.row);
-            let (to, from) = match self.direction {
-                Direction::Scatter => (in_cache(run), in_payload),
-                Direction::Gather => {
-                    if let Some(later) = runs.get(index + PREFETCH_RUNS) {
-                        let bytes = PREFETCH_BYTES.min(later.rows * plane.row_bytes);
-                        self.moves.prefetch(in_cache(later), bytes);
-                    }
-                    (in_payload, in_cache(run))
-                }
-            };
-            // SAFETY: a run is contiguous on both sides, as it ends with its page.
-            unsafe { self.write(to, from, run.rows * plane.row_bytes) };
-        }
-    }
-
-    /// Copies bytes to their final place.
-    ///
-    /// # Safety
-    ///
-    /// That of [`Moves::stream`].
-    #[inline]
-    unsafe fn write(&self, to: *mut u8, from: *const u8, bytes: usize) {
-        // SAFETY: the caller's guarantees are passed on.
-        unsafe {
-            if bytes >= LINE && self.bytes >= STREAM_FROM_BYTES {
-                self.moves.stream(to, from, bytes);
-            } else {
-                copy(to, from, bytes);
-            }
-        }
-    }
-}
-
-/// A plain copy that makes no call for a lone element.
-///
 /// # Safety
 ///
-/// That of [`ptr::copy_nonoverlapping`].
-#[inline]
-unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
+/// That of [`crate::kernels::Kernels::gather`], on host memory.
+pub(in crate::kernels) unsafe fn gather(
+    processor: impl Moves + Arithmetic,
+    planes: &[Plane],
+    parts: &[Part],
+) {
+    let conversion = |plane: &Plane| match plane.codec {
+        Codec::Native => Conversion::None,
+        Codec::Q8_0 => Conversion::Quantize(plane.element),
+    };
+    let planes: Vec<_> = planes.iter().map(|plane| (plane, conversion(plane))).collect();
     // SAFETY: the caller's guarantees are passed on.
-    unsafe {
-        match bytes {
-            2 => to.cast::<u16>().write_unaligned(from.cast::<u16>().read_unaligned()),
-            4 => to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned()),
-            _ => ptr::copy_nonoverlapping(from, to, bytes),
+    unsafe { copy(processor, Direction::Gather, &planes, parts) }
+}
+
+/// # Safety
+///
+/// That of [`crate::kernels::Kernels::scatter`], on host memory.
+pub(in crate::kernels) unsafe fn scatter(
+    processor: impl Moves + Arithmetic,
+    planes: &[Plane],
+    parts: &[Part],
+    shift: i32,
+) {
+    let turnings = Turning::of_each(planes, shift, Plane::stored_element);
+    let planes =
+        planes.iter().zip(&turnings).map(|(plane, turning)| match (turning, plane.codec) {
+            (Some(turning), _) => (plane, Conversion::Turn(turning)),
+            (None, Codec::Native) => (plane, Conversion::None),
+            (None, Codec::Q8_0) => (plane, Conversion::Dequantize(plane.element)),
+        });
+    // SAFETY: the caller's guarantees are passed on.
+    unsafe { copy(processor, Direction::Scatter, &Vec::from_iter(planes), parts) }
+}
+
+/// # Safety
+///
+/// That of the call that goes in this direction.
+unsafe fn copy(
+    processor: impl Moves + Arithmetic,
+    direction: Direction,
+    planes: &[(&Plane, Conversion)],
+    parts: &[Part],
+) {
+    let cells: usize = parts.iter().map(|part| part.cells.len()).sum();
+    let bytes = cells * planes.iter().map(|(plane, _)| plane.row_bytes).sum::<usize>();
+    let runs_of = |part: &Part| runs(part.cells, part.first_row, |row, _| row % PAGE_ROWS == 0);
+    let runs: Vec<_> = parts.iter().map(runs_of).collect();
+
+    threads::for_each(parts.len() * planes.len(), bytes, |task| {
+        let (part, (plane, conversion)) = (task / planes.len(), planes[task % planes.len()]);
+        let (part, runs) = (&parts[part], &runs[part]);
+        let mut writer = Writer::new(processor, plane, conversion, Stores::for_call(bytes));
+        // SAFETY: tasks overlap neither in the cache nor in a payload, and each has one thread.
+        unsafe {
+            match plane.layout {
+                Layout::Rows => copy_rows(&mut writer, direction, plane, part, runs),
+                Layout::Transposed { .. } => transposed::copy(&mut writer, direction, plane, part),
+            }
         }
+    });
+}
+
+/// # Safety
+///
+/// That of [`copy`]. The runs are the part's, and end with their page.
+unsafe fn copy_rows(
+    writer: &mut Writer<impl Moves + Arithmetic>,
+    direction: Direction,
+    plane: &Plane,
+    part: &Part,
+    runs: &[Run],
+) {
+    let in_cache = |row: usize| plane.address + plane.cell_offset(part.cells[row - part.first_row]);
+    let in_payload = |row: usize| part.row_address(plane, row);
+    let end = part.first_row + part.cells.len();
+    let mut write = |row_bytes, to: &dyn Fn(usize) -> usize, from: &dyn Fn(usize) -> usize| {
+        for run in runs {
+            let ahead = run.ahead(row_bytes, |row| (row < end).then(|| from(row)));
+            let (to, from) = (to(run.row) as *mut u8, from(run.row) as *const u8);
+            // SAFETY: a run is contiguous on both sides.
+            unsafe { writer.write(Span { to, from, bytes: run.rows * row_bytes, ahead }) };
+        }
+    };
+    match direction {
+        Direction::Gather => write(plane.row_bytes, &in_payload, &in_cache),
+        Direction::Scatter => write(plane.stored_bytes(), &in_cache, &in_payload),
     }
 }

@@ -1,0 +1,78 @@
+//! The piece of work that the CPU's loops hand to a processor's code.
+
+use std::slice;
+
+/// The size of a cache line.
+pub(super) const LINE: usize = 64;
+
+/// How far ahead of its reads a loop asks for memory, which is about what one core has in flight.
+pub(super) const AHEAD_BYTES: usize = 4096;
+
+/// A smaller result is left in the processor's cache, where it may still be when it is next read.
+const STREAM_FROM_BYTES: usize = 512 << 10;
+
+/// Contiguous bytes, and the contiguous place for what becomes of them.
+///
+/// A span is *valid* if its source can be read, its target can be written for the length of the
+/// result, and the two do not overlap.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub to: *mut u8,
+    pub from: *const u8,
+    /// The size of the source.
+    pub bytes: usize,
+    /// What will be read a little later, to be prefetched in step with the source. Any address
+    /// will do.
+    pub ahead: *const u8,
+}
+
+impl Span {
+    /// A span whose source is in the processor's cache, so that there is nothing to prefetch.
+    pub fn warm(to: *mut u8, from: *const u8, bytes: usize) -> Self {
+        Self { to, from, bytes, ahead: from }
+    }
+
+    /// Cuts the source into pieces of at most `from_bytes`, each of which becomes `to_bytes`.
+    #[inline]
+    pub fn chunks(self, from_bytes: usize, to_bytes: usize) -> impl Iterator<Item = Self> {
+        (0..self.bytes.div_ceil(from_bytes)).map(move |index| Self {
+            to: self.to.wrapping_add(index * to_bytes),
+            from: self.from.wrapping_add(index * from_bytes),
+            bytes: from_bytes.min(self.bytes - index * from_bytes),
+            ahead: self.ahead.wrapping_add(index * from_bytes),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The source can be read, and nobody writes it while the result is in use.
+    pub unsafe fn source<'a>(self) -> &'a [u8] {
+        // SAFETY: the caller guarantees it.
+        unsafe { slice::from_raw_parts(self.from, self.bytes) }
+    }
+
+    /// # Safety
+    ///
+    /// This many bytes of the target can be written, and nobody else uses them meanwhile.
+    pub unsafe fn target<'a>(self, bytes: usize) -> &'a mut [u8] {
+        // SAFETY: the caller guarantees it.
+        unsafe { slice::from_raw_parts_mut(self.to, bytes) }
+    }
+}
+
+/// How a result should reach memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stores {
+    /// Through the processor's cache.
+    Cached,
+    /// Past it where that is possible, which saves reading the target first. The thread must call
+    /// [`super::moves::Moves::fence`] before anyone touches those bytes again.
+    Streaming,
+}
+
+impl Stores {
+    /// The better way for a call that writes this much.
+    pub fn for_call(bytes: usize) -> Self {
+        if bytes < STREAM_FROM_BYTES { Self::Cached } else { Self::Streaming }
+    }
+}
