@@ -4,6 +4,8 @@ mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod element;
+mod lookahead;
+mod matrix;
 mod move_plan;
 mod moves;
 mod part;

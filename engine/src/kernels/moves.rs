@@ -2,29 +2,8 @@
 
 use std::ptr;
 
-use super::span::{Span, Stores};
-
-/// Rows of bytes, a fixed distance apart.
-#[derive(Clone, Copy)]
-pub(super) struct Matrix {
-    pub start: *mut u8,
-    pub stride: usize,
-}
-
-impl Matrix {
-    /// The part that starts at this row and byte.
-    pub fn at(self, row: usize, byte: usize) -> Self {
-        Self { start: self.start.wrapping_add(row * self.stride + byte), ..self }
-    }
-}
-
-/// How many elements a matrix has, and how large they are.
-#[derive(Clone, Copy)]
-pub(super) struct Extent {
-    pub rows: usize,
-    pub columns: usize,
-    pub element_bytes: usize,
-}
+use super::matrix::{self, Extent, Matrix};
+use super::span::{LINE, Span, Stores};
 
 /// What the copy loops ask of a processor. The defaults suit any. Nothing needs to be aligned.
 pub(super) trait Moves: Copy + Sync {
@@ -42,10 +21,10 @@ pub(super) trait Moves: Copy + Sync {
     ///
     /// # Safety
     ///
-    /// That of [`ptr::copy`], and the fence that the stores ask for.
-    unsafe fn slide(self, to: *mut u8, from: *const u8, bytes: usize, _stores: Stores) {
+    /// The span is valid but for that, and has the fence that its stores ask for.
+    unsafe fn slide(self, span: Span, _stores: Stores) {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { ptr::copy(from, to, bytes) }
+        unsafe { ptr::copy(span.from, span.to, span.bytes) }
     }
 
     /// Completes this thread's streaming stores.
@@ -54,6 +33,17 @@ pub(super) trait Moves: Copy + Sync {
     /// Hints that these bytes will be read soon. Any address will do.
     fn prefetch(self, _start: *const u8, _bytes: usize) {}
 
+    /// Prefetches the first and the last line of a target. Those that it fills only in part get
+    /// plain stores, and the streaming ones behind them would wait until they are read.
+    #[inline]
+    fn prefetch_ends(self, start: *const u8, bytes: usize) {
+        for end in [start, start.wrapping_add(bytes)] {
+            if !end.addr().is_multiple_of(LINE) {
+                self.prefetch(end, 1);
+            }
+        }
+    }
+
     /// Makes the rows of `from`, which has this extent, the columns of `to`.
     ///
     /// # Safety
@@ -61,7 +51,7 @@ pub(super) trait Moves: Copy + Sync {
     /// Those elements of `from` can be read, those of `to` can be written, and none is in both.
     unsafe fn transpose(self, to: Matrix, from: Matrix, extent: Extent) {
         // SAFETY: the caller's guarantees are passed on.
-        unsafe { transpose(to, from, extent) }
+        unsafe { matrix::transpose(to, from, extent) }
     }
 }
 
@@ -79,28 +69,5 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
             4 => to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned()),
             _ => ptr::copy(from, to, bytes),
         }
-    }
-}
-
-/// [`Moves::transpose`], element by element.
-///
-/// # Safety
-///
-/// That of [`Moves::transpose`].
-pub(super) unsafe fn transpose(to: Matrix, from: Matrix, extent: Extent) {
-    let with_size = |size: usize| {
-        for column in 0..extent.columns {
-            for row in 0..extent.rows {
-                let (to, from) = (to.at(column, row * size), from.at(row, column * size));
-                // SAFETY: the element lies in the extent.
-                unsafe { ptr::copy_nonoverlapping(from.start, to.start, size) };
-            }
-        }
-    };
-    // A constant size turns each copy from a call into a move.
-    match extent.element_bytes {
-        2 => with_size(2),
-        4 => with_size(4),
-        size => with_size(size),
     }
 }

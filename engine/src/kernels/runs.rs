@@ -1,10 +1,6 @@
 //! Joins consecutive cells, so that they are moved in one piece.
 
 use super::Cell;
-use super::span::AHEAD_BYTES;
-
-/// Prefetching beyond the end of a run this long wastes little.
-const LONG_RUN_BYTES: usize = 8 * AHEAD_BYTES;
 
 /// Consecutive rows of a payload whose cells are consecutive too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,20 +11,6 @@ pub(super) struct Run {
     pub cell: Cell,
     /// How many rows there are.
     pub rows: usize,
-}
-
-impl Run {
-    /// What to prefetch in step with this run. `source` has the address of each row, if there is
-    /// such a row: a processor finds the rest of a run by itself, but not where the next one starts.
-    #[inline]
-    pub fn ahead(self, row_bytes: usize, source: impl Fn(usize) -> Option<usize>) -> *const u8 {
-        let address = if self.rows * row_bytes >= LONG_RUN_BYTES {
-            source(self.row).map(|start| start + AHEAD_BYTES)
-        } else {
-            source(self.row + self.rows.max(AHEAD_BYTES.div_ceil(row_bytes)))
-        };
-        address.or_else(|| source(self.row)).unwrap_or(0) as *const u8
-    }
 }
 
 /// The longest runs of `cells`, which belong to the rows from `first_row` on. A run also ends

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::moves::Matrix;
+use super::matrix::Matrix;
 use super::span::LINE;
 
 #[derive(Clone, Copy, Pod, Zeroable)]

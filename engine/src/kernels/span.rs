@@ -5,9 +5,6 @@ use std::slice;
 /// The size of a cache line.
 pub(super) const LINE: usize = 64;
 
-/// How far ahead of its reads a loop asks for memory, which is about what one core has in flight.
-pub(super) const AHEAD_BYTES: usize = 4096;
-
 /// A smaller result is left in the processor's cache, where it may still be when it is next read.
 const STREAM_FROM_BYTES: usize = 512 << 10;
 
@@ -27,14 +24,18 @@ pub(super) struct Span {
 }
 
 impl Span {
-    /// A span whose source is in the processor's cache, so that there is nothing to prefetch.
+    /// A span that prefetches nothing but its own source.
     pub fn warm(to: *mut u8, from: *const u8, bytes: usize) -> Self {
         Self { to, from, bytes, ahead: from }
     }
 
     /// Cuts the source into pieces of at most `from_bytes`, each of which becomes `to_bytes`.
     #[inline]
-    pub fn chunks(self, from_bytes: usize, to_bytes: usize) -> impl Iterator<Item = Self> {
+    pub fn chunks(
+        self,
+        from_bytes: usize,
+        to_bytes: usize,
+    ) -> impl DoubleEndedIterator<Item = Self> {
         (0..self.bytes.div_ceil(from_bytes)).map(move |index| Self {
             to: self.to.wrapping_add(index * to_bytes),
             from: self.from.wrapping_add(index * from_bytes),

@@ -19,6 +19,8 @@ pub(super) struct Turning<'a> {
 pub(super) struct Factors {
     pub cos: Vec<f32>,
     pub sin: Vec<f32>,
+    /// [`Rope::hadamard_scale`], which takes a root and a division.
+    pub hadamard_scale: f32,
 }
 
 impl<'a> Turning<'a> {
@@ -48,7 +50,11 @@ impl Factors {
         let turns = rope.turns(shift);
         let cos = turns.iter().map(|&Turn { cos, .. }| [cos, cos]);
         let sin = turns.iter().map(|&Turn { sin, .. }| [-sin, sin]);
-        Self { cos: arrange(cos, rope.pairing), sin: arrange(sin, rope.pairing) }
+        Self {
+            cos: arrange(cos, rope.pairing),
+            sin: arrange(sin, rope.pairing),
+            hadamard_scale: rope.hadamard_scale(),
+        }
     }
 }
 

@@ -21,8 +21,8 @@ pub(super) enum Conversion<'a> {
 /// One thread's writes for one plane. They are complete when it is dropped.
 pub(super) struct Writer<'a, P: Moves> {
     pub processor: P,
-    pub conversion: Conversion<'a>,
-    pub stores: Stores,
+    conversion: Conversion<'a>,
+    stores: Stores,
     row: ScratchRow,
 }
 

@@ -2,8 +2,10 @@
 
 use std::ptr;
 
+use super::memory::prefetch;
 use super::paged_copy::stream;
-use crate::kernels::span::{AHEAD_BYTES, Span, Stores};
+use crate::kernels::lookahead::AHEAD_BYTES;
+use crate::kernels::span::{Span, Stores};
 
 /// A target that is this near its source has mostly just been read, as a source itself.
 const NEAR_BYTES: usize = 512 << 10;
@@ -12,19 +14,22 @@ const NEAR_BYTES: usize = 512 << 10;
 ///
 /// That of [`crate::kernels::moves::Moves::slide`].
 #[target_feature(enable = "avx2")]
-pub(super) unsafe fn slide(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+pub(super) unsafe fn slide(span: Span, stores: Stores) {
+    let Span { to, from, bytes, ahead } = span;
     let distance = to.addr().abs_diff(from.addr());
     if stores == Stores::Cached || distance < NEAR_BYTES.min(bytes) {
+        prefetch(ahead, bytes.min(AHEAD_BYTES));
         // SAFETY: the caller's guarantees are passed on.
         return unsafe { ptr::copy(from, to, bytes) };
     }
-    let pieces = bytes.div_ceil(distance);
-    for index in 0..pieces {
-        let start = distance * if from > to { index } else { pieces - 1 - index };
-        let (to, from) = (to.wrapping_add(start), from.wrapping_add(start));
-        let (bytes, ahead) = (distance.min(bytes - start), from.wrapping_add(AHEAD_BYTES));
-        // SAFETY: a piece no longer than the distance does not overlap itself, and its target has
-        // been read by now.
-        unsafe { stream(Span { to, from, bytes, ahead }) };
+    // SAFETY: a piece no longer than the distance does not overlap itself, and in this order its
+    // target has been read.
+    let copy = |piece| unsafe { stream(piece) };
+    if distance >= bytes {
+        copy(span);
+    } else if to.addr() < from.addr() {
+        span.chunks(distance, distance).for_each(copy);
+    } else {
+        span.chunks(distance, distance).rev().for_each(copy);
     }
 }

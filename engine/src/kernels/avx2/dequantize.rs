@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::floats::{Float, LANES};
-use super::prefetch;
+use super::memory::prefetch;
 use crate::kernels::portable::dequantize::may_overflow_f16;
 use crate::kernels::span::Span;
 use crate::kernels::{Element, Q8_VALUES, Q8Group};

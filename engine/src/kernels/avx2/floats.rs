@@ -4,11 +4,10 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
+use super::memory::stream_half;
+
 /// The values in a register.
 pub(super) const LANES: usize = 8;
-
-/// What a streaming store needs.
-pub(super) const STREAM_ALIGNMENT: usize = 16;
 
 /// Evaluates `$body` with `$float` as the [`Float`] that an `Element` names.
 macro_rules! with_float {
@@ -34,7 +33,7 @@ macro_rules! with_float {
 /// As `with_float`, and the constant `$stream` says whether to stream to the span's target.
 macro_rules! with_target {
     ($element:expr, $span:expr, $stores:expr, $float:ident, $stream:ident => $body:expr) => {
-        if $stores == Stores::Streaming && $span.to.addr().is_multiple_of(floats::STREAM_ALIGNMENT) {
+        if $stores == Stores::Streaming && $span.to.addr().is_multiple_of(memory::HALF) {
             const $stream: bool = true;
             with_float!($element, $float => $body)
         } else {
@@ -135,8 +134,8 @@ impl Float for f32 {
         // SAFETY: the caller vouches for the pointer.
         unsafe {
             if STREAM {
-                _mm_stream_si128(to, _mm256_castsi256_si128(bits));
-                _mm_stream_si128(to.add(1), _mm256_extracti128_si256::<1>(bits));
+                stream_half(to, _mm256_castsi256_si128(bits));
+                stream_half(to.add(1), _mm256_extracti128_si256::<1>(bits));
             } else {
                 _mm256_storeu_si256(to.cast(), bits);
             }
@@ -158,5 +157,5 @@ fn pack(lanes: __m256i) -> __m128i {
 #[target_feature(enable = "avx2")]
 unsafe fn store_half<const STREAM: bool>(to: *mut __m128i, bits: __m128i) {
     // SAFETY: the caller vouches for the pointer.
-    unsafe { if STREAM { _mm_stream_si128(to, bits) } else { _mm_storeu_si128(to, bits) } }
+    unsafe { if STREAM { stream_half(to, bits) } else { _mm_storeu_si128(to, bits) } }
 }

@@ -6,15 +6,17 @@ mod floats;
 mod defrag;
 mod dequantize;
 mod hadamard;
+mod memory;
 mod paged_copy;
 mod quantize;
 mod rope;
 
-use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, _mm_sfence};
+use std::arch::x86_64::_mm_sfence;
 
 use super::arithmetic::Arithmetic;
-use super::moves::{self, Extent, Matrix, Moves};
-use super::span::{LINE, Span, Stores};
+use super::matrix::{Extent, Matrix};
+use super::moves::Moves;
+use super::span::{Span, Stores};
 use super::turning::Turning;
 use super::{Cell, Element, KernelError, Kernels, MovePlan, Part, Plane, Portable, portable};
 
@@ -70,9 +72,9 @@ impl Moves for Avx2 {
         unsafe { paged_copy::stream(span) }
     }
 
-    unsafe fn slide(self, to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+    unsafe fn slide(self, span: Span, stores: Stores) {
         // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
-        unsafe { defrag::slide(to, from, bytes, stores) }
+        unsafe { defrag::slide(span, stores) }
     }
 
     fn fence(self) {
@@ -82,7 +84,7 @@ impl Moves for Avx2 {
 
     #[inline]
     fn prefetch(self, start: *const u8, bytes: usize) {
-        prefetch(start, bytes);
+        memory::prefetch(start, bytes);
     }
 
     unsafe fn transpose(self, to: Matrix, from: Matrix, extent: Extent) {
@@ -90,8 +92,7 @@ impl Moves for Avx2 {
         unsafe {
             match extent.element_bytes {
                 2 => paged_copy::transpose::<8>(to, from, extent),
-                4 => paged_copy::transpose::<4>(to, from, extent),
-                _ => moves::transpose(to, from, extent),
+                _ => paged_copy::transpose::<4>(to, from, extent),
             }
         }
     }
@@ -117,14 +118,5 @@ impl Arithmetic for Avx2 {
                 Portable.turn(span, turning, row, stores);
             }
         }
-    }
-}
-
-/// Asks for the lines from `start` on. Any address will do.
-#[inline]
-fn prefetch(start: *const u8, bytes: usize) {
-    for line in 0..bytes.div_ceil(LINE) {
-        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line * LINE).cast()) }
     }
 }

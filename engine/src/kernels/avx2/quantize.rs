@@ -1,14 +1,17 @@
-//! Quantizes to q8_0, eight groups at a time: their scales and inverses then share a register, and
-//! two divisions serve them all.
+//! Quantizes to q8_0. The scales of eight groups share a register, so two divisions serve them all.
 
 use std::arch::x86_64::*;
+use std::iter::zip;
 
 use half::f16;
 
 use super::floats::{Float, LANES};
-use super::prefetch;
+use super::memory::prefetch;
 use crate::kernels::span::Span;
 use crate::kernels::{Q8_VALUES, Q8Group};
+
+/// How many groups get their scales before any gets its codes, so that the divisions' waits overlap.
+const BATCH_GROUPS: usize = 4 * LANES;
 
 /// # Safety
 ///
@@ -16,48 +19,47 @@ use crate::kernels::{Q8_VALUES, Q8Group};
 #[target_feature(enable = "avx2,f16c")]
 pub(super) unsafe fn quantize<F: Float>(span: Span) {
     let group_bytes = Q8_VALUES * size_of::<F>();
-    for batch in span.chunks(LANES * group_bytes, LANES * size_of::<Q8Group>()) {
+    let mut scales = [[f16::ZERO; LANES]; BATCH_GROUPS / LANES];
+    let mut inverses = [[0.0; LANES]; BATCH_GROUPS / LANES];
+    for batch in span.chunks(BATCH_GROUPS * group_bytes, BATCH_GROUPS * size_of::<Q8Group>()) {
         let (to, from) = (batch.to.cast::<Q8Group>(), batch.from.cast::<[F; Q8_VALUES]>());
         let groups = batch.bytes / group_bytes;
-        // SAFETY: these groups lie in the span. A short batch looks at its last one several times.
-        unsafe {
-            let largest = if groups == LANES {
-                largest_of_each::<F>(|group| from.add(group))
-            } else {
-                largest_of_each::<F>(|group| from.add(group.min(groups - 1)))
+        for first in (0..groups).step_by(LANES) {
+            // SAFETY: these groups lie in the span. Fewer than eight have their last one repeated.
+            let largest = unsafe {
+                if groups - first >= LANES {
+                    largest_of_each::<F>(|group| from.add(first + group))
+                } else {
+                    largest_of_each::<F>(|group| from.add((first + group).min(groups - 1)))
+                }
             };
-            let Scales { scales, inverses } = Scales::new(largest);
-            for group in 0..groups {
-                prefetch(batch.ahead.wrapping_add(group * group_bytes), group_bytes);
-                let to = to.add(group);
-                (&raw mut (*to).scale).write(scales[group]);
-                let codes = codes(from.add(group), inverses[group]);
-                _mm256_storeu_si256((&raw mut (*to).codes).cast(), codes);
+            (scales[first / LANES], inverses[first / LANES]) = scales_and_inverses(largest);
+        }
+        let factors = zip(scales.as_flattened(), inverses.as_flattened());
+        for (group, (&scale, &inverse)) in factors.enumerate().take(groups) {
+            prefetch(batch.ahead.wrapping_add(group * group_bytes), group_bytes);
+            // SAFETY: the group lies in the span, at an even address.
+            unsafe {
+                let codes = bytemuck::cast(codes(from.add(group), inverse));
+                to.add(group).write(Q8Group { scale, codes });
             }
         }
     }
 }
 
-struct Scales {
-    scales: [f16; LANES],
-    /// Zero where all codes are.
-    inverses: [f32; LANES],
-}
-
-impl Scales {
-    #[inline]
-    #[target_feature(enable = "avx2,f16c")]
-    fn new(largest: __m256) -> Self {
-        let is_finite = |lanes| _mm256_cmp_ps::<_CMP_LT_OQ>(lanes, _mm256_set1_ps(f32::INFINITY));
-        let scales = _mm256_div_ps(largest, _mm256_set1_ps(127.0));
-        let nan = _mm256_set1_ps(f16::NAN.to_f32_const());
-        let scales = _mm256_blendv_ps(nan, scales, is_finite(largest));
-        let inverses = _mm256_div_ps(_mm256_set1_ps(1.0), scales);
-        Self {
-            scales: bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(scales)),
-            inverses: bytemuck::cast(_mm256_and_ps(inverses, is_finite(inverses))),
-        }
-    }
+/// An inverse is zero where all codes are.
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn scales_and_inverses(largest: __m256) -> ([f16; LANES], [f32; LANES]) {
+    let is_finite = |lanes| _mm256_cmp_ps::<_CMP_LT_OQ>(lanes, _mm256_set1_ps(f32::INFINITY));
+    let scales = _mm256_div_ps(largest, _mm256_set1_ps(127.0));
+    let nan = _mm256_set1_ps(f16::NAN.to_f32_const());
+    let scales = _mm256_blendv_ps(nan, scales, is_finite(largest));
+    let inverses = _mm256_div_ps(_mm256_set1_ps(1.0), scales);
+    (
+        bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(scales)),
+        bytemuck::cast(_mm256_and_ps(inverses, is_finite(inverses))),
+    )
 }
 
 /// The largest magnitude in each of eight groups. Magnitudes are ordered like their bits, with

@@ -5,9 +5,9 @@ use std::arch::x86_64::*;
 use std::ops::Range;
 
 use super::dequantize::dequantize;
-use super::floats::{self, Float, LANES};
+use super::floats::{Float, LANES};
 use super::hadamard::hadamard;
-use super::prefetch;
+use super::memory::{self, prefetch};
 use super::quantize::quantize;
 use crate::kernels::span::{Span, Stores};
 use crate::kernels::turning::{Factors, Turning};
@@ -54,9 +54,9 @@ unsafe fn requantize(span: Span, turning: &Turning, row: &mut [f32]) {
         // SAFETY: the chunk is one row of the span, and `row` holds its values.
         unsafe {
             dequantize::<f32, false>(Span { to: in_place(row).to, ..chunk }, Element::Q8_0);
-            hadamard(row, turning.rope);
+            hadamard(row, turning);
             rotate::<f32, f32, false>(in_place(row), turning);
-            hadamard(row, turning.rope);
+            hadamard(row, turning);
             quantize::<f32>(Span { to: chunk.to, ..in_place(row) });
         }
     }
@@ -93,7 +93,7 @@ fn in_place(values: &mut [f32]) -> Span {
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn rotate<From: Float, To: Float, const STREAM: bool>(span: Span, turning: &Turning) {
     let Turning { rope, factors, .. } = turning;
-    let Factors { cos, sin } = &**factors;
+    let Factors { cos, sin, .. } = &**factors;
     let (cos, sin) = (cos.as_chunks::<LANES>().0, sin.as_chunks::<LANES>().0);
     let (size, pairing) = (rope.head, rope.pairing);
     let turned = rope.offset..rope.offset + cos.len() * LANES;

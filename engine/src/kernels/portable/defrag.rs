@@ -1,9 +1,10 @@
 //! Defragmentation in runs of consecutive cells, on top of a processor's [`Moves`].
 
+use crate::kernels::lookahead::{self, AHEAD_BYTES};
 use crate::kernels::moves::{self, Moves};
 use crate::kernels::schedule::{self, Spot, Step};
 use crate::kernels::scratch::ScratchMatrix;
-use crate::kernels::span::{LINE, Stores};
+use crate::kernels::span::{LINE, Span, Stores};
 use crate::kernels::{Cell, Layout, MovePlan, Plane, threads};
 
 /// How much of a plane is set aside at a time to open cycles, unless one row is more.
@@ -20,11 +21,19 @@ pub(in crate::kernels) unsafe fn defrag(processor: impl Moves, planes: &[Plane],
     let steps = schedule::steps(plan, stash_cells, starts_stream);
 
     let bytes = plan.moves().len() * planes.iter().map(|plane| plane.row_bytes).sum::<usize>();
+    let stores = Stores::for_call(bytes);
     threads::for_each(planes.len(), bytes, |index| {
         let plane = &planes[index];
         let mut stash = ScratchMatrix::new(1, stash_cells * plane.pieces().0);
-        // SAFETY: the caller vouches for the plane, and it has one thread.
-        unsafe { take(processor, plane, &steps, stash.matrix().start, Stores::for_call(bytes)) };
+        let mover = Mover { processor, plane, stash: stash.matrix().start, stores };
+        // SAFETY: the caller vouches for the plane, which has one thread, and the steps were made
+        // for its streams and for this stash.
+        unsafe {
+            match plane.layout {
+                Layout::Rows => mover.move_rows(&steps),
+                Layout::Transposed { .. } => mover.move_elements(&steps),
+            }
+        }
         processor.fence();
     });
 }
@@ -41,39 +50,67 @@ fn stream_sizes(planes: &[Plane]) -> Vec<usize> {
     sizes
 }
 
-/// Takes all steps for the first piece of each row, then for the second, and so on: a transposed
-/// plane is a series of planes whose rows are one element.
-///
-/// # Safety
-///
-/// That of [`defrag`] for this plane, and the fence that the stores ask for. No step crosses into
-/// another stream, and the stash holds one piece of each cell that a step puts there.
-unsafe fn take(
-    processor: impl Moves,
-    plane: &Plane,
-    steps: &[Step],
+/// Takes steps in one plane. Its unsafe methods ask what [`defrag`] asks, and the fence that the
+/// stores need. No step may cross into another stream, and the stash must hold one piece of each
+/// cell that a step puts there.
+struct Mover<'a, M> {
+    processor: M,
+    plane: &'a Plane,
     stash: *mut u8,
     stores: Stores,
-) {
-    let (size, stride) = plane.pieces();
-    let offset = |spot: Spot| match spot {
-        Spot::Cells(cell) => Some(plane.cell_offset(cell)),
-        Spot::Stash => None,
-    };
-    let in_bytes = |step: &Step| (offset(step.to), offset(step.from), step.cells * size);
-    let steps: Vec<_> = steps.iter().map(in_bytes).collect();
+}
 
-    for piece in 0..plane.row_bytes / size {
-        let start = plane.address + piece * stride;
-        let address = |offset: Option<usize>| offset.map_or(stash, |at| (start + at) as *mut u8);
-        for &(to, from, bytes) in &steps {
-            // SAFETY: a step is contiguous, and only the stash is read after it was written.
-            unsafe {
-                if to.is_some() && bytes >= LINE {
-                    processor.slide(address(to), address(from), bytes, stores);
-                } else {
-                    moves::copy(address(to), address(from), bytes);
-                }
+impl<M: Moves> Mover<'_, M> {
+    unsafe fn move_rows(&self, steps: &[Step]) {
+        let spans: Vec<_> = steps.iter().map(|step| self.span(step)).collect();
+        let announce = |index: usize| {
+            self.processor.prefetch(spans[index].from, 1);
+            self.processor.prefetch(spans[index].to, 1);
+        };
+        lookahead::for_each(spans.len(), announce, |index| {
+            // SAFETY: the caller vouches for the step.
+            unsafe { self.slide(lookahead::span(&spans, index)) }
+        });
+    }
+
+    /// Takes all steps for the first element of each row, then for the second, and so on.
+    unsafe fn move_elements(&self, steps: &[Step]) {
+        let (size, stride) = self.plane.pieces();
+        let spans: Vec<_> = steps.iter().map(|step| self.span(step)).collect();
+        let bytes: usize = spans.iter().map(|span| span.bytes).sum();
+        let lead = AHEAD_BYTES.div_ceil(bytes.max(1));
+        let at = |first: *const u8, element: usize| {
+            if first == self.stash { first } else { first.wrapping_add(element * stride) }
+        };
+        for element in 0..self.plane.row_bytes / size {
+            for &Span { to, from, bytes, .. } in &spans {
+                self.processor.prefetch_ends(at(to, element + lead), bytes);
+                let (to, ahead) = (at(to, element).cast_mut(), at(from, element + lead));
+                // SAFETY: the caller vouches for the step, and each row has this element.
+                unsafe { self.slide(Span { to, from: at(from, element), bytes, ahead }) };
+            }
+        }
+    }
+
+    /// What a step does to the first piece of its cells.
+    fn span(&self, step: &Step) -> Span {
+        let address = |spot: Spot| match spot {
+            Spot::Cells(cell) => (self.plane.address + self.plane.cell_offset(cell)) as *mut u8,
+            Spot::Stash => self.stash,
+        };
+        Span::warm(address(step.to), address(step.from), step.cells * self.plane.pieces().0)
+    }
+
+    #[inline]
+    unsafe fn slide(&self, span: Span) {
+        // Only the stash is read after it was written, so nothing else needs a fence meanwhile.
+        let stores = if span.to == self.stash { Stores::Cached } else { self.stores };
+        // SAFETY: the caller vouches for the span.
+        unsafe {
+            if span.bytes < LINE {
+                moves::copy(span.to, span.from, span.bytes);
+            } else {
+                self.processor.slide(span, stores);
             }
         }
     }

@@ -9,7 +9,12 @@ use crate::kernels::runs::{Run, runs};
 use crate::kernels::span::{Span, Stores};
 use crate::kernels::turning::Turning;
 use crate::kernels::writer::{Conversion, Writer};
-use crate::kernels::{Codec, Layout, Part, Plane, threads};
+use crate::kernels::{Codec, Layout, Part, Plane, lookahead, threads};
+
+/// What a thread takes on at a time. These cells of two planes fit the second-level cache, so that
+/// one can be prefetched while the other is moved.
+const TASK_CELLS: usize = 256;
+const TASK_PLANES: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
@@ -65,21 +70,34 @@ unsafe fn copy(
 ) {
     let cells: usize = parts.iter().map(|part| part.cells.len()).sum();
     let bytes = cells * planes.iter().map(|(plane, _)| plane.row_bytes).sum::<usize>();
-    let runs_of = |part: &Part| runs(part.cells, part.first_row, |row, _| row % PAGE_ROWS == 0);
-    let runs: Vec<_> = parts.iter().map(runs_of).collect();
+    let parts: Vec<_> = parts.iter().flat_map(cut).collect();
+    let groups = planes.len().div_ceil(TASK_PLANES);
 
-    threads::for_each(parts.len() * planes.len(), bytes, |task| {
-        let (part, (plane, conversion)) = (task / planes.len(), planes[task % planes.len()]);
-        let (part, runs) = (&parts[part], &runs[part]);
-        let mut writer = Writer::new(processor, plane, conversion, Stores::for_call(bytes));
-        // SAFETY: tasks overlap neither in the cache nor in a payload, and each has one thread.
-        unsafe {
-            match plane.layout {
-                Layout::Rows => copy_rows(&mut writer, direction, plane, part, runs),
-                Layout::Transposed { .. } => transposed::copy(&mut writer, direction, plane, part),
+    threads::for_each(parts.len() * groups, bytes, |task| {
+        let (part, first) = (&parts[task / groups], task % groups * TASK_PLANES);
+        let runs = runs(part.cells, part.first_row, |row, _| row % PAGE_ROWS == 0);
+        for (index, &(plane, conversion)) in planes.iter().enumerate().skip(first).take(TASK_PLANES)
+        {
+            let writer = &mut Writer::new(processor, plane, conversion, Stores::for_call(bytes));
+            let mut later = planes[index + 1..].iter().map(|(plane, _)| *plane);
+            let mut next = || later.find(|plane| plane.layout != Layout::Rows).unwrap_or(plane);
+            // SAFETY: tasks overlap neither in the cache nor in a payload, and each has one thread.
+            unsafe {
+                match (plane.layout, direction) {
+                    (Layout::Rows, _) => copy_rows(writer, direction, plane, part, &runs),
+                    (_, Direction::Gather) => transposed::gather(writer, plane, part, next()),
+                    (_, Direction::Scatter) => transposed::scatter(writer, plane, part, next()),
+                }
             }
         }
     });
+}
+
+/// A part in pieces of a task's size, none of which is empty.
+fn cut<'a>(part: &Part<'a>) -> impl Iterator<Item = Part<'a>> {
+    let first_rows = (part.first_row..).step_by(TASK_CELLS);
+    let pieces = part.cells.chunks(TASK_CELLS).zip(first_rows);
+    pieces.map(|(cells, first_row)| Part { cells, first_row, ..*part })
 }
 
 /// # Safety
@@ -92,19 +110,19 @@ unsafe fn copy_rows(
     part: &Part,
     runs: &[Run],
 ) {
-    let in_cache = |row: usize| plane.address + plane.cell_offset(part.cells[row - part.first_row]);
-    let in_payload = |row: usize| part.row_address(plane, row);
-    let end = part.first_row + part.cells.len();
-    let mut write = |row_bytes, to: &dyn Fn(usize) -> usize, from: &dyn Fn(usize) -> usize| {
-        for run in runs {
-            let ahead = run.ahead(row_bytes, |row| (row < end).then(|| from(row)));
-            let (to, from) = (to(run.row) as *mut u8, from(run.row) as *const u8);
-            // SAFETY: a run is contiguous on both sides.
-            unsafe { writer.write(Span { to, from, bytes: run.rows * row_bytes, ahead }) };
+    let processor = writer.processor;
+    let in_cache = |run: &Run| (plane.address + plane.cell_offset(run.cell)) as *mut u8;
+    let in_payload = |run: &Run| part.row_address(plane, run.row) as *mut u8;
+    let span = |run: &Run| match direction {
+        Direction::Gather => Span::warm(in_payload(run), in_cache(run), run.rows * plane.row_bytes),
+        Direction::Scatter => {
+            Span::warm(in_cache(run), in_payload(run), run.rows * plane.stored_bytes())
         }
     };
-    match direction {
-        Direction::Gather => write(plane.row_bytes, &in_payload, &in_cache),
-        Direction::Scatter => write(plane.stored_bytes(), &in_cache, &in_payload),
-    }
+    let spans: Vec<_> = runs.iter().map(span).collect();
+    let announce = |index: usize| processor.prefetch(in_cache(&runs[index]), 1);
+    lookahead::for_each(spans.len(), announce, |index| {
+        // SAFETY: a run is contiguous on both sides.
+        unsafe { writer.write(lookahead::span(&spans, index)) }
+    });
 }
