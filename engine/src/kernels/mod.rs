@@ -30,7 +30,7 @@ pub use move_plan::{MAX_MOVES, Move, MovePlan};
 pub use part::{Part, Place};
 pub use plane::{Cell, Codec, Layout, Plane};
 pub use portable::Portable;
-pub use rope::{MAX_HEAD, Pairing, Rope, Spectrum, Turn, Yarn};
+pub use rope::{MAX_HEAD, Pairing, Rope, Sections, Spectrum, Turn, Yarn};
 pub use scalar::Scalar;
 
 /// A kernel was refused, or its back end could not run it.
@@ -61,6 +61,11 @@ pub struct KernelError(pub String);
 pub trait Kernels: Send + Sync {
     /// The back end's name in logs.
     fn name(&self) -> &'static str;
+
+    /// Whether it has failed for good, and has said so in the log. Every call then fails at once.
+    fn is_off(&self) -> bool {
+        false
+    }
 
     /// Copies each part's cells to its rows, and quantizes them if the plane's codec says so.
     ///

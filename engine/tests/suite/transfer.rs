@@ -1,8 +1,9 @@
 //! Checks a gather or a scatter.
 
-use std::{slice, thread};
+use std::{iter, slice, thread};
 
 use fastrand::Rng;
+use kvkeep_engine::Shape;
 use kvkeep_engine::kernels::{Cell, Codec, KernelError, Kernels, Part, Place};
 
 use super::cache::{Cache, Size, Subject};
@@ -48,6 +49,13 @@ pub fn cases(small: u64, grains: &[Grain], kinds: [Subject; 2]) -> impl Iterator
     (0..).zip(small.chain(large).chain(others)).map(move |(seed, (size, spread))| {
         Transfer::draw(seed, grains[seed as usize % grains.len()], &size, spread, kinds)
     })
+}
+
+/// The cases that each family of transfers runs as its huge ones. The first lies in this place.
+pub fn huge_cases(place: usize, kinds: [Subject; 2]) -> impl Iterator<Item = Transfer> {
+    let huge = Transfer::draw(0, Grain::Tidy, &Size::huge(), Spread::In(place), kinds);
+    let extreme = move |size| Transfer::draw(1, Grain::Even, &size, Spread::Any, kinds);
+    iter::once(huge).chain(Size::extremes().map(extreme))
 }
 
 impl Transfer {
@@ -135,6 +143,12 @@ impl Transfer {
             (memory.address(), *place)
         });
         let call = |parts: &[Part]| kernel(parts).unwrap_or_else(|e| panic!("{e}, in {self:?}"));
+        // With nothing to do, a back end must not mind what an empty slice has for an address.
+        if cells.is_empty() {
+            let shape = Shape { rows: 0, ..parts[0].shape };
+            call(&[Part { address: 1, place: Place::Heap, shape, first_row: 0, cells }]);
+            call(&[]);
+        }
         if !self.threaded {
             return call(&parts);
         }
