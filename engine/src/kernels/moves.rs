@@ -33,8 +33,8 @@ pub(super) trait Moves: Copy + Sync {
     /// Hints that these bytes will be read soon. Any address will do.
     fn prefetch(self, _start: *const u8, _bytes: usize) {}
 
-    /// Prefetches the first and the last line of a target. Those that it fills only in part get
-    /// plain stores, and the streaming ones behind them would wait until they are read.
+    /// Prefetches the first and the last line of a target. Those that it fills only in part may get
+    /// plain stores, and the streaming ones behind those would wait until the line is read.
     #[inline]
     fn prefetch_ends(self, start: *const u8, bytes: usize) {
         for end in [start, start.wrapping_add(bytes)] {

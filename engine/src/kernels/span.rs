@@ -25,7 +25,7 @@ pub(super) struct Span {
 
 impl Span {
     /// A span that prefetches nothing but its own source.
-    pub fn warm(to: *mut u8, from: *const u8, bytes: usize) -> Self {
+    pub fn new(to: *mut u8, from: *const u8, bytes: usize) -> Self {
         Self { to, from, bytes, ahead: from }
     }
 

@@ -33,3 +33,29 @@ pub(super) unsafe fn slide(span: Span, stores: Stores) {
         span.chunks(distance, distance).rev().for_each(copy);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::Avx2;
+    use crate::kernels::moves::Moves;
+
+    #[test]
+    fn a_run_may_overlap_itself_at_any_distance() {
+        let Some(avx2) = Avx2::detect() else { return };
+        let (far, bytes) = (NEAR_BYTES + 3, 2 * NEAR_BYTES + 100);
+        for (to, from) in [(0, 1), (1, 0), (0, far), (far, 0)] {
+            let mut actual = vec![0; far + bytes];
+            fastrand::Rng::with_seed(1).fill(&mut actual);
+            let mut expected = actual.clone();
+            expected.copy_within(from..from + bytes, to);
+
+            let start = actual.as_mut_ptr();
+            let span = Span::new(start.wrapping_add(to), start.wrapping_add(from), bytes);
+            // SAFETY: both sides lie in the vector, and the fence follows.
+            unsafe { avx2.slide(span, Stores::Streaming) };
+            avx2.fence();
+            assert!(actual == expected, "from {from} to {to}");
+        }
+    }
+}

@@ -10,7 +10,7 @@ use super::memory::prefetch;
 use crate::kernels::span::Span;
 use crate::kernels::{Q8_VALUES, Q8Group};
 
-/// How many groups get their scales before any gets its codes, so that the divisions' waits overlap.
+/// How many groups get their scales before any gets its codes, so that the divisions overlap.
 const BATCH_GROUPS: usize = 4 * LANES;
 
 /// # Safety

@@ -81,7 +81,7 @@ unsafe fn widen<To: Float, const STREAM: bool>(span: Span, turning: &Turning, ro
 
 fn in_place(values: &mut [f32]) -> Span {
     let (bytes, start) = (size_of_val(values), values.as_mut_ptr().cast());
-    Span::warm(start, start, bytes)
+    Span::new(start, start, bytes)
 }
 
 /// Turns whole heads of floats.

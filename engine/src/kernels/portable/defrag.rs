@@ -98,7 +98,7 @@ impl<M: Moves> Mover<'_, M> {
             Spot::Cells(cell) => (self.plane.address + self.plane.cell_offset(cell)) as *mut u8,
             Spot::Stash => self.stash,
         };
-        Span::warm(address(step.to), address(step.from), step.cells * self.plane.pieces().0)
+        Span::new(address(step.to), address(step.from), step.cells * self.plane.pieces().0)
     }
 
     #[inline]

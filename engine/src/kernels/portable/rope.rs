@@ -29,7 +29,7 @@ pub(in crate::kernels) unsafe fn in_place(
         let (plane, turning) = &keys[index];
         let span = |run: &Run| {
             let start = (plane.address + plane.cell_offset(run.cell)) as *mut u8;
-            Span::warm(start, start, run.rows * plane.row_bytes)
+            Span::new(start, start, run.rows * plane.row_bytes)
         };
         let spans: Vec<_> = runs.iter().map(span).collect();
         // Each line has just been read when it is written, so streaming would save nothing.

@@ -114,9 +114,9 @@ unsafe fn copy_rows(
     let in_cache = |run: &Run| (plane.address + plane.cell_offset(run.cell)) as *mut u8;
     let in_payload = |run: &Run| part.row_address(plane, run.row) as *mut u8;
     let span = |run: &Run| match direction {
-        Direction::Gather => Span::warm(in_payload(run), in_cache(run), run.rows * plane.row_bytes),
+        Direction::Gather => Span::new(in_payload(run), in_cache(run), run.rows * plane.row_bytes),
         Direction::Scatter => {
-            Span::warm(in_cache(run), in_payload(run), run.rows * plane.stored_bytes())
+            Span::new(in_cache(run), in_payload(run), run.rows * plane.stored_bytes())
         }
     };
     let spans: Vec<_> = runs.iter().map(span).collect();

@@ -1,5 +1,5 @@
-//! Gathers from a transposed plane. A tile has a row for each of a few cells, with a *band* of their
-//! elements.
+//! Gathers from a transposed plane. A tile has a row for each of a few cells, with a *band* of
+//! their elements.
 
 use std::mem;
 use std::ops::Range;
@@ -64,7 +64,7 @@ pub(in crate::kernels) unsafe fn gather(
             unsafe {
                 unwritten.write(writer, SIDE);
                 if quantizes {
-                    let span = Span::warm(empty, floats, strip.cells.len() * tile.stride);
+                    let span = Span::new(empty, floats, strip.cells.len() * tile.stride);
                     processor.quantize(span, plane.element);
                 }
             }
@@ -100,7 +100,7 @@ impl Unwritten {
             let (to, from) = (self.to.at(row, 0), self.from.at(row, 0));
             writer.processor.prefetch_ends(to.at(SIDE, 0).start, from.stride);
             // SAFETY: the caller vouches for both sides.
-            unsafe { writer.copy(Span::warm(to.start, from.start, from.stride)) };
+            unsafe { writer.copy(Span::new(to.start, from.start, from.stride)) };
         }
     }
 }

@@ -122,7 +122,7 @@ unsafe fn dequantize(
         // SAFETY: the caller vouches for the group.
         *group = unsafe { from.at(row, 0).start.cast::<Q8Group>().read() };
     }
-    let span = Span::warm(square.start, groups.as_ptr().cast(), size_of_val(groups));
+    let span = Span::new(square.start, groups.as_ptr().cast(), size_of_val(groups));
     // SAFETY: each group fills one row of the square.
     unsafe { processor.dequantize(span, plane.element, Stores::Cached) };
 }
