@@ -68,7 +68,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             "model",
             Status::Note,
             "the verdict on the model is logged when the server starts; sliding-window and \
-             hybrid models, LoRA adapters and images pass through uncached",
+             hybrid models pass through uncached",
         ),
     ];
 
