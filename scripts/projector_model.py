@@ -83,7 +83,7 @@ def audio(model: Builder) -> None:
     model.weight("a.position_embd", 1500, INNER)
     for name, inputs in (("a.conv1d.1", bins), ("a.conv1d.2", INNER)):
         # ggml convolves with f16 kernels only.
-        gguf_file.add_as_f16(model.gguf, f"{name}.weight", model.noise(INNER, inputs, 3) / 8)
+        gguf_file.add_as_f16(model.gguf, f"{name}.weight", model.noise(INNER, inputs, 3))
         bias(model, name, INNER, 1)
     model.weight("mm.a.fc", WIDTH, INNER)
     bias(model, "mm.a.fc", WIDTH)

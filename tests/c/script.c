@@ -2,7 +2,7 @@
 // input lists, and prints the status of each decode and some logits of each output.
 //
 //     script MODEL CELLS SEQUENCES [unified] [process] [callback] [embeddings] [non-causal]
-//         [temperature=SCALE]
+//         [mrope] [temperature=SCALE]
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@
 enum { BATCH = 512, STATES = 8, FIRST_WORD = 259, SHOWN = 8 };
 
 static struct llama_context *ctx;
-static bool use_process;
+static bool use_process, use_mrope;
 static struct {
     uint8_t *bytes;
     size_t size;
@@ -48,7 +48,11 @@ static int run(llama_batch batch) {
             for (int s = 1; s < batch.n_seq_id[i]; s++) {
                 llama_batch_ext_add_seq(ext, index, batch.seq_id[i][s]);
             }
-            llama_batch_ext_set_pos(ext, index, &batch.pos[i]);
+            llama_pos place[4] = {batch.pos[i]};
+            for (int axis = 1; use_mrope && !batch.token && axis < 4; axis++) {
+                place[axis] = batch.pos[axis * batch.n_tokens + i];
+            }
+            llama_batch_ext_set_pos(ext, index, place);
             llama_batch_ext_set_output_logits(ext, index, batch.logits[i]);
         }
         int status = llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, ext);
@@ -90,6 +94,23 @@ static void decode(int width, bool mixed) {
     llama_batch_free(batch);
 }
 
+// POSITION FIRST COUNT: some rows of an image in sequence 0, 16 wide and with M-RoPE's positions.
+static void decode_image(void) {
+    int position = number(), first = number(), count = number();
+    int width = llama_model_n_embd(llama_get_model(ctx));
+    llama_batch batch = llama_batch_init(4 * count, width, 1);
+    batch.n_tokens = count;
+    for (int i = 0, row = first; i < count; i++, row++) {
+        llama_pos place[4] = {position, position + row / 16, position + row % 16, 0};
+        for (int axis = 0; axis < 4; axis++) batch.pos[axis * count + i] = place[axis];
+        for (int j = 0; j < width; j++) batch.embd[i * width + j] = sinf((row + 1) * (j + 1));
+        batch.n_seq_id[i] = 1;
+        batch.seq_id[i][0] = batch.logits[i] = 0;
+    }
+    printf("%d\n", run(batch));
+    llama_batch_free(batch);
+}
+
 // COUNT tokens, in a batch that leaves all else to llama.cpp's defaults.
 static void decode_bare(void) {
     llama_token tokens[BATCH];
@@ -117,6 +138,21 @@ static void load(void) {
     printf("%d\n", size == 0);
 }
 
+// A control vector that a number seeds, or none for 0, with its first and last layer.
+static void steer(int seed, int first, int last) {
+    int width = llama_model_n_embd(llama_get_model(ctx));
+    float values[2 * width];
+    for (int i = 0; i < 2 * width; i++) values[i] = sinf(seed * (i + 1));
+    llama_set_adapter_cvec(ctx, seed ? values : NULL, 2 * width, width, first, last);
+}
+
+// The scale of the adapter in the file that LORA_FILE names.
+static void adapt(float scale) {
+    static struct llama_adapter_lora *lora;
+    if (!lora) lora = llama_adapter_lora_init((void *)llama_get_model(ctx), getenv("LORA_FILE"));
+    llama_set_adapters_lora(ctx, &lora, 1, &scale);
+}
+
 static void edit(const char *call) {
     llama_memory_t memory = llama_get_memory(ctx);
     int a = number(), b = number(), c = number(), d = number();
@@ -126,6 +162,8 @@ static void edit(const char *call) {
     else if (!strcmp(call, "div")) llama_memory_seq_div(memory, a, b, c, d);
     else if (!strcmp(call, "keep")) llama_memory_seq_keep(memory, a);
     else if (!strcmp(call, "clear")) llama_memory_clear(memory, a);
+    else if (!strcmp(call, "steer")) steer(a, b, c);
+    else if (!strcmp(call, "lora")) adapt(a);
     else if (!strcmp(call, "causal")) llama_set_causal_attn(ctx, a);
     else exit(2);
 }
@@ -174,6 +212,7 @@ int main(int argc, char **argv) {
     for (int i = 4; i < argc; i++) {
         params.kv_unified |= !strcmp(argv[i], "unified");
         params.embeddings |= !strcmp(argv[i], "embeddings");
+        use_mrope |= !strcmp(argv[i], "mrope");
         use_process |= !strcmp(argv[i], "process");
         if (!strcmp(argv[i], "callback")) params.cb_eval = look;
         if (!strcmp(argv[i], "non-causal")) params.attention_type = LLAMA_ATTENTION_TYPE_NON_CAUSAL;
@@ -185,6 +224,7 @@ int main(int argc, char **argv) {
         if (!strcmp(call, "decode")) decode(0, false);
         else if (!strcmp(call, "embed")) decode(llama_model_n_embd(model), false);
         else if (!strcmp(call, "mixed")) decode(llama_model_n_embd(model), true);
+        else if (!strcmp(call, "image")) decode_image();
         else if (!strcmp(call, "bare")) decode_bare();
         else if (!strcmp(call, "save")) save();
         else if (!strcmp(call, "load")) load();

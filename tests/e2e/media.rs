@@ -1,10 +1,11 @@
 //! Images and sounds: their rows are restored, and no hit passes one that differs in anything.
 
 use std::fs;
+use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kvkeep_tests::{Cache, Launch, Reply, Server};
-use serde_json::json;
+use kvkeep_tests::{Cache, Launch, Reply, Server, words};
+use serde_json::{Value, json};
 
 /// A text, in which each `@` stands for the next of the files.
 #[derive(Clone)]
@@ -21,11 +22,14 @@ impl Prompt {
     }
 
     fn ask(&self, server: &Server) -> Reply {
+        server.complete_with(&[], json!({"prompt": self.json(server)}))
+    }
+
+    fn json(&self, server: &Server) -> Value {
         let marker = server.request("/props", None)["media_marker"].clone();
         let text = self.0.replace('@', marker.as_str().unwrap());
         let files = Vec::from_iter(self.1.iter().map(|file| BASE64_STANDARD.encode(file)));
-        let prompt = json!({"prompt_string": text, "multimodal_data": files});
-        server.complete_with(&[], json!({"prompt": prompt}))
+        json!({"prompt_string": text, "multimodal_data": files})
     }
 }
 
@@ -124,16 +128,22 @@ fn damage_in_any_block_of_an_image_that_spans_batches_is_a_miss() {
         reply
     };
     let cold = ask();
-    // Text, then the image's groups: in its first batch, and at either end of its second.
-    for block in [2, 3, 5] {
-        let path = &cache.blocks()[block];
+    let start_of = |path: &PathBuf| {
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        name.split_once('-').unwrap().1.parse::<usize>().unwrap()
+    };
+    let image_start = start_of(&cache.blocks()[1]);
+    // Inside the image's first batch, and at either end of its second.
+    for row in [64, 128, 192] {
+        let blocks = cache.blocks();
+        let path = blocks.iter().find(|path| start_of(path) == image_start + row).unwrap();
         let mut bytes = fs::read(path).unwrap();
         *bytes.last_mut().unwrap() ^= 1;
         fs::write(path, bytes).unwrap();
         let replies = [ask(), ask(), ask()];
         replies.iter().for_each(|reply| reply.assert_close_to(&cold));
-        assert!(replies[0].computed >= 128, "block {block}: {}", replies[0].computed);
-        assert_eq!(replies[2].computed, 1, "block {block} should have been replaced");
+        assert!(replies[0].computed >= 128, "row {row}: {}", replies[0].computed);
+        assert_eq!(replies[2].computed, 1, "row {row} should have been replaced");
     }
 }
 
@@ -147,7 +157,7 @@ fn a_slot_that_drops_its_image_or_returns_from_the_servers_ram_cache_goes_on_bei
     first.ask(&server);
     Prompt("U".repeat(200), Vec::new()).ask(&server);
     // The image's rows now have to come from the cells that the state is loaded into.
-    server.complete(&kvkeep_tests::words(1, 50));
+    server.complete(&words(1, 50));
     cache.blocks().iter().for_each(|block| fs::remove_file(block).unwrap());
     let reply = next_turn.ask(&server);
     assert!(reply.json["timings"]["cache_n"].as_u64() > Some(470), "the server's cache should hit");

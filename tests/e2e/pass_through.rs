@@ -75,18 +75,18 @@ fn reranking() {
 #[test]
 fn perplexity() {
     let (cache, program) = (Cache::default(), dependency("llama/bin/llama-perplexity"));
-    let text = cache.scratch().join("text");
+    let [text, logits] = ["text", "logits"].map(|name| cache.scratch().join(name));
     fs::write(&text, "Some text. ".repeat(150)).unwrap();
     // With small batches, a chunk's first ones want no output.
     let measure = |mut command: Command| {
         command.args("-c 512 -b 128 -t 1".split(' ')).arg("-m").arg(model("plain"));
-        let output = command.arg("-f").arg(&text).output().unwrap();
-        let log = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        let estimate = log.split_once("Final estimate").unwrap().1.lines().next().unwrap();
-        (estimate.to_owned(), our_lines(&log))
+        command.arg("-f").arg(&text).arg("--save-all-logits").arg(&logits);
+        let output = command.output().unwrap();
+        assert!(output.status.success());
+        (fs::read(&logits).unwrap(), our_lines(&String::from_utf8_lossy(&output.stderr)))
     };
-    let (estimate, lines) = measure(cache.run("", &program));
-    assert_eq!(estimate, measure(Command::new(program)).0);
+    let (ours, lines) = measure(cache.run("", &program));
+    assert!(ours.len() > 100_000 && ours == measure(Command::new(program)).0);
     assert_eq!(lines, ["passing through: the program measures perplexity"]);
     assert_eq!(cache.stat("disk_bytes"), 0);
 }

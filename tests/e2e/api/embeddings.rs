@@ -47,3 +47,23 @@ fn a_batch_of_both_tokens_and_embeddings_is_restored_up_to_its_first_output() {
     let [_, second] = twice(PROGRAMS[2], &script);
     assert_eq!((second.numbers[0][0], second.logged("restored 120 of 200")), (0.0, 1));
 }
+
+/// The restored cells of the batch that fails share their position with those of the one before.
+#[test]
+fn a_batch_of_an_mrope_image_that_does_not_fit_can_be_retried_smaller() {
+    let (before, behind) =
+        (batch("decode", 0, &words(1, 100)), batch("decode", 116, &words(2, 50)));
+    let chat = |attempt| format!("{before}image 100 0 128\n{attempt}image 100 128 128\n{behind}");
+    for (llama, arguments) in
+        [(OLD, "512 1 mrope"), (NEW, "512 1 mrope"), (NEW, "512 1 mrope process")]
+    {
+        let (program, cache) = (Program { llama, arguments }, Cache::default());
+        let too_large = "image 100 128 300\n";
+        for (attempt, computed) in [("", 150), ("", 2), (too_large, 51), ("", 2)] {
+            let outcome = program.run(Some(&cache), &chat(attempt));
+            outcome.assert_close_to(&program.run(None, &chat(attempt)), arguments);
+            let has_failed = outcome.numbers[2][0] == 1.0;
+            assert_eq!((outcome.computed, has_failed), (computed, attempt == too_large));
+        }
+    }
+}

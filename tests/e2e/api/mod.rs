@@ -42,6 +42,15 @@ fn interpreter(name: &str, llama: &str, first: &[String]) -> PathBuf {
 }
 
 impl Program {
+    fn model(self) -> &'static str {
+        match self.arguments {
+            // Only that architecture has an attention temperature.
+            arguments if arguments.contains("temperature") => "mla",
+            arguments if arguments.contains("mrope") => "rope-sections",
+            _ => "plain",
+        }
+    }
+
     fn run(self, cache: Option<&Cache>, script: &str) -> Outcome {
         self.run_with(cache, "--block-size 48", script)
     }
@@ -58,9 +67,9 @@ impl Program {
         fs::write(&input, script).unwrap();
         fs::write(&count, []).unwrap();
         command
-            // Only that architecture has an attention temperature.
-            .arg(model(if self.arguments.contains("temperature") { "mla" } else { "plain" }))
+            .arg(model(self.model()))
             .args(self.arguments.split(' '))
+            .env("LORA_FILE", model("plain-lora"))
             .stdin(File::open(input).unwrap());
         let output =
             command.env("LD_PRELOAD", preload("count")).env("COUNT_FILE", &count).output().unwrap();
@@ -136,6 +145,29 @@ fn llama_process_hits() {
         &batch("decode", 0, &words(1, 300)),
     );
     assert_eq!(runs.map(|run| run.computed), [300, 1]);
+}
+
+#[test]
+fn adapters_that_are_switched_within_a_prompt_hit_only_behind_the_same_switches() {
+    let [head, tail] = [0, 100].map(|start| batch("decode", start, &words(1, 100)));
+    let (none, lora, steer) = ("lora 0 0 0 0 steer 0 0 0 0", "lora 1 0 0 0", "steer 1 1 2 0");
+    for llama in [OLD, NEW] {
+        let (program, cache) = (Program { llama, arguments: "1024 1" }, Cache::default());
+        for (first, second, computed) in [
+            ("", "", 200),
+            ("", lora, 101),
+            (lora, "", 200),
+            (lora, none, 101),
+            (steer, none, 200),
+            (none, lora, 2),
+            (steer, none, 2),
+        ] {
+            let script = format!("{first}\n{head}{second}\n{tail}");
+            let outcome = program.run(Some(&cache), &script);
+            assert_eq!(outcome.computed, computed, "{llama}: {first}, then {second}");
+            outcome.assert_close_to(&program.run(None, &script), llama);
+        }
+    }
 }
 
 #[test]

@@ -74,7 +74,7 @@ impl Writer {
         let other = (seq + self.random.usize(1..SEQS)) % SEQS;
         let (len, state) = (self.seqs[seq].len(), self.random.usize(..3));
         let at = self.random.usize(..=len);
-        match self.random.usize(..24) {
+        match self.random.usize(..25) {
             0..5 => self.decode(&[seq]),
             5..8 => self.decode(&[seq, other]),
             8..11 => self.cut(seq, 0),
@@ -112,6 +112,11 @@ impl Writer {
                 self.decode(&[seq, other]);
                 self.script += "clear 0 0 0 0\nload 7 -1\n";
                 self.seqs = before;
+            }
+            24 => {
+                self.call("lora", [1, 0, 0, 0]);
+                self.decode(&[seq]);
+                self.call("lora", [0; 4]);
             }
             _ => {}
         }
