@@ -2,7 +2,7 @@
 // input lists, and prints the status of each decode and some logits of each output.
 //
 //     script MODEL CELLS SEQUENCES [unified] [process] [callback] [embeddings] [non-causal]
-//         [temperature=SCALE]
+//         [mrope] [temperature=SCALE]
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@
 enum { BATCH = 512, STATES = 8, FIRST_WORD = 259, SHOWN = 8 };
 
 static struct llama_context *ctx;
-static bool use_process;
+static bool use_process, use_mrope;
 static struct {
     uint8_t *bytes;
     size_t size;
@@ -34,14 +34,25 @@ static void print_logits(int index) {
 
 static int run(llama_batch batch) {
 #ifdef HAS_PROCESS
-    if (use_process && batch.token && batch.pos) {
+    if (use_process && batch.pos) {
         struct llama_batch_ext *ext = llama_batch_ext_init(ctx);
+        size_t width = llama_model_n_embd(llama_get_model(ctx));
         for (int i = 0; i < batch.n_tokens; i++) {
-            int index = llama_batch_ext_add_token(ext, batch.seq_id[i][0], batch.token[i]);
+            int seq = batch.seq_id[i][0], index;
+            if (batch.token && batch.token[i] >= 0) {
+                index = llama_batch_ext_add_token(ext, seq, batch.token[i]);
+            } else {
+                struct llama_embd row = {batch.embd + i * width, 1, width};
+                index = llama_batch_ext_add_embd(ext, seq, row);
+            }
             for (int s = 1; s < batch.n_seq_id[i]; s++) {
                 llama_batch_ext_add_seq(ext, index, batch.seq_id[i][s]);
             }
-            llama_batch_ext_set_pos(ext, index, &batch.pos[i]);
+            llama_pos place[4] = {batch.pos[i]};
+            for (int axis = 1; use_mrope && !batch.token && axis < 4; axis++) {
+                place[axis] = batch.pos[axis * batch.n_tokens + i];
+            }
+            llama_batch_ext_set_pos(ext, index, place);
             llama_batch_ext_set_output_logits(ext, index, batch.logits[i]);
         }
         int status = llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, ext);
@@ -53,9 +64,10 @@ static int run(llama_batch batch) {
 }
 
 // COUNT, then for each token: a mask of sequences, the position, the token, and 1 for output.
-// With a width, the token only seeds an embedding.
-static void decode(int width) {
+// With a width, the token only seeds an embedding; in a mixed batch, only a negative one does.
+static void decode(int width, bool mixed) {
     llama_batch batch = llama_batch_init(BATCH, width, 8);
+    if (mixed) batch.token = malloc(BATCH * sizeof *batch.token);
     batch.n_tokens = number();
     for (int i = 0; i < batch.n_tokens; i++) {
         int mask = number();
@@ -65,7 +77,7 @@ static void decode(int width) {
         }
         batch.pos[i] = number();
         int token = number();
-        if (!width) batch.token[i] = token;
+        if (batch.token) batch.token[i] = token;
         for (int j = 0; j < width; j++) batch.embd[i * width + j] = sinf(token * (j + 1));
         batch.logits[i] = number();
     }
@@ -79,6 +91,23 @@ static void decode(int width) {
         llama_sampler_free(greedy);
     }
     puts("");
+    llama_batch_free(batch);
+}
+
+// POSITION FIRST COUNT: some rows of an image in sequence 0, 16 wide and with M-RoPE's positions.
+static void decode_image(void) {
+    int position = number(), first = number(), count = number();
+    int width = llama_model_n_embd(llama_get_model(ctx));
+    llama_batch batch = llama_batch_init(4 * count, width, 1);
+    batch.n_tokens = count;
+    for (int i = 0, row = first; i < count; i++, row++) {
+        llama_pos place[4] = {position, position + row / 16, position + row % 16, 0};
+        for (int axis = 0; axis < 4; axis++) batch.pos[axis * count + i] = place[axis];
+        for (int j = 0; j < width; j++) batch.embd[i * width + j] = sinf((row + 1) * (j + 1));
+        batch.n_seq_id[i] = 1;
+        batch.seq_id[i][0] = batch.logits[i] = 0;
+    }
+    printf("%d\n", run(batch));
     llama_batch_free(batch);
 }
 
@@ -109,6 +138,21 @@ static void load(void) {
     printf("%d\n", size == 0);
 }
 
+// A control vector that a number seeds, or none for 0, with its first and last layer.
+static void steer(int seed, int first, int last) {
+    int width = llama_model_n_embd(llama_get_model(ctx));
+    float values[2 * width];
+    for (int i = 0; i < 2 * width; i++) values[i] = sinf(seed * (i + 1));
+    llama_set_adapter_cvec(ctx, seed ? values : NULL, 2 * width, width, first, last);
+}
+
+// The scale of the adapter in the file that LORA_FILE names.
+static void adapt(float scale) {
+    static struct llama_adapter_lora *lora;
+    if (!lora) lora = llama_adapter_lora_init((void *)llama_get_model(ctx), getenv("LORA_FILE"));
+    llama_set_adapters_lora(ctx, &lora, 1, &scale);
+}
+
 static void edit(const char *call) {
     llama_memory_t memory = llama_get_memory(ctx);
     int a = number(), b = number(), c = number(), d = number();
@@ -118,6 +162,8 @@ static void edit(const char *call) {
     else if (!strcmp(call, "div")) llama_memory_seq_div(memory, a, b, c, d);
     else if (!strcmp(call, "keep")) llama_memory_seq_keep(memory, a);
     else if (!strcmp(call, "clear")) llama_memory_clear(memory, a);
+    else if (!strcmp(call, "steer")) steer(a, b, c);
+    else if (!strcmp(call, "lora")) adapt(a);
     else if (!strcmp(call, "causal")) llama_set_causal_attn(ctx, a);
     else exit(2);
 }
@@ -166,6 +212,7 @@ int main(int argc, char **argv) {
     for (int i = 4; i < argc; i++) {
         params.kv_unified |= !strcmp(argv[i], "unified");
         params.embeddings |= !strcmp(argv[i], "embeddings");
+        use_mrope |= !strcmp(argv[i], "mrope");
         use_process |= !strcmp(argv[i], "process");
         if (!strcmp(argv[i], "callback")) params.cb_eval = look;
         if (!strcmp(argv[i], "non-causal")) params.attention_type = LLAMA_ATTENTION_TYPE_NON_CAUSAL;
@@ -174,8 +221,10 @@ int main(int argc, char **argv) {
     if (!ctx) return 2;
 
     for (char call[16]; scanf("%15s", call) == 1;) {
-        if (!strcmp(call, "decode")) decode(0);
-        else if (!strcmp(call, "embed")) decode(llama_model_n_embd(model));
+        if (!strcmp(call, "decode")) decode(0, false);
+        else if (!strcmp(call, "embed")) decode(llama_model_n_embd(model), false);
+        else if (!strcmp(call, "mixed")) decode(llama_model_n_embd(model), true);
+        else if (!strcmp(call, "image")) decode_image();
         else if (!strcmp(call, "bare")) decode_bare();
         else if (!strcmp(call, "save")) save();
         else if (!strcmp(call, "load")) load();

@@ -1,6 +1,7 @@
 //! Programs on llama.cpp's C API, on conda-forge's libraries and on a newer build from source.
 
 mod booking;
+mod embeddings;
 mod races;
 mod random_calls;
 
@@ -41,6 +42,15 @@ fn interpreter(name: &str, llama: &str, first: &[String]) -> PathBuf {
 }
 
 impl Program {
+    fn model(self) -> &'static str {
+        match self.arguments {
+            // Only that architecture has an attention temperature.
+            arguments if arguments.contains("temperature") => "mla",
+            arguments if arguments.contains("mrope") => "rope-sections",
+            _ => "plain",
+        }
+    }
+
     fn run(self, cache: Option<&Cache>, script: &str) -> Outcome {
         self.run_with(cache, "--block-size 48", script)
     }
@@ -57,9 +67,9 @@ impl Program {
         fs::write(&input, script).unwrap();
         fs::write(&count, []).unwrap();
         command
-            // Only that architecture has an attention temperature.
-            .arg(model(if self.arguments.contains("temperature") { "mla" } else { "plain" }))
+            .arg(model(self.model()))
             .args(self.arguments.split(' '))
+            .env("LORA_FILE", model("plain-lora"))
             .stdin(File::open(input).unwrap());
         let output =
             command.env("LD_PRELOAD", preload("count")).env("COUNT_FILE", &count).output().unwrap();
@@ -138,12 +148,34 @@ fn llama_process_hits() {
 }
 
 #[test]
-fn the_text_before_an_image_hits_and_the_text_behind_it_does_not() {
-    let parts = [("decode", 0), ("embed", 100), ("decode", 200), ("embed", 300)];
-    let script = String::from_iter(parts.map(|(call, start)| batch(call, start, &words(1, 100))));
-    let [first, second] = twice(Program { llama: OLD, arguments: "1024 1" }, &script);
-    assert_eq!((first.computed, second.computed), (200, 101));
-    assert_eq!(second.logged("passing through: images"), 1);
+fn adapters_that_are_switched_within_a_prompt_hit_only_behind_the_same_switches() {
+    let [head, tail] = [0, 100].map(|start| batch("decode", start, &words(1, 100)));
+    let (none, lora, steer) = ("lora 0 0 0 0 steer 0 0 0 0", "lora 1 0 0 0", "steer 1 1 2 0");
+    for llama in [OLD, NEW] {
+        let (program, cache) = (Program { llama, arguments: "1024 1" }, Cache::default());
+        for (first, second, computed) in [
+            ("", "", 200),
+            ("", lora, 101),
+            (lora, "", 200),
+            (lora, none, 101),
+            (steer, none, 200),
+            (none, lora, 2),
+            (steer, none, 2),
+        ] {
+            let script = format!("{first}\n{head}{second}\n{tail}");
+            let outcome = program.run(Some(&cache), &script);
+            assert_eq!(outcome.computed, computed, "{llama}: {first}, then {second}");
+            outcome.assert_close_to(&program.run(None, &script), llama);
+        }
+    }
+}
+
+#[test]
+fn a_text_that_is_scored_is_not_stored() {
+    let entries = (0..).zip(words(1, 300)).map(|(at, token)| entry(1, at, token, at >= 150));
+    let script = format!("decode 300{}", String::from_iter(entries));
+    let runs = twice(Program { llama: NEW, arguments: "1024 1" }, &script);
+    assert_eq!(runs.map(|run| run.computed), [300, 300]);
 }
 
 #[test]
