@@ -1,8 +1,11 @@
 //! The kernel trait, and its implementations for the CPU.
 
+mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod element;
+mod lookahead;
+mod matrix;
 mod move_plan;
 mod moves;
 mod part;
@@ -11,7 +14,12 @@ mod portable;
 mod rope;
 mod runs;
 mod scalar;
+mod schedule;
+mod scratch;
+mod span;
 mod threads;
+mod turning;
+mod writer;
 
 use std::sync::Arc;
 
