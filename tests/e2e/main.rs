@@ -11,6 +11,7 @@ mod pools;
 mod reserve;
 mod restore;
 mod server_features;
+mod traffic;
 mod visibility;
 mod vulkan;
 

@@ -35,11 +35,16 @@ impl Reply {
     /// The largest difference in log-probability among the first step's likeliest tokens.
     /// Later steps may rightly follow other tokens.
     pub fn distance(&self, other: &Self) -> f64 {
+        self.distance_at(0, other)
+    }
+
+    /// The same at any step, for replies that have had the same tokens before it.
+    pub fn distance_at(&self, step: usize, other: &Self) -> f64 {
         let difference = |(token, ours): &(Token, f64)| {
-            let theirs = other.top[0].iter().find(|(candidate, _)| candidate == token);
+            let theirs = other.top[step].iter().find(|(candidate, _)| candidate == token);
             theirs.map_or(f64::INFINITY, |(_, theirs)| (ours - theirs).abs())
         };
-        self.top[0][..5].iter().map(difference).fold(0.0, f64::max)
+        self.top[step][..5].iter().map(difference).fold(0.0, f64::max)
     }
 
     /// Demands the very same log-probabilities at every step.

@@ -2,7 +2,8 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, TcpListener};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
@@ -113,7 +114,8 @@ impl Launch {
         let port = listener.local_addr().unwrap().port();
         drop(listener);
         let files = tempfile::tempdir().unwrap();
-        let [log, _] = ["log", "count"].map(|name| File::create(files.path().join(name)).unwrap());
+        let [log, ..] =
+            ["log", "count", "pause"].map(|name| File::create(files.path().join(name)).unwrap());
         command.arg("-m").arg(&self.model).args([
             "--host",
             "127.0.0.1",
@@ -122,6 +124,7 @@ impl Launch {
         ]);
         command.args(&self.arguments).envs(self.variables.iter().cloned());
         command.env("COUNT_FILE", files.path().join("count"));
+        command.env("PAUSE_FILE", files.path().join("pause"));
         command.env("LD_PRELOAD", std::env::join_paths(&self.preloads).unwrap());
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
@@ -161,6 +164,35 @@ impl Server {
             None => self.agent.get(url).call(),
         };
         serde_json::from_reader(response.unwrap().into_body().into_reader()).unwrap()
+    }
+
+    /// Sends a completion that takes at least `batches` batches, and hangs up so that the server
+    /// runs just that many. It needs the `pause` preload.
+    pub fn hang_up(&mut self, request: &Value, batches: u64) {
+        let pause = File::options().write(true).open(self.files.path().join("pause")).unwrap();
+        pause.set_len(batches + 1).unwrap();
+        let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        let body = request.to_string();
+        let head = format!("Host: 127.0.0.1\r\nContent-Length: {}", body.len());
+        write!(socket, "POST /completion HTTP/1.1\r\n{head}\r\n\r\n{body}").unwrap();
+        self.wait_until("pause", |server| {
+            assert!(!server.has_exited(), "the server has died");
+            pause.metadata().unwrap().len() == 1
+        });
+        // The server closes its side once it has queued the cancellation.
+        socket.shutdown(Shutdown::Write).unwrap();
+        socket.read_to_end(&mut Vec::new()).unwrap();
+        pause.set_len(0).unwrap();
+        self.wait_until_idle();
+    }
+
+    /// Waits until no slot is at work.
+    pub fn wait_until_idle(&mut self) {
+        self.wait_until("come to rest", |server| {
+            let slots = server.request("/slots", None);
+            slots.as_array().unwrap().iter().all(|slot| slot["is_processing"] == false)
+        });
     }
 
     /// All tokens that it has really computed.
