@@ -34,7 +34,9 @@ test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 	cargo test --locked --package kvkeep-tests cuda::
 
 test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-deps: $(patsubst %,.deps/models/uncached-%.gguf,encoder encoder-decoder pooled non-causal indexed)
 
+bench: .deps/models/conversation.gguf
 bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
 bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
 bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
@@ -68,6 +70,12 @@ $(LINTERS)/python: FORCE
 
 .deps/models/smollm2.gguf: scripts/convert_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/convert_model.py HuggingFaceTB/SmolLM2-135M-Instruct $@
+
+.deps/models/conversation.gguf: scripts/conversation_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/conversation_model.py $@
+
+.deps/models/uncached-%.gguf: scripts/uncached_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/uncached_model.py $* $@
 
 .deps/models/rope-%.gguf: scripts/rope_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/rope_model.py $* $@

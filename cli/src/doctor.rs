@@ -9,10 +9,10 @@ use anyhow::{Result, anyhow, ensure};
 use kvkeep_engine::{folder, kernels};
 use serde::Serialize;
 
-use crate::library;
 use crate::output::Format;
 use crate::program::{self, Verdict};
 use crate::settings::Settings;
+use crate::{library, model};
 
 /// The arguments of `kvkeep doctor`.
 #[derive(clap::Args)]
@@ -56,7 +56,9 @@ enum Status {
 pub fn main(args: Args) -> Result<ExitCode> {
     // Refuses the settings that `run` would refuse.
     args.settings.variables()?;
-    let command = check_command(args.command.first().map(OsString::as_os_str));
+    let program = args.command.first().map(|name| (name.as_os_str(), program::examine(name)));
+    let command = check_command(program.as_ref());
+    let model = check_model(program.as_ref(), args.command.get(1..).unwrap_or_default());
     let is_certain = command.status == Status::Ok;
     let checks = vec![
         Check::required("folder", check_folder(&args.settings)),
@@ -64,12 +66,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Check::new("cpu", Status::Ok, kernels::for_host().name()),
         check_cuda(),
         command,
-        Check::new(
-            "model",
-            Status::Note,
-            "the verdict on the model is logged when the server starts; sliding-window and \
-             hybrid models, LoRA adapters and images pass through uncached",
-        ),
+        model,
     ];
 
     let has_failed = checks.iter().any(|check| check.status == Status::Failed);
@@ -108,17 +105,37 @@ fn check_cuda() -> Check {
     }
 }
 
-fn check_command(name: Option<&OsStr>) -> Check {
-    let Some(name) = name else {
+fn check_command(program: Option<&(&OsStr, Verdict)>) -> Check {
+    let Some((name, verdict)) = program else {
         return Check::new("command", Status::Note, "none given; add `-- llama-server`");
     };
-    let (status, finding) = match program::examine(name) {
+    let (status, finding) = match verdict {
         Verdict::Reachable { libllama } => (Status::Ok, format!("uses {}", libllama.display())),
         Verdict::Unreachable(obstacle) => (Status::Failed, obstacle.to_string()),
-        Verdict::CannotStart(why) => (Status::Failed, why),
+        Verdict::CannotStart(why) => (Status::Failed, why.clone()),
         Verdict::Unknown(why) => (Status::Note, format!("cannot tell: {why}")),
     };
     Check::new("command", status, format_args!("{}: {finding}", name.display()))
+}
+
+fn check_model(program: Option<&(&OsStr, Verdict)>, arguments: &[OsString]) -> Check {
+    let verdict = match program.map(|(name, verdict)| (program::find(name), verdict)) {
+        Some((Some(path), Verdict::Reachable { libllama })) => {
+            model::examine(&path, libllama, arguments)
+        }
+        _ => Err(anyhow!("that takes a command that links libllama")),
+    };
+    let (status, detail) = match verdict {
+        Ok(model::Verdict::Cached(kind)) => (Status::Ok, format!("will be cached: {kind}")),
+        Ok(model::Verdict::PassesThrough(why)) => {
+            (Status::Failed, format!("passes through: {why}"))
+        }
+        Err(why) => {
+            let advice = "the verdict is logged when the server starts";
+            (Status::Note, format!("cannot tell: {why:#}; {advice}"))
+        }
+    };
+    Check::new("model", status, detail)
 }
 
 impl Check {

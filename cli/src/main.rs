@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod library;
+mod model;
 mod os;
 mod output;
 mod program;
@@ -27,6 +28,9 @@ enum Cli {
     /// Measure the cache on real servers
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Open a model for `doctor`
+    #[command(hide = true)]
+    Probe(model::probe::Args),
 }
 
 /// An option or variable is wrong in a way that the parser cannot see.
@@ -40,6 +44,7 @@ fn main() -> ExitCode {
         Cli::Stats(args) => stats::main(args),
         Cli::Doctor(args) => doctor::main(args),
         Cli::Bench(benchmark) => bench::main(benchmark),
+        Cli::Probe(args) => model::probe::main(args),
     };
     result.unwrap_or_else(|error| {
         output::log(format_args!("{error:#}"));

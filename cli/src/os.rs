@@ -1,4 +1,4 @@
-//! Process control that the standard library lacks. All of this package's unsafe code is here.
+//! Process control that the standard library lacks.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

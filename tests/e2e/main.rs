@@ -3,6 +3,7 @@
 
 mod api;
 mod cuda;
+mod doctor;
 mod faults;
 mod keys;
 mod load;
@@ -10,7 +11,9 @@ mod pass_through;
 mod pools;
 mod reserve;
 mod restore;
+mod router;
 mod server_features;
+mod terminal;
 mod traffic;
 mod visibility;
 mod vulkan;

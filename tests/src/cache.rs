@@ -53,7 +53,8 @@ impl Cache {
         paths
     }
 
-    fn kvkeep(&self, subcommand: &str) -> Command {
+    /// `kvkeep SUBCOMMAND` on this folder.
+    pub fn kvkeep(&self, subcommand: &str) -> Command {
         let mut command = Command::new(paths::kvkeep());
         // The library is unpacked here, and not in the developer's home.
         command.env("XDG_CACHE_HOME", paths::target_dir().join("test-home"));

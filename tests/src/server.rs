@@ -21,7 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 /// How to start a server.
 #[derive(Clone)]
 pub struct Launch {
-    model: PathBuf,
+    model: Option<PathBuf>,
     arguments: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
     preloads: Vec<PathBuf>,
@@ -45,12 +45,18 @@ impl Launch {
     /// A server with its own defaults, whose tokens are not counted.
     pub fn bare(model: &Path) -> Self {
         let (arguments, variables, preloads) = Default::default();
-        Self { model: model.into(), arguments, variables, preloads }
+        Self { model: Some(model.into()), arguments, variables, preloads }
     }
 
     /// With another model.
     pub fn model(mut self, path: &Path) -> Self {
-        self.model = path.into();
+        self.model = Some(path.into());
+        self
+    }
+
+    /// Without a model, which makes it a router.
+    pub fn without_model(mut self) -> Self {
+        self.model = None;
         self
     }
 
@@ -116,12 +122,10 @@ impl Launch {
         let files = tempfile::tempdir().unwrap();
         let [log, ..] =
             ["log", "count", "pause"].map(|name| File::create(files.path().join(name)).unwrap());
-        command.arg("-m").arg(&self.model).args([
-            "--host",
-            "127.0.0.1",
-            "--port",
-            &port.to_string(),
-        ]);
+        if let Some(model) = &self.model {
+            command.arg("-m").arg(model);
+        }
+        command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(&self.arguments).envs(self.variables.iter().cloned());
         command.env("COUNT_FILE", files.path().join("count"));
         command.env("PAUSE_FILE", files.path().join("pause"));

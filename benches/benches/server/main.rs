@@ -1,8 +1,9 @@
 //! kvkeep under the real llama-server, always as a ratio to a stock server in the same run.
 //!
-//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping]`
+//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation]`
 
 mod bookkeeping;
+mod conversation;
 mod hits;
 mod misses;
 mod scaling;
@@ -15,11 +16,12 @@ use serde_json::Value;
 
 fn main() {
     let chosen = Vec::from_iter(env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let all: [(&str, fn()); 4] = [
+    let all: [(&str, fn()); 5] = [
         ("hits", hits::run),
         ("misses", misses::run),
         ("scaling", scaling::run),
         ("bookkeeping", bookkeeping::run),
+        ("conversation", conversation::run),
     ];
     for (name, run) in all {
         if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {

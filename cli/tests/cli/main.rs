@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod doctor_model;
 mod library;
 mod run;
 mod sandbox;

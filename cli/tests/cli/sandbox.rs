@@ -117,7 +117,7 @@ pub fn model(name: &str) -> PathBuf {
     dependency(&format!("models/{name}.gguf"))
 }
 
-fn dependency(name: &str) -> PathBuf {
+pub fn dependency(name: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.deps").join(name);
     assert!(path.exists(), "{} is missing: run `make test-deps`", path.display());
     path

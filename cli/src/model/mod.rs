@@ -1,0 +1,49 @@
+//! Tells, without starting a command, whether its model will be cached.
+//!
+//! Which memory a model gets depends on its metadata and on the version of llama.cpp, so the
+//! command's own libllama is asked.
+
+mod arguments;
+mod llama;
+pub mod probe;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use kvkeep_engine::memory_kind;
+
+use self::arguments::Arguments;
+use self::probe::Facts;
+
+/// What kvkeep will do with a model.
+pub enum Verdict {
+    /// It is cached, and is of this kind.
+    Cached(&'static str),
+    /// It runs uncached, for this reason.
+    PassesThrough(String),
+}
+
+/// Examines the model that `arguments` name for `program`. An error says why one cannot tell.
+pub fn examine(program: &Path, libllama: &Path, arguments: &[OsString]) -> Result<Verdict> {
+    let arguments = Arguments(arguments);
+    let model = arguments.model().context("the command names no model file with -m")?;
+    let metadata = model.metadata().with_context(|| format!("cannot read {}", model.display()))?;
+    ensure!(metadata.is_file(), "{} is not a file", model.display());
+    let facts = probe::run(program, libllama, &model)?;
+    Ok(judge(&facts, &arguments).map_or_else(Verdict::PassesThrough, Verdict::Cached))
+}
+
+fn judge(facts: &Facts, arguments: &Arguments) -> Result<&'static str, String> {
+    let obstacles = [
+        (facts.has_encoder, "the model has an encoder"),
+        (!facts.has_memory, "the model has no KV cache, as encoders and diffusion models do not"),
+        (arguments.pools().unwrap_or(facts.pools), "the context computes embeddings"),
+        (arguments.wants_embeddings(), "the context computes embeddings"),
+        (!arguments.is_causal().unwrap_or(facts.is_causal), "attention is not causal"),
+    ];
+    if let Some((_, reason)) = obstacles.into_iter().find(|(is_present, _)| *is_present) {
+        return Err(reason.into());
+    }
+    memory_kind(facts.memory_class.as_deref().ok_or("this llama.cpp was built without RTTI")?)
+}

@@ -1,0 +1,66 @@
+"""Writes a hybrid GGUF with the memory of a real model behind few, random weights.
+
+It has 24 gated delta layers with 50 MiB of state in all, and 8 attention layers with 32 KiB of rows
+a token: the proportions of a model of about 9B parameters.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+import gguf_file
+from random_model import WIDTH, Builder
+
+LAYERS, ATTENTION_EVERY = 32, 4
+HEADS, HEAD = 4, 256
+STATE, KEY_HEADS, VALUE_HEADS, KERNEL = 128, 16, 32, 4
+VALUES = VALUE_HEADS * STATE
+
+
+def attention(model: Builder, layer: str) -> None:
+    model.attention(layer, HEADS * HEAD, gated=True)
+    model.norm(f"{layer}.attn_q_norm", HEAD)
+    model.norm(f"{layer}.attn_k_norm", HEAD)
+
+
+def gated_delta(model: Builder, layer: str) -> None:
+    channels = 2 * KEY_HEADS * STATE + VALUES
+    model.norm(f"{layer}.attn_norm")
+    model.weight(f"{layer}.attn_qkv", channels, WIDTH)
+    model.weight(f"{layer}.attn_gate", VALUES, WIDTH)
+    model.weight(f"{layer}.ssm_conv1d", channels, KERNEL)
+    model.weight(f"{layer}.ssm_alpha", VALUE_HEADS, WIDTH)
+    model.weight(f"{layer}.ssm_beta", VALUE_HEADS, WIDTH)
+    model.add(f"{layer}.ssm_dt.bias", model.noise(VALUE_HEADS))
+    model.decay(f"{layer}.ssm_a", VALUE_HEADS)
+    model.norm(f"{layer}.ssm_norm", STATE)
+    model.weight(f"{layer}.ssm_out", WIDTH, VALUES)
+
+
+def hybrid(model: Builder) -> None:
+    model.head_size(HEAD)
+    model.gguf.add_rope_freq_base(1e7)
+    model.gguf.add_rope_dimension_count(64)
+    model.gguf.add_rope_dimension_sections([11, 11, 10, 0])
+    model.gguf.add_full_attention_interval(ATTENTION_EVERY)
+    model.gguf.add_ssm_state_size(STATE)
+    model.gguf.add_ssm_group_count(KEY_HEADS)
+    model.gguf.add_ssm_time_step_rank(VALUE_HEADS)
+    model.gguf.add_ssm_inner_size(VALUES)
+    model.gguf.add_ssm_conv_kernel(KERNEL)
+    for number, layer in enumerate(model.trunk(LAYERS, HEADS, HEADS), start=1):
+        mixer = gated_delta if number % ATTENTION_EVERY else attention
+        mixer(model, layer)
+        model.feed_forward(layer, norm="post_attention_norm")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="the GGUF file to write")
+    with gguf_file.create(parser.parse_args().out, "qwen35") as writer:
+        hybrid(Builder(writer, np.random.default_rng(0), f16=False))
+
+
+if __name__ == "__main__":
+    main()

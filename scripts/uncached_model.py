@@ -1,0 +1,106 @@
+"""Writes a GGUF with random weights, of a kind that kvkeep must pass through."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+import gguf_file
+from random_model import FEED_FORWARD, HEADS, VOCABULARY, WIDTH, Builder, mla, plain
+
+
+def trunk(model: Builder, context: int) -> None:
+    """What surrounds a single layer."""
+    model.gguf.add_context_length(context)
+    model.gguf.add_block_count(1)
+    model.gguf.add_embedding_length(WIDTH)
+    model.gguf.add_feed_forward_length(FEED_FORWARD)
+    model.gguf.add_head_count(HEADS)
+    model.vocabulary()
+    model.weight("token_embd", VOCABULARY, WIDTH)
+
+
+def encoder(model: Builder) -> None:
+    """An encoder alone, which has no memory."""
+    context = 512
+    trunk(model, context)
+    model.gguf.add_layer_norm_eps(1e-5)
+    model.gguf.add_token_type_count(1)
+    model.gguf.add_causal_attention(False)
+    model.weight("position_embd", context, WIDTH)
+    for name in ["q", "k", "v", "output"]:
+        model.weight(f"blk.0.attn_{name}", WIDTH, WIDTH)
+    model.weight("blk.0.ffn_up", FEED_FORWARD, WIDTH)
+    model.weight("blk.0.ffn_down", WIDTH, FEED_FORWARD)
+    for norm in ["token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"]:
+        model.norm(norm)
+        model.add(f"{norm}.bias", model.noise(WIDTH))
+
+
+def encoder_decoder(model: Builder) -> None:
+    """A decoder with a plain KV cache, whose rows also depend on what the encoder read."""
+    buckets = 32
+    trunk(model, 512)
+    model.gguf.add_layer_norm_rms_eps(1e-5)
+    model.gguf.add_relative_attn_buckets_count(buckets)
+    for attention in ["enc.blk.0.attn", "dec.blk.0.attn", "dec.blk.0.cross_attn"]:
+        model.norm(f"{attention}_norm")
+        for name in "qkvo":
+            model.weight(f"{attention}_{name}", WIDTH, WIDTH)
+    for half in ["enc", "dec"]:
+        model.norm(f"{half}.output_norm")
+        model.weight(f"{half}.blk.0.attn_rel_b", buckets, HEADS)
+        model.feed_forward(f"{half}.blk.0")
+
+
+def pooled(model: Builder) -> None:
+    """A decoder that was trained for embeddings."""
+    model.gguf.add_pooling_type(gguf.PoolingType.LAST)
+    plain(model, layers=1)
+
+
+def non_causal(model: Builder) -> None:
+    """A decoder whose tokens see those behind them."""
+    model.gguf.add_causal_attention(False)
+    plain(model, layers=1)
+
+
+def indexed(model: Builder) -> None:
+    """Sparse attention, whose memory has a class of its own. Only newer versions load it."""
+    heads, head, q_rank = 2, 64, 64
+    mla(model)
+    model.gguf.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    for key, value in [("head_count", heads), ("key_length", head), ("top_k", 32)]:
+        model.gguf.add_uint32(f"deepseek32.attention.indexer.{key}", value)
+    for indexer in ["blk.0.indexer", "blk.1.indexer"]:
+        model.norm(f"{indexer}.k_norm", head)
+        model.add(f"{indexer}.k_norm.bias", model.noise(head))
+        model.weight(f"{indexer}.proj", heads, WIDTH)
+        model.weight(f"{indexer}.attn_k", head, WIDTH)
+        model.weight(f"{indexer}.attn_q_b", heads * head, q_rank)
+
+
+KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
+    "encoder": ("bert", encoder),
+    "encoder-decoder": ("t5", encoder_decoder),
+    "pooled": ("llama", pooled),
+    "non-causal": ("llama", non_causal),
+    "indexed": ("deepseek32", indexed),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("out", type=Path, help="the GGUF file to write")
+    args = parser.parse_args()
+
+    architecture, recipe = KINDS[args.kind]
+    with gguf_file.create(args.out, architecture) as writer:
+        recipe(Builder(writer, np.random.default_rng(0), f16=False))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+//! llama-cli and llama-completion, which answer one prompt and end.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use kvkeep_tests::{Cache, dependency, model, preload};
+
+const GENERATED: usize = 16;
+const CLI: (&str, &str) = ("llama-cli", "--single-turn --no-show-timings");
+const COMPLETION: (&str, &str) = ("llama-completion", "-no-cnv");
+
+/// What a program prints, and all tokens that it computes.
+fn answer(mut command: Command, options: &str, name: &str) -> (String, usize) {
+    let count = tempfile::NamedTempFile::new().unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    let prompt = String::from_iter((0..900).map(|_| random.lowercase()));
+    let usual = format!("-c 2048 -b 256 -t 1 -fa off --fit off --temp 0 -n {GENERATED}");
+    command.args(usual.split(' ')).args(options.split(' ')).arg("-m").arg(model(name));
+    command.args(["--no-warmup", "--ignore-eos", "--simple-io", "-p", &prompt]);
+    command.env("LD_PRELOAD", preload("count")).env("COUNT_FILE", count.path());
+    let output = command.stdin(Stdio::null()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8_lossy(&output.stdout);
+    // Before the prompt stands a spinner, which turns for as long as loading takes.
+    let (_, reply) = text.split_once(&prompt[..100]).expect("the prompt is not shown");
+    (reply.into(), fs::metadata(count.path()).unwrap().len() as usize)
+}
+
+#[track_caller]
+fn assert_second_run_hits((program, options): (&str, &str), name: &str) {
+    let (cache, program) = (Cache::default(), dependency(&format!("llama/bin/{program}")));
+    let stock = answer(Command::new(&program), options, name);
+    assert!(stock.1 > 500, "the control");
+    assert_eq!(answer(cache.run("", &program), options, name), stock);
+    let (text, computed) = answer(cache.run("", &program), options, name);
+    assert_eq!(text, stock.0);
+    assert!(computed <= 8 + GENERATED, "{computed} tokens were computed");
+}
+
+#[test]
+fn a_second_llama_cli_hits() {
+    assert_second_run_hits(CLI, "plain");
+}
+
+#[test]
+fn a_second_llama_completion_hits() {
+    assert_second_run_hits(COMPLETION, "plain");
+}
+
+#[test]
+fn a_second_llama_cli_hits_on_models_with_checkpoints() {
+    ["swa", "hybrid", "recurrent"].into_iter().for_each(|name| assert_second_run_hits(CLI, name));
+}
+
+#[test]
+fn a_second_llama_completion_hits_on_models_with_checkpoints() {
+    for name in ["swa", "hybrid", "recurrent"] {
+        assert_second_run_hits(COMPLETION, name);
+    }
+}
