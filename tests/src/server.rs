@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -162,41 +162,47 @@ impl Server {
 
     /// A GET, or with a body a POST. An error comes back as the server's own JSON for it.
     pub fn request(&self, path: &str, body: Option<&Value>) -> Value {
+        self.try_request(path, body).unwrap()
+    }
+
+    /// The same, for a server that may die.
+    pub fn try_request(&self, path: &str, body: Option<&Value>) -> io::Result<Value> {
         let url = format!("http://127.0.0.1:{}{path}", self.port);
         let response = match body {
             Some(body) => self.agent.post(url).send(body.to_string()),
             None => self.agent.get(url).call(),
         };
-        serde_json::from_reader(response.unwrap().into_body().into_reader()).unwrap()
+        Ok(serde_json::from_reader(response.map_err(io::Error::other)?.into_body().into_reader())?)
     }
 
     /// Sends a completion that takes at least `batches` batches, and hangs up so that the server
     /// runs just that many. It needs the `pause` preload.
-    pub fn hang_up(&mut self, request: &Value, batches: u64) {
+    pub fn hang_up(&mut self, request: &Value, batches: u64) -> io::Result<()> {
         let pause = File::options().write(true).open(self.files.path().join("pause")).unwrap();
         pause.set_len(batches + 1).unwrap();
-        let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).unwrap();
-        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
         let body = request.to_string();
         let head = format!("Host: 127.0.0.1\r\nContent-Length: {}", body.len());
-        write!(socket, "POST /completion HTTP/1.1\r\n{head}\r\n\r\n{body}").unwrap();
-        self.wait_until("pause", |server| {
-            assert!(!server.has_exited(), "the server has died");
-            pause.metadata().unwrap().len() == 1
-        });
+        write!(socket, "POST /completion HTTP/1.1\r\n{head}\r\n\r\n{body}")?;
+        // An error or a crash may end the request sooner.
+        socket.set_nonblocking(true)?;
+        let has_ended = || !socket.peek(&mut [0]).is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
+        self.wait_until("pause", |_| pause.metadata().unwrap().len() == 1 || has_ended());
         // The server closes its side once it has queued the cancellation.
-        socket.shutdown(Shutdown::Write).unwrap();
-        socket.read_to_end(&mut Vec::new()).unwrap();
-        pause.set_len(0).unwrap();
-        self.wait_until_idle();
+        socket.set_nonblocking(false)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.shutdown(Shutdown::Write)?;
+        socket.read_to_end(&mut Vec::new())?;
+        pause.set_len(0)
     }
 
     /// Waits until no slot is at work.
-    pub fn wait_until_idle(&mut self) {
-        self.wait_until("come to rest", |server| {
-            let slots = server.request("/slots", None);
-            slots.as_array().unwrap().iter().all(|slot| slot["is_processing"] == false)
-        });
+    pub fn wait_until_idle(&mut self) -> io::Result<()> {
+        let is_busy = |slots: Value| {
+            slots.as_array().unwrap().iter().any(|slot| slot["is_processing"] == true)
+        };
+        self.wait_until("rest", |server| !server.try_request("/slots", None).is_ok_and(is_busy));
+        self.try_request("/slots", None).map(drop)
     }
 
     /// All tokens that it has really computed.

@@ -2,7 +2,7 @@
 
 use kvkeep_tests::Reply;
 
-use super::play::Outcome;
+use super::play::{Failure, Outcome};
 
 /// The most by which another order of summing changes a log-probability.
 const NOISE: f64 = 0.01;
@@ -19,21 +19,25 @@ pub struct Verdict {
     pub computed_in_stock: usize,
 }
 
-/// Judges a run, in which a prompt may compute `allowance` tokens more than in stock.
-pub fn judge(ours: &[Outcome], stock: &[Outcome], allowance: usize) -> Verdict {
+/// Judges each step's outcome, ours and then stock's. In it, a prompt may compute `allowance` tokens more than in stock.
+pub fn judge(steps: &[[Outcome; 2]], allowance: usize) -> Verdict {
     let mut verdict = Verdict::default();
-    for (index, (ours, stock)) in ours.iter().zip(stock).enumerate() {
+    for (index, [ours, stock]) in steps.iter().enumerate() {
         let step = format!("step {index}, {:?}", ours.action);
         verdict.computed += ours.computed;
         verdict.computed_in_stock += stock.computed;
         let (replies, controls) = match (&ours.replies, &stock.replies) {
             (Ok(replies), Ok(controls)) => (replies, controls),
+            (Err(Failure::Died(how)), Err(Failure::Refused(_))) => {
+                verdict.failures.push(format!("{step}: died where stock only refuses: {how}"));
+                continue;
+            }
             (_, Err(_)) => {
                 verdict.failed_in_stock += 1;
                 continue;
             }
             (Err(error), Ok(_)) => {
-                verdict.failures.push(format!("{step}: {error}"));
+                verdict.failures.push(format!("{step}: {error:?}"));
                 continue;
             }
         };

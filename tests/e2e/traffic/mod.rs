@@ -6,19 +6,19 @@ mod judge;
 mod play;
 mod script;
 
+use std::env;
 use std::ops::Range;
 use std::sync::LazyLock;
-use std::{env, thread};
 
 use kvkeep_tests::{Cache, Launch, Server, preload};
 
 use judge::{Verdict, judge};
-use play::play;
+use play::{Failure, play};
 use script::{Action, BATCH, CELLS, SLOTS, Step, script};
 
 /// How many tokens more than in stock a prompt may compute on a model with checkpoints.
-const CHECKPOINT_INTERVAL: usize = 256;
-const _: () = assert!(CHECKPOINT_INTERVAL <= CELLS / 4, "no prompt is long enough to exceed it");
+const CHECKPOINT_INTERVAL: usize = 512;
+const _: () = assert!(CHECKPOINT_INTERVAL <= CELLS / 3, "no prompt is long enough to exceed it");
 
 /// The options of `kvkeep run`.
 const OPTIONS: &str = "";
@@ -35,6 +35,7 @@ fn launch(model: &str, seed: u64) -> Launch {
         .args(choose(seed / 2, ["-fa off", "-fa on -ctk q8_0 -ctv q8_0"]))
         .args(choose(seed / 4 + seed, ["--cache-ram 0", "--cache-ram 100"]))
         .preload(&preload("pause"))
+        .env("GGML_NO_BACKTRACE", "1")
 }
 
 /// Plays a script to a stock server and to ours, side by side.
@@ -44,10 +45,7 @@ fn trial(
     ours: impl Fn() -> Server,
     allowance: usize,
 ) -> Verdict {
-    thread::scope(|scope| {
-        let control = scope.spawn(|| play(script, || stock.stock()));
-        judge(&play(script, ours), &control.join().unwrap(), allowance)
-    })
+    judge(&play(script, [&ours, &|| stock.stock()]), allowance)
 }
 
 fn trials(model: &str, usual: Range<u64>, allowance: usize) -> Vec<(u64, Verdict)> {
@@ -106,7 +104,7 @@ kinds! {
 fn wrong_rows_behind_valid_checksums_are_noticed() {
     let (launch, cache, script) = (launch("plain", 0), Cache::default(), script(0));
     let forger = launch.clone().preload(&preload("other_tokens"));
-    play(&script[..1], || forger.cached_with(&cache, OPTIONS));
+    play(&script[..1], [&|| forger.cached_with(&cache, OPTIONS)]);
     let verdict = trial(&script[..SLOTS], &launch, || launch.cached_with(&cache, OPTIONS), 0);
     assert!(!verdict.wrong_answers.is_empty(), "{verdict:#?}");
 }
@@ -116,7 +114,7 @@ fn more_work_than_in_stock_and_a_failure_where_stock_has_none_are_noticed() {
     let (launch, mut script) = (launch("mla", 1), script(1));
     script.retain(|(_, step)| matches!(step, Step::Ask(_)));
     // It reuses nothing, and its slots are too small for the longer chats.
-    let worse = launch.clone().args(&format!("--no-cache-prompt -c {}", CELLS * SLOTS / 2));
+    let worse = launch.clone().args(&format!("--no-cache-prompt -c {}", CELLS * SLOTS * 2 / 3));
     let verdict = trial(&script, &launch, || worse.stock(), CHECKPOINT_INTERVAL);
     assert!(!verdict.excesses.is_empty() && !verdict.failures.is_empty(), "{verdict:#?}");
 }
@@ -125,6 +123,7 @@ fn more_work_than_in_stock_and_a_failure_where_stock_has_none_are_noticed() {
 fn a_script_overflows_a_unified_cache() {
     let (launch, mut script) = (launch("mla", 0), script(0));
     script.retain(|(action, _)| matches!(action, Action::Crowd));
-    let error = play(&script, || launch.stock()).remove(0).replies.unwrap_err();
+    let [outcome] = play(&script, [&|| launch.stock()]).remove(0);
+    let Err(Failure::Refused(error)) = outcome.replies else { panic!("it was not refused") };
     assert!(error.to_string().contains("Context size has been exceeded"), "{error}");
 }

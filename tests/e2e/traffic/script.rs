@@ -6,7 +6,7 @@ use kvkeep_tests::{Token, then, words};
 /// The server's slots.
 pub const SLOTS: usize = 3;
 /// The cells of a unified cache, or of each slot. Any one chat fits, and three long ones do not.
-pub const CELLS: usize = 1024;
+pub const CELLS: usize = 1536;
 /// The server's batch size.
 pub const BATCH: usize = 128;
 
@@ -73,7 +73,8 @@ pub fn script(seed: u64) -> Vec<(Action, Step)> {
     let mut random = Rng::with_seed(seed);
     let mut actions = Vec::from_iter(DECK.iter().flat_map(|&(action, count)| vec![action; count]));
     random.shuffle(&mut actions);
-    let systems = [CELLS / 8, CELLS / 3].map(|least| {
+    // The second is longer than a checkpoint interval, so that to lose its state shows.
+    let systems = [CELLS / 12, CELLS * 2 / 5].map(|least| {
         let length = random.usize(least..least + BATCH);
         words(random.u64(..), length)
     });
@@ -103,7 +104,7 @@ struct Users {
 impl Users {
     fn act(&mut self, action: Action) -> Vec<Step> {
         if matches!(action, Action::NewChat) {
-            let system = self.systems[self.random.usize(..2)].clone();
+            let system = self.systems[self.chats.len() % 2].clone();
             let prompt = self.extend(&system);
             self.chats.push(Chat::default());
             return vec![Step::Ask(self.request(vec![(self.chats.len() - 1, prompt)]))];
