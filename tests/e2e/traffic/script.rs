@@ -170,7 +170,8 @@ impl Users {
             let turn = self.next_turn(chat);
             then(&turn, self.random.u64(..), length.saturating_sub(turn.len()))
         }));
-        Step::Ask(self.dictate(prompts))
+        // No reply ends, and so makes room, before the cache is full.
+        Step::Ask(Request { reply_length: 2 * CELLS / BATCH, ..self.dictate(prompts) })
     }
 
     /// Sends new prompts of some chats, which remember them with the reply.
