@@ -4,6 +4,7 @@
 mod adapters;
 mod api;
 mod cuda;
+mod doctor;
 mod faults;
 mod keys;
 mod load;
@@ -12,8 +13,11 @@ mod pass_through;
 mod pools;
 mod reserve;
 mod restore;
+mod router;
 mod server_features;
 mod speculation;
+mod terminal;
+mod traffic;
 mod visibility;
 mod vulkan;
 

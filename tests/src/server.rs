@@ -2,7 +2,8 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, TcpListener};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
@@ -21,7 +22,7 @@ const DEFAULTS: &str = "-c 4096 -t 1 --threads-http 16 --cache-ram 0 --fit off";
 /// How to start a server.
 #[derive(Clone)]
 pub struct Launch {
-    model: PathBuf,
+    model: Option<PathBuf>,
     arguments: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
     preloads: Vec<PathBuf>,
@@ -50,12 +51,18 @@ impl Launch {
     /// A server with its own defaults, whose tokens are not counted.
     pub fn bare(model: &Path) -> Self {
         let (arguments, variables, preloads) = Default::default();
-        Self { model: model.into(), arguments, variables, preloads }
+        Self { model: Some(model.into()), arguments, variables, preloads }
     }
 
     /// With another model.
     pub fn model(mut self, path: &Path) -> Self {
-        self.model = path.into();
+        self.model = Some(path.into());
+        self
+    }
+
+    /// Without a model, which makes it a router.
+    pub fn without_model(mut self) -> Self {
+        self.model = None;
         self
     }
 
@@ -119,15 +126,15 @@ impl Launch {
         let port = listener.local_addr().unwrap().port();
         drop(listener);
         let files = tempfile::tempdir().unwrap();
-        let [log, _] = ["log", "count"].map(|name| File::create(files.path().join(name)).unwrap());
-        command.arg("-m").arg(&self.model).args([
-            "--host",
-            "127.0.0.1",
-            "--port",
-            &port.to_string(),
-        ]);
+        let [log, ..] =
+            ["log", "count", "pause"].map(|name| File::create(files.path().join(name)).unwrap());
+        if let Some(model) = &self.model {
+            command.arg("-m").arg(model);
+        }
+        command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(&self.arguments).envs(self.variables.iter().cloned());
         command.env("COUNT_FILE", files.path().join("count"));
+        command.env("PAUSE_FILE", files.path().join("pause"));
         command.env("LD_PRELOAD", std::env::join_paths(&self.preloads).unwrap());
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
@@ -161,12 +168,47 @@ impl Server {
 
     /// A GET, or with a body a POST. An error comes back as the server's own JSON for it.
     pub fn request(&self, path: &str, body: Option<&Value>) -> Value {
+        self.try_request(path, body).unwrap()
+    }
+
+    /// The same, for a server that may die.
+    pub fn try_request(&self, path: &str, body: Option<&Value>) -> io::Result<Value> {
         let url = format!("http://127.0.0.1:{}{path}", self.port);
         let response = match body {
             Some(body) => self.agent.post(url).send(body.to_string()),
             None => self.agent.get(url).call(),
         };
-        serde_json::from_reader(response.unwrap().into_body().into_reader()).unwrap()
+        Ok(serde_json::from_reader(response.map_err(io::Error::other)?.into_body().into_reader())?)
+    }
+
+    /// Sends a completion that takes at least `batches` batches, and hangs up so that the server
+    /// runs just that many. It needs the `pause` preload.
+    pub fn hang_up(&mut self, request: &Value, batches: u64) -> io::Result<()> {
+        let pause = File::options().write(true).open(self.files.path().join("pause")).unwrap();
+        pause.set_len(batches + 1).unwrap();
+        let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
+        let body = request.to_string();
+        let head = format!("Host: 127.0.0.1\r\nContent-Length: {}", body.len());
+        write!(socket, "POST /completion HTTP/1.1\r\n{head}\r\n\r\n{body}")?;
+        // An error or a crash may end the request sooner.
+        socket.set_nonblocking(true)?;
+        let has_ended = || !socket.peek(&mut [0]).is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
+        self.wait_until("pause", |_| pause.metadata().unwrap().len() == 1 || has_ended());
+        // The server closes its side once it has queued the cancellation.
+        socket.set_nonblocking(false)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.shutdown(Shutdown::Write)?;
+        socket.read_to_end(&mut Vec::new())?;
+        pause.set_len(0)
+    }
+
+    /// Waits until no slot is at work.
+    pub fn wait_until_idle(&mut self) -> io::Result<()> {
+        let is_busy = |slots: Value| {
+            slots.as_array().unwrap().iter().any(|slot| slot["is_processing"] == true)
+        };
+        self.wait_until("rest", |server| !server.try_request("/slots", None).is_ok_and(is_busy));
+        self.try_request("/slots", None).map(drop)
     }
 
     /// All tokens that it has really computed.
