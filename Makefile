@@ -7,7 +7,7 @@
 TEST_SERVER := .deps/llama/bin/llama-server
 VULKAN_DRIVER := .deps/lavapipe
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla smollm2
-TEST_MODELS += swa hybrid hybrid-swa recurrent
+TEST_MODELS += swa hybrid hybrid-lora hybrid-swa recurrent
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
 TEST_MODELS += $(addprefix projector-,whole mrope audio)
 PYTHON := .deps/venv/bin/python

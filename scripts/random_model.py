@@ -6,7 +6,7 @@ prefill thousands of tokens a second, and a wrong KV row shows in their log-prob
 
 import argparse
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -267,13 +267,13 @@ def hybrid_swa(model: Builder) -> None:
         model.feed_forward(layer)
 
 
-def plain_lora(adapter: Builder) -> None:
-    """An adapter that changes the V rows of every layer of `plain`."""
+def lora(adapter: Builder, layers: Iterable[int] = range(PLAIN_LAYERS)) -> None:
+    """An adapter that changes the V rows of these layers."""
     rank = 8
     adapter.gguf.add_type(gguf.GGUFType.ADAPTER)
     adapter.gguf.add_string(gguf.Keys.Adapter.TYPE, "lora")
     adapter.gguf.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)
-    for index in range(PLAIN_LAYERS):
+    for index in layers:
         adapter.add(f"blk.{index}.attn_v.weight.lora_a", adapter.noise(rank, WIDTH))
         adapter.add(f"blk.{index}.attn_v.weight.lora_b", adapter.noise(HEADS * HEAD, rank))
 
@@ -300,13 +300,14 @@ def qwen7b_shape(model: Builder) -> None:
 KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
     "plain": ("llama", plain),
     "plain-other": ("llama", plain),
-    "plain-lora": ("llama", plain_lora),
+    "plain-lora": ("llama", lora),
     "plain-cvec": ("controlvector", plain_cvec),
     "yarn": ("qwen3", yarn),
     "moe": ("llama", moe),
     "mla": ("deepseek2", mla),
     "swa": ("gemma3", swa),
     "hybrid": ("qwen35", hybrid),
+    "hybrid-lora": ("qwen35", lambda adapter: lora(adapter, [1, 3])),
     "hybrid-swa": ("lfm2", hybrid_swa),
     "recurrent": ("mamba", recurrent),
     "realistic": ("llama", realistic),

@@ -34,7 +34,7 @@ pub use checksum::{Checksum, checksum, checksum_file, seal, unseal};
 pub use identity::WatchedFile;
 pub use key::{BlockId, BlockKind, Key, KeyBuilder, Mark, Prefix, Token};
 pub use kv_cache::{KvCache, PlaneGroup};
-pub use memory_class::memory_kind;
+pub use memory_class::{MemoryKind, memory_kind};
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
 pub use store::{Cursor, OpenCheckpoint, Piece, Plan, Store};

@@ -43,11 +43,19 @@ fn keeper_of(context: Context) -> Shared {
 
 /// Runs the body of a hook under the keeper's lock and the gate. llama.cpp calls its own API, and
 /// those calls reach our hooks too. They find the keeper in use, get none, and are only forwarded.
-fn hook<T>(keeper: Option<Shared>, body: impl FnOnce(Option<&mut Keeper>) -> T) -> T {
+fn enter<T>(keeper: Option<Shared>, body: impl FnOnce(Option<&mut Keeper>) -> T) -> T {
     let lock = keeper.as_deref().map(ReentrantMutex::lock);
     let mut keeper = lock.as_deref().and_then(|keeper| keeper.try_borrow_mut().ok());
     let _gate = (!process::is_fork()).then(|| GATE.read_recursive());
     body(keeper.as_deref_mut())
+}
+
+/// The same, for a call that may need the last batch's output.
+fn hook<T>(keeper: Option<Shared>, body: impl FnOnce(Option<&mut Keeper>) -> T) -> T {
+    enter(keeper, |mut keeper| {
+        keeper.as_deref_mut().map(Keeper::produce_output);
+        body(keeper)
+    })
 }
 
 fn on<T>(context: Option<Context>, body: impl FnOnce(Option<&mut Keeper>) -> T) -> T {
@@ -112,7 +120,7 @@ pub fn decode(
     batch: impl FnOnce(Context) -> Batch,
     real: impl FnOnce() -> i32,
 ) -> i32 {
-    on(context, |keeper| match keeper.zip(context) {
+    enter(context.map(keeper_of), |keeper| match keeper.zip(context) {
         Some((keeper, context)) => keeper.decode(|| batch(context), real),
         None => real(),
     })
@@ -169,7 +177,7 @@ pub fn edit(memory: usize, edit: Edit, real: impl FnOnce() -> bool) -> bool {
 /// The host asks how far a sequence reaches in the memory at this address. This returns its first
 /// and its last position, unless llama.cpp's answer is right.
 pub fn owed_positions(memory: usize, seq: SeqId) -> Option<(i32, i32)> {
-    hook(find(|attached| attached.memory == memory), |keeper| keeper?.owed_positions(seq))
+    enter(find(|attached| attached.memory == memory), |keeper| keeper?.owed_positions(seq))
 }
 
 /// The host saves the state of a whole context, or measures it. The default stands for failure.

@@ -1,4 +1,4 @@
-// As count.c, but it counts the rows that the first layer's keys get, so also those of images.
+// As count.c, but it counts the rows that the second layer's keys get, so also those of images.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -19,7 +19,7 @@ static void count(int64_t rows) {
 enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *plan) {
     for (int i = 0; i < NEXT(ggml_graph_n_nodes)(graph); i++) {
         const struct ggml_tensor *node = NEXT(ggml_graph_node)(graph, i);
-        if (node->view_src && strcmp(node->view_src->name, "cache_k_l0") == 0 &&
+        if (node->view_src && strcmp(node->view_src->name, "cache_k_l1") == 0 &&
             strcmp(NEXT(ggml_op_name)(node->op), "SET_ROWS") == 0) {
             count(node->src[1]->ne[0]);
         }

@@ -2,7 +2,7 @@
 // input lists, and prints the status of each decode and some logits of each output.
 //
 //     script MODEL CELLS SEQUENCES [unified] [process] [callback] [embeddings] [non-causal]
-//         [mrope] [temperature=SCALE]
+//         [mrope] [ring] [temperature=SCALE]
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,6 +15,7 @@
 enum { BATCH = 512, STATES = 8, FIRST_WORD = 259, SHOWN = 8 };
 
 static struct llama_context *ctx;
+static bool reads_outputs = true;
 static bool use_process, use_mrope;
 static struct {
     uint8_t *bytes;
@@ -83,7 +84,7 @@ static void decode(int width, bool mixed) {
     }
     int status = run(batch);
     printf("%d", status);
-    for (int i = 0; status == 0 && i < batch.n_tokens; i++) {
+    for (int i = 0; reads_outputs && status == 0 && i < batch.n_tokens; i++) {
         if (!batch.logits[i]) continue;
         print_logits(i);
         struct llama_sampler *greedy = llama_sampler_init_greedy();
@@ -153,6 +154,28 @@ static void adapt(float scale) {
     llama_set_adapters_lora(ctx, &lora, 1, &scale);
 }
 
+// The same for the part of a sequence that cannot be rolled back, with these flags.
+static void save_part(void) {
+    int id = number(), seq = number(), flags = number();
+    size_t size = llama_state_seq_get_size_ext(ctx, seq, flags);
+    states[id].bytes = realloc(states[id].bytes, size);
+    states[id].size = llama_state_seq_get_data_ext(ctx, states[id].bytes, size, seq, flags);
+}
+
+static void load_part(void) {
+    int id = number(), seq = number(), flags = number();
+    size_t size = llama_state_seq_set_data_ext(ctx, states[id].bytes, states[id].size, seq, flags);
+    printf("%d\n", size == 0);
+}
+
+// The last output of the last batch, once more.
+static void look_again(void) {
+    struct llama_sampler *greedy = llama_sampler_init_greedy();
+    printf("0 %f", llama_get_logits_ith(ctx, -1)[llama_sampler_sample(greedy, ctx, -1)]);
+    llama_sampler_free(greedy);
+    printf(" %f\n", llama_get_logits(ctx)[FIRST_WORD]);
+}
+
 static void edit(const char *call) {
     llama_memory_t memory = llama_get_memory(ctx);
     int a = number(), b = number(), c = number(), d = number();
@@ -160,6 +183,7 @@ static void edit(const char *call) {
     else if (!strcmp(call, "cp")) llama_memory_seq_cp(memory, a, b, c, d);
     else if (!strcmp(call, "add")) llama_memory_seq_add(memory, a, b, c, d);
     else if (!strcmp(call, "div")) llama_memory_seq_div(memory, a, b, c, d);
+    else if (!strcmp(call, "last")) printf("0 %d\n", llama_memory_seq_pos_max(memory, a));
     else if (!strcmp(call, "keep")) llama_memory_seq_keep(memory, a);
     else if (!strcmp(call, "clear")) llama_memory_clear(memory, a);
     else if (!strcmp(call, "steer")) steer(a, b, c);
@@ -213,6 +237,7 @@ int main(int argc, char **argv) {
         params.kv_unified |= !strcmp(argv[i], "unified");
         params.embeddings |= !strcmp(argv[i], "embeddings");
         use_mrope |= !strcmp(argv[i], "mrope");
+        params.swa_full &= strcmp(argv[i], "ring") != 0;
         use_process |= !strcmp(argv[i], "process");
         if (!strcmp(argv[i], "callback")) params.cb_eval = look;
         if (!strcmp(argv[i], "non-causal")) params.attention_type = LLAMA_ATTENTION_TYPE_NON_CAUSAL;
@@ -228,6 +253,10 @@ int main(int argc, char **argv) {
         else if (!strcmp(call, "bare")) decode_bare();
         else if (!strcmp(call, "save")) save();
         else if (!strcmp(call, "load")) load();
+        else if (!strcmp(call, "save-part")) save_part();
+        else if (!strcmp(call, "load-part")) load_part();
+        else if (!strcmp(call, "quiet")) reads_outputs = false;
+        else if (!strcmp(call, "again")) look_again();
         else if (!strcmp(call, "fork")) go_on_in_a_child();
         else if (!strcmp(call, "exit")) exit(0);
         else edit(call);

@@ -22,7 +22,7 @@ fn assert_foretold(name: &str, arguments: &str) {
 
 #[test]
 fn for_each_kind_of_memory() {
-    for name in ["plain", "mla", "swa", "hybrid", "recurrent"] {
+    for name in ["plain", "mla", "swa", "hybrid", "hybrid-swa", "recurrent"] {
         assert_foretold(name, "");
     }
 }

@@ -3,6 +3,7 @@
 
 mod adapters;
 mod api;
+mod checkpoints;
 mod cuda;
 mod doctor;
 mod faults;

@@ -172,3 +172,21 @@ fn a_slot_that_drops_its_image_or_returns_from_the_servers_ram_cache_goes_on_bei
         reply.assert_close_to(&prompt.ask(&stock));
     }
 }
+
+#[test]
+fn on_a_model_with_checkpoints_the_text_before_an_image_hits_and_the_rest_passes_through() {
+    for (model, projector) in [("hybrid", "mrope"), ("swa", "whole")] {
+        let launch = Launch::with_projector(model, projector).args("-np 1 -fa off");
+        let (cache, stock) = (Cache::default(), launch.stock());
+        let saved = [1, 1, 2].map(|seed| {
+            let (server, prompt) = (launch.cached(&cache), Prompt::new(image(seed, 96, 96)));
+            let (reply, control) = (prompt.ask(&server), prompt.ask(&launch.stock()));
+            reply.assert_close_to(&control);
+            let next = prompt.then("more", &[]);
+            next.ask(&server).assert_close_to(&next.ask(&stock));
+            server.stop();
+            control.computed - reply.computed
+        });
+        assert!(saved[0] == 0 && (100..125).contains(&saved[2]), "{model}: {saved:?}");
+    }
+}

@@ -24,19 +24,11 @@ fn assert_passes_through(launch: &Launch, reason: &str) {
 }
 
 #[test]
-fn a_sliding_window_model() {
-    assert_passes_through(&Launch::new("swa"), "sliding-window");
-    assert_passes_through(&Launch::new("swa").args("--swa-full"), "sliding-window");
-}
-
-#[test]
-fn a_hybrid_model() {
-    assert_passes_through(&Launch::new("hybrid"), "hybrid");
-}
-
-#[test]
-fn a_recurrent_model() {
-    assert_passes_through(&Launch::new("recurrent"), "recurrent");
+fn a_model_whose_checkpoints_fit_no_budget() {
+    let (cache, prompt) = (Cache::default(), words(1, 300));
+    let server = Launch::new("swa").cached_with(&cache, "--disk 100K");
+    server.complete(&prompt).assert_equals(&Launch::new("swa").stock().complete(&prompt));
+    assert_eq!((server.lines().len(), server.logged("holds a checkpoint")), (1, 1));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::fill;
 
-fn slot_file(server: &Server, action: &str, name: &str) {
+pub fn slot_file(server: &Server, action: &str, name: &str) {
     let answer =
         server.request(&format!("/slots/0?action={action}"), Some(&json!({"filename": name})));
     assert!(answer["error"].is_null(), "{answer}");

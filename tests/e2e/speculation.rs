@@ -10,7 +10,7 @@ fn guesses(reply: &Reply) -> [u64; 2] {
 
 /// Each of so many `contexts` must skip the prompt in a second process.
 #[track_caller]
-fn assert_guesses_as_stock(launch: &Launch, prompt: &[Token], contexts: usize) {
+pub fn assert_guesses_as_stock(launch: &Launch, prompt: &[Token], contexts: usize) {
     let (launch, cache) =
         (launch.clone().args("-np 1 -fa off -ctk f32 -ctv f32"), Cache::default());
     let long = json!({"n_predict": 100});

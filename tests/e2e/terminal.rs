@@ -54,6 +54,7 @@ fn a_second_llama_cli_hits_on_models_with_checkpoints() {
 
 #[test]
 fn a_second_llama_completion_hits_on_models_with_checkpoints() {
+    // It asks for the logits of each batch of its prompt, and reads only the last.
     for name in ["swa", "hybrid", "recurrent"] {
         assert_second_run_hits(COMPLETION, name);
     }

@@ -4,7 +4,7 @@ use kvkeep_tests::{Cache, Launch, dependency, model, words};
 
 use crate::{assert_restores_like_a_warm_slot, fill};
 
-fn on_vulkan(arguments: &str) -> Launch {
+pub fn on_vulkan(arguments: &str) -> Launch {
     let driver = dependency("lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json");
     let launch = Launch::new("plain").args("-c 512 --no-warmup").args(arguments);
     launch.env("VK_DRIVER_FILES", driver).env("GGML_VK_VISIBLE_DEVICES", "0")

@@ -44,8 +44,18 @@ impl Cache {
 
     /// The blocks' files, by their first position.
     pub fn blocks(&self) -> Vec<PathBuf> {
+        self.files("kv")
+    }
+
+    /// The checkpoints' files, by their position.
+    pub fn checkpoints(&self) -> Vec<PathBuf> {
+        self.files("state")
+    }
+
+    fn files(&self, extension: &str) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.dir().join("blocks")).unwrap();
         let mut paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+        paths.retain(|path| path.extension().unwrap() == extension);
         paths.sort_by_key(|path| {
             let name = path.file_stem().unwrap().to_str().unwrap();
             name.split_once('-').unwrap().1.parse::<usize>().unwrap()

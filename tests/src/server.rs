@@ -248,6 +248,13 @@ impl Server {
         self.lines().iter().filter(|line| line.contains(text)).count()
     }
 
+    /// The most tokens between two checkpoints, as kvkeep has logged it.
+    pub fn checkpoint_interval(&self) -> usize {
+        let log = self.log();
+        let (before, _) = log.split_once(" tokens apart").expect("the model has no checkpoints");
+        before.rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
     /// Shuts it down cleanly.
     pub fn stop(mut self) {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();

@@ -45,5 +45,6 @@ fn judge(facts: &Facts, arguments: &Arguments) -> Result<&'static str, String> {
     if let Some((_, reason)) = obstacles.into_iter().find(|(is_present, _)| *is_present) {
         return Err(reason.into());
     }
-    memory_kind(facts.memory_class.as_deref().ok_or("this llama.cpp was built without RTTI")?)
+    let class = facts.memory_class.as_deref().ok_or("this llama.cpp was built without RTTI")?;
+    memory_kind(class).map(|kind| kind.name)
 }

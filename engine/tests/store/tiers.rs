@@ -106,3 +106,14 @@ fn an_open_block_outlives_its_eviction() {
         assert_eq!(block.read(0..2, &mut Vec::new()), Some(&payload(7)[..]));
     });
 }
+
+#[test]
+fn a_block_that_is_removed_leaves_its_room_to_the_next() {
+    on_every_tier(|tier| {
+        let ids = [id(0, 0), id(1, 0), id(2, 0), id(3, 0)];
+        (0..3).for_each(|index| _ = put(tier, ids[index], 0, &visit(index as u64)));
+        [ids[2], ids[3]].into_iter().for_each(|id| tier.remove(id).unwrap());
+        put(tier, ids[3], 0, &visit(3));
+        assert_eq!(holds(tier, ids), [true, true, false, true]);
+    });
+}

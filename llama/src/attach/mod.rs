@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvkeep_engine::kernels::Cell;
-use kvkeep_engine::{Key, KvCache};
+use kvkeep_engine::{Key, KvCache, MemoryKind, memory_kind};
 
 pub use self::anatomy::Anatomy;
 use self::back_end::Route;
@@ -100,8 +100,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     if measures_perplexity() {
         return Err("the program measures perplexity".into());
     }
-    check_kind(context)?;
-    let has_unpaged = has_unpaged_memory(context)?;
+    let has_unpaged = check_kind(context)?.has_checkpoints;
     let model = model::find(context.model())
         .ok_or("the model was not loaded from files that could be identified")?;
     // The last sequence shows whether we understand streams.
@@ -144,8 +143,8 @@ fn measures_perplexity() -> bool {
         || arguments.next().is_some_and(|command| command == "perplexity")
 }
 
-/// Refuses all that is not a decoder with a memory.
-fn check_kind(context: Context) -> Result<(), String> {
+/// Refuses all that is not a decoder with a kind of memory that has tests.
+fn check_kind(context: Context) -> Result<MemoryKind, String> {
     if let Some(name) = crate::sys::real::first_missing() {
         return Err(format!("this llama.cpp has no function {name}"));
     }
@@ -155,22 +154,10 @@ fn check_kind(context: Context) -> Result<(), String> {
     if context.has_encoder() {
         return Err("the model has an encoder".into());
     }
-    Ok(())
-}
-
-/// Refuses each class of memory that has no test.
-fn has_unpaged_memory(context: Context) -> Result<bool, String> {
-    match context.memory_class().ok_or("this llama.cpp was built without RTTI")? {
-        "llama_kv_cache" | "llama_kv_cache_unified" => Ok(false),
-        _ if context.keeps_past_states() => {
-            Err("the context keeps past recurrent states for a draft head".into())
-        }
-        "llama_kv_cache_iswa"
-        | "llama_memory_recurrent"
-        | "llama_memory_hybrid"
-        | "llama_memory_hybrid_iswa" => Ok(true),
-        class => Err(format!("memory of the class {class} is not supported")),
+    if context.keeps_past_states() {
+        return Err("the context keeps past recurrent states for a draft head".into());
     }
+    memory_kind(context.memory_class().ok_or("this llama.cpp was built without RTTI")?)
 }
 
 /// A free sequence, borrowed for a few ghost tokens.

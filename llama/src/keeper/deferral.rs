@@ -40,8 +40,10 @@ impl Keeper {
         let status = led.err().unwrap_or_else(|| self.decode_rest(batch, &skipped, setting, real));
         if status == 0 {
             by_sequence.keys().for_each(|seq| self.debts.cancel(*seq));
+            let owes_output = wanted.iter().any(|&index| skipped.contains(index as usize));
             self.debts.texts.extend(deferred);
             self.outputs.replace(skipped, wanted);
+            self.outputs.is_owed = owes_output;
         } else {
             // The host is going to retry from where it was. Our work is not lost, as each stop
             // has left a checkpoint.
@@ -68,6 +70,8 @@ impl Keeper {
         let outputs = entries.iter().filter(|entry| entry.output).count();
         let kind = self.with_session(|session| Ok(session.classify(seq, entries.len(), outputs)));
         let (ends_prompt, is_draft_step) = kind.unwrap_or_default();
+        let may_wait = self.is_output_in_vain(entries, text.len());
+        let ends_prompt = !may_wait && (ends_prompt || outputs > 0 && self.owed(seq).is_some());
         let silent = entries.iter().take_while(|entry| !entry.output && !is_draft_step);
         let silent = Vec::from_iter(silent.map(|entry| entry.token));
 
@@ -81,13 +85,26 @@ impl Keeper {
         }
         // From here on, llama.cpp's sequence and the host's may differ.
         self.debts.texts.entry(seq).or_insert_with(|| text.clone());
-        text.extend(&silent);
-        if silent.len() == entries.len()
-            && self.with_session(|session| Ok(session.defer(seq, &text, start))) == Some(true)
-        {
-            return Ok(Lead::Deferred(text));
+        if silent.len() == entries.len() || may_wait {
+            let mut whole = text.clone();
+            whole.extend(&Vec::from_iter(entries.iter().map(|entry| entry.token)));
+            if self.with_session(|session| Ok(session.defer(seq, &whole, start))) == Some(true) {
+                return Ok(Lead::Deferred(whole));
+            }
         }
+        text.extend(&silent);
         self.advance(seq, &text, start, route).map(|reached| Lead::Reached(reached - start))
+    }
+
+    /// Many programs ask for the last output of each batch of a prompt, and read only that of the
+    /// last, which is seldom full. So a full one's may wait until it is read, if it cannot fail then.
+    fn is_output_in_vain(&self, entries: &[&Entry], start: usize) -> bool {
+        let (context, count) = (self.context, entries.len());
+        count == context.batch_size()
+            && count > PROMPT_TAIL
+            && entries.iter().position(|entry| entry.output) == Some(count - 1)
+            && context.sequences().count() == 1
+            && start + count <= context.cells()
     }
 
     /// What the host takes a sequence to hold, if that is a text and the entries make more of it.

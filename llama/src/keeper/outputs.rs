@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use super::Keeper;
-use crate::api::Context;
+use crate::api::{Batch, Context};
 use crate::session::Skipped;
 
 #[derive(Default)]
@@ -16,6 +16,8 @@ pub(super) struct Outputs {
     /// The host's indices of the entries that wanted output. Only needed where there are debts.
     wanted: Vec<i32>,
     kept: Option<KeptLogits>,
+    /// Whether the one output was deferred with its batch, and so is not computed yet.
+    pub is_owed: bool,
 }
 
 /// A copy of the logits, from before a decode of ours replaced llama.cpp's.
@@ -33,7 +35,7 @@ thread_local! {
 
 impl Outputs {
     pub fn replace(&mut self, skipped: Skipped, wanted: Vec<i32>) {
-        *self = Self { skipped, wanted, kept: None };
+        *self = Self { skipped, wanted, kept: None, is_owed: false };
     }
 
     fn copy(&self, context: Context) -> Option<KeptLogits> {
@@ -76,6 +78,27 @@ impl Keeper {
         let result = real(index);
         let _ = LENT.try_with(RefCell::take);
         result
+    }
+
+    /// Computes an output that was deferred. Any call of the host's but a decode has to begin with
+    /// this, as it may read that output, or change what it comes from.
+    pub fn produce_output(&mut self) {
+        if !mem::take(&mut self.outputs.is_owed) {
+            return;
+        }
+        let (context, wanted) = (self.context, mem::take(&mut self.outputs.wanted));
+        let Some((&seq, text)) = self.debts.texts.iter_mut().next() else { return };
+        let (whole, last) = (text.clone(), text.len() - 1);
+        let mut entries = text.entries(seq, last..last + 1);
+        entries[0].output = true;
+        text.prefix.truncate(last);
+        let batch = Batch { entries: entries.clone(), ..Batch::default() };
+        if self.decode_deferring(batch, Some(whole.setting()), || context.decode(&entries)) == 0 {
+            self.outputs.replace(Skipped::of((0..context.batch_size() - 1).collect()), wanted);
+        } else {
+            log::warn!("a batch that was deferred cannot be computed, so it has no output");
+            self.debts.texts.insert(seq, whole);
+        }
     }
 
     pub fn kept_logits(&self) -> Option<KeptLogits> {

@@ -38,6 +38,10 @@ impl Skipped {
         Self(ranges.map(|range| range[0]..range[0] + range.len()).collect())
     }
 
+    pub fn contains(&self, index: usize) -> bool {
+        self.0.iter().any(|range| range.contains(&index))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

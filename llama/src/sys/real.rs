@@ -32,6 +32,7 @@ declared!(REQUIRED {
     fn llama_synchronize(ctx: *mut llama_context);
     fn llama_get_model(ctx: *const llama_context) -> *const llama_model;
     fn llama_get_memory(ctx: *const llama_context) -> llama_memory_t;
+    fn llama_n_ctx(ctx: *const llama_context) -> u32;
     fn llama_n_batch(ctx: *const llama_context) -> u32;
     fn llama_n_seq_max(ctx: *const llama_context) -> u32;
     fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;

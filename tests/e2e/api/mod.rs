@@ -1,6 +1,7 @@
 //! Programs on llama.cpp's C API, on conda-forge's libraries and on a newer build from source.
 
 mod booking;
+mod debts;
 mod embeddings;
 mod races;
 mod random_calls;
@@ -11,6 +12,8 @@ use std::process::Command;
 
 use kvkeep_tests::{Cache, Token, compile, dependency, model, our_lines, preload, words};
 
+/// The most by which another order of summing changes a logit.
+const NOISE: f64 = 5e-4;
 const OLD: &str = "llama";
 const NEW: &str = "llama-next";
 
@@ -42,12 +45,13 @@ fn interpreter(name: &str, llama: &str, first: &[String]) -> PathBuf {
 }
 
 impl Program {
+    /// The one that a last argument `model=NAME` names, which the interpreter ignores.
     fn model(self) -> &'static str {
         match self.arguments {
             // Only that architecture has an attention temperature.
             arguments if arguments.contains("temperature") => "mla",
             arguments if arguments.contains("mrope") => "rope-sections",
-            _ => "plain",
+            arguments => arguments.split_once("model=").map_or("plain", |(_, name)| name),
         }
     }
 
@@ -89,9 +93,14 @@ impl Program {
 impl Outcome {
     #[track_caller]
     fn assert_close_to(&self, control: &Self, context: &str) {
+        self.assert_within(NOISE, control, context);
+    }
+
+    #[track_caller]
+    fn assert_within(&self, noise: f64, control: &Self, context: &str) {
         assert_eq!(self.numbers.len(), control.numbers.len());
         for (call, (ours, theirs)) in self.numbers.iter().zip(&control.numbers).enumerate() {
-            let close = ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < 5e-4);
+            let close = ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < noise);
             assert!(
                 close && ours.len() == theirs.len(),
                 "{context}, call {call}: {ours:?} {theirs:?}"

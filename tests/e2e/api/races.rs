@@ -6,7 +6,7 @@ use std::process::Command;
 
 use kvkeep_tests::{Cache, cargo, target_dir};
 
-use super::{NEW, Program, interpreter, link, random_calls};
+use super::{NEW, Program, debts, interpreter, link, random_calls};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
@@ -41,17 +41,21 @@ fn random_calls_race_with_nothing() {
     let flags = [&["-rdynamic".into(), runtime][..], &link(&instrumented_library(), "kvkeep")];
     let executable = interpreter("script-sanitized", NEW, &flags.concat());
 
-    let (program, cache) = (Program { llama: NEW, arguments: "1536 4 unified" }, Cache::default());
+    let plain = Program { llama: NEW, arguments: "1536 4 unified" };
+    let hybrid = Program { llama: NEW, arguments: "3072 3 unified model=hybrid" };
+    let scripts = [20, 21, 20].map(|seed| (plain, random_calls::write(seed, plain).0));
+    let with_debts = [(); 2].map(|()| (hybrid, debts::write(20, hybrid)));
+    let cache = Cache::default();
     let suppressions = cache.scratch().join("suppressions");
     fs::write(&suppressions, SUPPRESSIONS).unwrap();
     let options =
         format!("halt_on_error=1 allow_addr2line=1 suppressions={}", suppressions.display());
-    for seed in [20, 21, 20] {
+    for (program, script) in scripts.into_iter().chain(with_debts) {
         let mut command = Command::new(&executable);
         command.env("TSAN_OPTIONS", &options).env("KVKEEP_DIR", cache.dir());
         command.envs([("KVKEEP_RAM", "1M"), ("KVKEEP_BLOCK_SIZE", "16")]);
         // A race makes the program fail.
-        let outcome = program.run_as(command, &random_calls::write(seed, program).0);
+        let outcome = program.run_as(command, &script);
         assert!(outcome.logged("restored") > 10, "{:?}", outcome.lines);
     }
 }

@@ -70,12 +70,12 @@ fn assert_all(trials: &[(u64, Verdict)], holds: impl Fn(&Verdict) -> bool) {
 }
 
 macro_rules! kinds {
-    ($($model:ident: $seeds:expr, $allowance:expr;)*) => {$(
-        mod $model {
+    ($($name:ident, $model:literal: $seeds:expr, $allowance:expr;)*) => {$(
+        mod $name {
             use super::*;
 
             static TRIALS: LazyLock<Vec<(u64, Verdict)>> =
-                LazyLock::new(|| trials(stringify!($model), $seeds, $allowance));
+                LazyLock::new(|| trials($model, $seeds, $allowance));
 
             #[test]
             fn each_request_is_answered_as_in_stock_and_with_no_more_work() {
@@ -93,11 +93,12 @@ macro_rules! kinds {
 }
 
 kinds! {
-    plain: 0..2, 0;
-    mla: 2..4, 0;
-    swa: 4..6, CHECKPOINT_INTERVAL;
-    hybrid: 6..8, CHECKPOINT_INTERVAL;
-    recurrent: 8..10, CHECKPOINT_INTERVAL;
+    plain, "plain": 0..2, 0;
+    mla, "mla": 2..4, 0;
+    swa, "swa": 4..6, CHECKPOINT_INTERVAL;
+    hybrid, "hybrid": 6..8, CHECKPOINT_INTERVAL;
+    recurrent, "recurrent": 8..10, CHECKPOINT_INTERVAL;
+    hybrid_swa, "hybrid-swa": 10..12, CHECKPOINT_INTERVAL;
 }
 
 #[test]

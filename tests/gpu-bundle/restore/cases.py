@@ -7,6 +7,7 @@ from itertools import product
 ALL_LAYERS = -1
 # Enough steps for ggml to capture a CUDA graph and to replay it.
 REPLY_TOKENS = 12
+CHECKPOINT_MODELS = ("hybrid", "swa")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Case:
     timed: bool = False
     # The pools that it is also restored from. If there are any, stock's state API is timed too.
     pools: tuple[str, ...] = ()
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.model in CHECKPOINT_MODELS
 
     @property
     def name(self) -> str:
@@ -83,4 +88,9 @@ def all_cases(quick: bool, on_gpu: bool) -> list[Case]:
     ]
     partial = replace(base, gpu_layers=some_layers)
     partly_offloaded = [partial, replace(partial, call="llama_process", flash=False, unified=False)]
-    return offloaded + partly_offloaded + timed
+    checkpointed = [
+        Case(model, prompt_tokens=601, batch=256, threads=1, call=call, flash=flash, unified=flash)
+        for model in CHECKPOINT_MODELS
+        for call, flash in [("llama_process", True), ("llama_decode", False)]
+    ]
+    return offloaded + partly_offloaded + checkpointed + timed

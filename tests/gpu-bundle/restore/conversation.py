@@ -69,6 +69,8 @@ class Conversation:
 
     def __init__(self, case: Case) -> None:
         self.rng = random.Random(case.name)
+        # Where equality cannot be had, the control has to stand out from the noise.
+        self.other_tokens = case.batch if case.has_checkpoints else OTHER_TOKENS
         self.lengths = {NEIGHBOUR: 0, MAIN: 0}
 
         # A first token of its own keeps the neighbour from sharing any prefix.
@@ -120,10 +122,10 @@ class Conversation:
         return [cut, Call(Part.RELOAD, f"reload {MAIN}")]
 
     def both_turns_with_other_rows(self) -> list[Batch]:
-        """The same batches, but for a few tokens at the start of the prompt."""
+        """The same batches, but for some tokens at the start of the prompt."""
         batches = self.both_turns()
         index = [batch.part for batch in batches].index(Part.PROMPT)
-        tokens = self.draw(OTHER_TOKENS) + batches[index].tokens[OTHER_TOKENS:]
+        tokens = self.draw(self.other_tokens) + batches[index].tokens[self.other_tokens :]
         batches[index] = replace(batches[index], tokens=tokens)
         return batches
 

@@ -157,6 +157,7 @@ void rest() {
 llama_context *open_context(llama_model *model, const Settings &settings) {
     llama_context_params params = llama_context_default_params();
     params.n_seq_max = 2;
+    params.swa_full = false;
     params.n_ctx = settings.number("cells");
     params.n_batch = settings.number("batch");
     params.n_ubatch = settings.number("ubatch");

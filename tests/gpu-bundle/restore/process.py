@@ -59,7 +59,7 @@ class Process:
 
     def back_ends(self) -> set[str]:
         """Those that kvkeep says it moves rows with."""
-        found = re.search(r"^kvkeep: caching in .* moved by (\S+)\)$", self.log, re.MULTILINE)
+        found = re.search(r"^kvkeep: caching in .* moved by ([\w+]+)[;)]", self.log, re.MULTILINE)
         return set(found[1].split("+")) if found else set()
 
     def hits(self) -> list[Hit]:

@@ -15,6 +15,9 @@ from process import Process
 FIRST_TURN = (Part.NEIGHBOUR_BEFORE, Part.PROMPT, Part.NEIGHBOUR_BETWEEN, Part.REPLY)
 SECOND_TURN = (Part.QUESTION, Part.ANSWER)
 NEIGHBOUR = (Part.NEIGHBOUR_BEFORE, Part.NEIGHBOUR_BETWEEN, Part.NEIGHBOUR_AFTER)
+# Batches are split for checkpoints, and a window's cells come back in another order. Either changes
+# the order of sums.
+CHECKPOINT_NOISE = 0.04
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,16 @@ class Trial:
             yield from self.unused_gpu()
 
     def wrong_answers(self) -> Iterator[str]:
+        noise = CHECKPOINT_NOISE if self.case.has_checkpoints else 0
         for what, other, parts in [
             ("the first process", self.first, FIRST_TURN),
             ("the restored sequence", self.second, SECOND_TURN),
             ("the neighbour of the restored sequence", self.second, NEIGHBOUR),
         ]:
-            # NaN is unequal to 0 too.
-            if (difference := self.difference(other, *parts)) != 0:
+            # This fails for NaN too.
+            if not (difference := self.difference(other, *parts)) <= noise:
                 yield f"{what} differs from stock by {difference:.3g}"
-        if not self.difference(self.control, *SECOND_TURN) > 0:
+        if not self.difference(self.control, *SECOND_TURN) > 2 * noise:
             yield "other rows give the same answer, so the comparison shows nothing"
         if self.difference(self.control, Part.NEIGHBOUR_BEFORE) != 0:
             yield "two stock processes differ on the same tokens, so equality cannot be expected"

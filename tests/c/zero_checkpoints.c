@@ -1,0 +1,24 @@
+// A preload below kvkeep, under which every partial state is read with zeros for its tensors. The
+// checkpoints that kvkeep then stores are wrong, and have valid checksums.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+
+#include "llama.h"
+
+#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+
+static _Thread_local bool is_partial;
+
+size_t llama_state_seq_get_data_ext(struct llama_context *ctx, uint8_t *state, size_t size,
+                                    llama_seq_id seq, llama_state_seq_flags flags) {
+    is_partial = flags == LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+    size = NEXT(llama_state_seq_get_data_ext)(ctx, state, size, seq, flags);
+    is_partial = false;
+    return size;
+}
+
+void ggml_backend_tensor_get(const struct ggml_tensor *tensor, void *data, size_t offset, size_t size) {
+    NEXT(ggml_backend_tensor_get)(tensor, data, offset, size);
+    if (is_partial) memset(data, 0, size);
+}

@@ -1,0 +1,93 @@
+//! Checkpoints under each way to run a model, and between those ways.
+
+use kvkeep_tests::{Cache, model, words};
+use serde_json::json;
+
+use super::{MODELS, after_restart, assert_resumes, computed, launch, next_turn};
+use crate::cuda::on_a_gpu;
+use crate::fill;
+use crate::vulkan::on_vulkan;
+
+#[test]
+fn a_checkpoint_serves_any_context_slot_and_kind_of_attention() {
+    let settings =
+        ["-c 2048 -np 1 -fa on", "-c 6144 -np 3 -no-kvu -ub 64", "-np 2 -kvu --swa-full"];
+    for launch in MODELS.map(launch) {
+        let (cache, stock, mut chat) = (Cache::default(), launch.stock(), words(1, 700));
+        for (turn, arguments) in (0..).zip(settings.iter().chain(&settings[..1])) {
+            let reply = after_restart(&launch.clone().args(arguments), &cache, &chat, 10);
+            assert_eq!(reply.computed, if turn == 0 { 700 } else { 31 }, "{arguments}");
+            reply.assert_close_to(&stock.complete(&chat));
+            chat = next_turn(&chat, &reply, turn + 2, 30);
+        }
+    }
+}
+
+#[test]
+fn with_a_full_size_window_cache() {
+    assert_resumes(&launch("swa").args("--swa-full"), 1200);
+}
+
+#[test]
+fn with_a_quantized_cache_for_each_slot() {
+    for model in ["swa", "hybrid"] {
+        assert_resumes(&launch(model).args("-np 2 -no-kvu -fa on -ctk q8_0 -ctv q8_0"), 1200);
+    }
+}
+
+#[test]
+fn without_the_servers_own_checkpoints_and_in_large_batches() {
+    for model in ["swa", "hybrid"] {
+        assert_resumes(&launch(model).args("--ctx-checkpoints 0 -b 2048"), 1200);
+    }
+}
+
+#[test]
+fn on_cuda() {
+    for (model, attention) in [("swa", "-fa off"), ("hybrid", "-fa on")] {
+        let launch = on_a_gpu(model).args("-b 256").args(attention);
+        assert_resumes(&launch, 600);
+        assert_eq!(launch.cached(&Cache::default()).logged("moved by cuda"), 1);
+    }
+}
+
+#[test]
+fn on_vulkan_through_ggml() {
+    for name in ["swa", "hybrid"] {
+        let launch = on_vulkan("-ngl 99 -fa off -np 1").model(&model(name));
+        let (cache, prompt) = (Cache::default(), words(1, 90));
+        let cold = after_restart(&launch, &cache, &prompt, 4);
+        let server = launch.cached(&cache);
+        let restored = server.complete(&prompt);
+        assert_eq!((restored.computed, server.logged("moved by ggml")), (4, 1));
+        restored.assert_close_to(&cold);
+    }
+}
+
+#[test]
+fn another_size_of_window_shares_nothing() {
+    let (cache, prompt) = (Cache::default(), words(1, 300));
+    fill(&launch("swa"), &cache, &[&prompt]);
+    let narrow = launch("swa").args("--override-kv gemma3.attention.sliding_window=int:32");
+    assert_eq!(computed(&narrow.cached(&cache), &narrow.stock(), &prompt), 300);
+}
+
+#[test]
+fn adapters_have_checkpoints_of_their_own() {
+    let launch = launch("hybrid").args("-np 1").path("--lora", &model("hybrid-lora"));
+    let (cache, stock, prompt) = (Cache::default(), launch.stock(), words(1, 700));
+    for expected in [700, 4] {
+        let server = launch.cached(&cache);
+        let replies = [1, 0].map(|scale| {
+            let fields = json!({"lora": [{"id": 0, "scale": scale}]});
+            let reply = server.complete_with(&prompt, fields.clone());
+            reply.assert_close_to(&stock.complete_with(&prompt, fields));
+            reply
+        });
+        assert!(replies[0].distance(&replies[1]) > 0.1, "the adapter should matter");
+        // The first repetition has to compute up to where the server takes its own checkpoint.
+        assert!(replies.iter().all(|reply| (expected..expected + 512).contains(&reply.computed)));
+        server.stop();
+    }
+    assert_eq!(computed(&launch.cached(&cache), &launch.stock(), &prompt), 4);
+}
