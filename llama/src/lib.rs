@@ -1,8 +1,9 @@
 //! All that knows llama.cpp.
 //!
 //! From the bottom up: [`sys`] declares and finds its functions, `api` wraps them safely, `attach`
-//! examines a context when it is first seen, `session` tracks, restores and saves its sequences,
-//! and [`events`] is what the doors in `libkvkeep` call.
+//! examines a context when it is first seen, `unpaged` reads and writes its checkpoints, `session`
+//! tracks, restores and saves its sequences, `keeper` decides what becomes of each call, and
+//! [`events`] is what the doors in `libkvkeep` call.
 
 mod adapters;
 mod api;

@@ -11,8 +11,12 @@ impl Keeper {
         if let Edit::Remove(seq, at) = edit
             && self.rolls_back_recurrent_state(seq, at)
         {
-            // llama.cpp refuses this, and changes nothing.
-            return self.owed(seq).is_none() && real() && self.edit_session(edit);
+            // llama.cpp refuses this and changes nothing, as far as we know.
+            let is_done = self.owed(seq).is_none() && real();
+            if is_done {
+                self.edit_session(edit);
+            }
+            return is_done;
         }
         let has_checkpoints = self.debts.terms.is_some() && !edit.is_void();
         if has_checkpoints {
@@ -26,14 +30,12 @@ impl Keeper {
         is_done
     }
 
-    /// Always true.
-    fn edit_session(&mut self, edit: Edit) -> bool {
+    fn edit_session(&mut self, edit: Edit) {
         if self.tell_session(|session| session.edit(edit))
             && matches!(edit, Edit::Shift(..) | Edit::Divide(..))
         {
             self.log_once("rows that were shifted, and those behind them");
         }
-        true
     }
 
     fn rolls_back_recurrent_state(&self, seq: SeqId, at: Positions) -> bool {
