@@ -9,7 +9,7 @@
 #include "plane.cuh"
 
 // The launcher has twins of these two numbers and two structs.
-constexpr uint32_t STEP_MOVES = 64;
+constexpr uint32_t STEP_MOVES = 128;
 constexpr uint32_t STRIP_BYTES = 256;
 
 struct alignas(8) Move {
@@ -23,63 +23,93 @@ struct Defrag {
     uint64_t strips;                // Of the widest plane. Block x has bundle x / strips.
 };
 
-// `place(cell, byte)` says where a word lies. Neighbouring threads take neighbouring words of a
-// row, or if the plane is transposed, the same word of neighbouring moves.
-template <typename Word, bool is_transposed, typename Place>
-__device__ void move_strip(const Move* moves, uint32_t count, uint32_t start, uint32_t end, Place place) {
-    constexpr uint32_t DEPTH = sizeof(Word) == sizeof(Quad) ? STEP_MOVES * STRIP_BYTES / sizeof(Quad) / THREADS : 8;
-    constexpr uint32_t WIDTH = DEPTH * THREADS / STEP_MOVES;
-    const auto move_of = [](uint32_t turn) {
-        return is_transposed ? threadIdx.x % STEP_MOVES : (turn * THREADS + threadIdx.x) / WIDTH;
-    };
-    const auto word_of = [](uint32_t turn) {
-        return is_transposed ? (turn * THREADS + threadIdx.x) / STEP_MOVES : threadIdx.x % WIDTH;
-    };
+// Some bytes of each row, and the moves to make in them.
+struct Strip {
+    const Move* moves;
+    uint32_t count, start, end;
+};
 
-    for (; start < end; start += WIDTH * sizeof(Word)) {
-        // The last move is read first and written last, as a cycle's first step overwrites its source.
-        const uint32_t own_byte = start + threadIdx.x * sizeof(Word);
-        const bool keeps_closing = threadIdx.x < WIDTH && own_byte < end;
-        const Word closing = keeps_closing ? load<Word>(place(moves[count - 1].from, own_byte)) : Word{};
+// A step in which neighbouring threads take neighbouring words of a row. It suits any plane.
+template <typename WordType>
+struct AlongRows {
+    using Word = WordType;
+    static constexpr uint32_t DEPTH = 8, WIDTH = DEPTH * THREADS / STEP_MOVES;
 
-        for (uint32_t first = 0; first < count - 1; first += STEP_MOVES) {
-            Word held[DEPTH];
-            uint8_t* targets[DEPTH];
+    __device__ static void step(const Plane& plane, const Strip& strip) {
+        const uint32_t byte = strip.start + threadIdx.x % WIDTH * sizeof(Word);
+        // No element is as wide as a quad.
+        const auto place = [&](uint32_t cell) { return sizeof(Word) == sizeof(Quad) ? plane.row(cell) + byte : plane.byte_of(cell, byte); };
+        Word held[DEPTH];
+        uint8_t* targets[DEPTH];
 #pragma unroll
-            for (uint32_t turn = 0; turn < DEPTH; turn++) {
-                const uint32_t index = first + move_of(turn), byte = start + word_of(turn) * sizeof(Word);
-                const bool is_busy = index < count - 1 && byte < end;
-                const Move move = moves[min(index, count - 1)];
-                targets[turn] = is_busy ? place(move.to, byte) : nullptr;
-                held[turn] = is_busy ? load<Word>(place(move.from, byte)) : Word{};
-            }
-            __syncthreads();  // The sources are read.
-#pragma unroll
-            for (uint32_t turn = 0; turn < DEPTH; turn++) {
-                if (targets[turn]) store(targets[turn], held[turn]);
-            }
+        for (uint32_t turn = 0; turn < DEPTH; turn++) {
+            const uint32_t index = (turn * THREADS + threadIdx.x) / WIDTH;
+            const bool is_busy = index < strip.count && byte < strip.end;
+            const Move move = strip.moves[min(index, strip.count - 1)];
+            targets[turn] = is_busy ? place(move.to) : nullptr;
+            held[turn] = is_busy ? load<Word>(place(move.from)) : Word{};
         }
-        if (keeps_closing) store(place(moves[count - 1].to, own_byte), closing);
+        __syncthreads();  // The rows are read.
+#pragma unroll
+        for (uint32_t turn = 0; turn < DEPTH; turn++) {
+            if (targets[turn]) store(targets[turn], held[turn]);
+        }
     }
-}
+};
 
-template <bool is_transposed>
-__device__ void move_bundle(const Defrag& defrag, const Plane& plane) {
-    const uint32_t bundle = blockIdx.x / uint32_t(defrag.strips);
-    const uint32_t start = blockIdx.x % uint32_t(defrag.strips) * STRIP_BYTES;
-    const uint32_t first = defrag.bundle_starts[bundle], count = defrag.bundle_starts[bundle + 1] - first;
-    const auto place = [&](uint32_t cell, uint32_t byte) {
-        const uint32_t within = byte & (plane.element_bytes - 1);
-        return is_transposed ? plane.column(cell) + uint64_t(byte - within) * plane.stream_cells + within : plane.row(cell) + byte;
-    };
-    const uint64_t addresses = uintptr_t(plane.cache) | (is_transposed ? plane.stream_bytes | plane.element_bytes : plane.row_bytes);
-    with_widest_word(addresses, [&](auto word) {
-        move_strip<decltype(word), is_transposed>(defrag.moves + first, count, start, min(start + STRIP_BYTES, plane.row_bytes), place);
-    });
+// A step in which neighbouring threads take neighbouring moves, as suits a transposed plane. A word
+// is an element.
+template <typename WordType>
+struct AcrossCells {
+    using Word = WordType;
+    static constexpr uint32_t DEPTH = 32, WIDTH = DEPTH * THREADS / STEP_MOVES;
+
+    __device__ static void step(const Plane& plane, const Strip& strip) {
+        const uint32_t index = threadIdx.x % STEP_MOVES;
+        const uint32_t byte = strip.start + threadIdx.x / STEP_MOVES * DEPTH * sizeof(Word);
+        const uint32_t words = index < strip.count && byte < strip.end ? (strip.end - byte) / sizeof(Word) : 0;
+        const Move move = strip.moves[min(index, strip.count - 1)];
+        const uint8_t* from = plane.byte_of(move.from, byte);
+        uint8_t* to = plane.byte_of(move.to, byte);
+
+        Word held[DEPTH];
+#pragma unroll
+        for (uint32_t turn = 0; turn < DEPTH; turn++, from += plane.element_stride()) {
+            held[turn] = turn < words ? load<Word>(from) : Word{};
+        }
+        __syncthreads();  // The elements are read.
+#pragma unroll
+        for (uint32_t turn = 0; turn < DEPTH; turn++, to += plane.element_stride()) {
+            if (turn < words) store(to, held[turn]);
+        }
+    }
+};
+
+template <typename Way>
+__device__ void move_strip(const Plane& plane, const Strip& strip) {
+    using Word = typename Way::Word;
+    const uint32_t last = strip.count - 1;
+
+    for (uint32_t start = strip.start; start < strip.end; start += Way::WIDTH * sizeof(Word)) {
+        // The last move is read first and written last, as a cycle's first step overwrites its source.
+        const uint32_t byte = start + threadIdx.x * sizeof(Word);
+        const bool keeps_closing = threadIdx.x < Way::WIDTH && byte < strip.end;
+        const Word closing = keeps_closing ? load<Word>(plane.byte_of(strip.moves[last].from, byte)) : Word{};
+        for (uint32_t first = 0; first < last; first += STEP_MOVES) {
+            Way::step(plane, {strip.moves + first, last - first, start, strip.end});
+        }
+        if (keeps_closing) store(plane.byte_of(strip.moves[last].to, byte), closing);
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) defrag(Defrag defrag) {
     const Plane plane = defrag.planes[blockIdx.y];
-    if (plane.element_bytes) move_bundle<true>(defrag, plane);
-    else move_bundle<false>(defrag, plane);
+    const uint32_t bundle = blockIdx.x / uint32_t(defrag.strips), start = blockIdx.x % uint32_t(defrag.strips) * STRIP_BYTES;
+    const uint32_t first = defrag.bundle_starts[bundle], count = defrag.bundle_starts[bundle + 1] - first;
+    const Strip strip = {defrag.moves + first, count, start, min(start + STRIP_BYTES, plane.row_bytes)};
+    const uint64_t addresses = uintptr_t(plane.cache) | plane.stream_bytes | plane.element_bytes | plane.row_bytes;
+
+    if (plane.element_bytes == 2 && addresses % 2 == 0) move_strip<AcrossCells<uint16_t>>(plane, strip);
+    else if (plane.element_bytes == 4 && addresses % 4 == 0) move_strip<AcrossCells<uint32_t>>(plane, strip);
+    else with_widest_word(addresses, [&](auto word) { move_strip<AlongRows<decltype(word)>>(plane, strip); });
 }

@@ -22,12 +22,13 @@ template <typename Float>
 __device__ void dequantize_values(const Tile& tile) {
     const uint32_t row = threadIdx.x % PAGE_ROWS;
     if (row >= tile.rows) return;
-    const CellValues<Float> cell(tile.plane, tile.cell(row));
+    uint8_t* const first = tile.plane.byte_of(tile.cell(row), 0);
+    const uint64_t stride = tile.plane.element_bytes ? tile.plane.element_stride() : Float::BYTES;
 
     for (uint32_t index = threadIdx.x / PAGE_ROWS; index < tile.plane.values / 8; index += THREADS / PAGE_ROWS) {
         const Octet octet = Q8_0::decode<Float>(Q8_0::read_octet(tile.in_page(row), index));
 #pragma unroll
-        for (uint32_t value = 0; value < 8; value++) cell.write(8 * index + value, octet.values[value]);
+        for (uint32_t value = 0; value < 8; value++) Float::write(first + (8 * index + value) * stride, octet.values[value]);
     }
 }
 

@@ -112,17 +112,3 @@ __device__ void with_float_type(Element element, Work work) {
 __device__ inline bool has_octets(const Plane& plane) {
     return plane.element_bytes == 0 && (uintptr_t(plane.cache) | plane.row_bytes) % 16 == 0;
 }
-
-// One cell's values one by one, in either layout.
-template <typename Float>
-struct CellValues {
-    uint8_t* first;
-    uint64_t stride;
-
-    __device__ CellValues(const Plane& plane, uint32_t cell)
-        : first(plane.element_bytes ? plane.column(cell) : plane.row(cell)),
-          stride(plane.element_bytes ? plane.element_stride() : Float::BYTES) {}
-
-    __device__ float read(uint32_t index) const { return Float::read(first + index * stride); }
-    __device__ void write(uint32_t index, float value) const { Float::write(first + index * stride, value); }
-};

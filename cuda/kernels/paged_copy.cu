@@ -2,11 +2,11 @@
 //
 // engine/src/kernels/scalar/paged_copy.rs is the reference.
 
-#include "tile.cuh"
+#include "band.cuh"
 
 enum class Direction { Gather, Scatter };
 
-constexpr uint32_t COPY_DEPTH = 4;
+constexpr uint32_t COPY_DEPTH = 8;
 
 // Copies a table of words. The two functions say where a piece lies on either side.
 template <Direction direction, typename Word, uint32_t DEPTH, typename InCache, typename InPage>
@@ -83,65 +83,38 @@ __device__ void copy_squares(const Tile& tile) {
     });
 }
 
-// How much of each row is turned at a time.
-constexpr uint32_t BAND_BYTES = 256;
-
-// Any other transposed tile is turned in shared memory, so that a warp touches neighbouring
-// addresses on both sides. A word is an element, or a part of one that is misaligned.
+// The page's side of a band.
 template <Direction direction, typename Word>
-__device__ void copy_bands(const Tile& tile, uint8_t (&band)[PAGE_ROWS][BAND_BYTES + 4]) {
-    const Plane& plane = tile.plane;
-    const auto move = [](bool outward, uint8_t* outside, uint8_t& inside) {
-        if (outward) store(outside, reinterpret_cast<Word&>(inside));
-        else reinterpret_cast<Word&>(inside) = load<Word>(outside);
-    };
-    const uint32_t own_row = threadIdx.x % PAGE_ROWS;
-    uint8_t* const own_cell = plane.column(tile.cell(min(own_row, tile.rows - 1)));
-
-    for (uint32_t first = 0; first < plane.row_bytes; first += BAND_BYTES) {
-        const uint32_t bytes = min(BAND_BYTES, plane.row_bytes - first);
-        const auto cache_side = [&] {
-            if (own_row >= tile.rows) return;
-#pragma unroll 8
-            for (uint32_t at = threadIdx.x / PAGE_ROWS * sizeof(Word); at < bytes; at += THREADS / PAGE_ROWS * sizeof(Word)) {
-                const uint32_t within = at & (plane.element_bytes - 1);
-                uint8_t* const element = own_cell + uint64_t(first + at - within) * plane.stream_cells;
-                move(direction == Direction::Scatter, element + within, band[own_row][at]);
-            }
-        };
-        const auto page_side = [&] {
-            for (uint32_t at = threadIdx.x % LANES * sizeof(Word); at < bytes; at += LANES * sizeof(Word)) {
-#pragma unroll 8
-                for (uint32_t row = threadIdx.x / LANES; row < tile.rows; row += THREADS / LANES) {
-                    move(direction == Direction::Gather, tile.in_page(row) + first + at, band[row][at]);
-                }
-            }
-        };
-        direction == Direction::Gather ? cache_side() : page_side();
-        __syncthreads();  // The band is full.
-        direction == Direction::Gather ? page_side() : cache_side();
-        __syncthreads();  // The band is free.
-    }
+__device__ void copy_band(const Tile& tile, Band& band, uint32_t first, uint32_t bytes) {
+    constexpr bool gather = direction == Direction::Gather;
+    const auto in_band = [&](Spot spot) -> Word& { return band.word<Word>(spot.row, spot.column * sizeof(Word)); };
+    const auto in_page = [&](Spot spot) { return tile.in_page(spot.row) + first + spot.column * sizeof(Word); };
+    sweep<gather ? 2 : 8>(
+        tile.rows, bytes / sizeof(Word), [&](Spot spot) { return gather ? in_band(spot) : load<Word>(in_page(spot)); },
+        [&](Spot spot, Word word) {
+            if (spot.is_idle) return;
+            if (gather) store(in_page(spot), word);
+            else in_band(spot) = word;
+        });
 }
 
 template <Direction direction>
 __device__ void copy_transposed(const Tile& tile) {
-    // One more word in each row puts the elements of a column in different banks.
-    alignas(4) __shared__ uint8_t band[PAGE_ROWS][BAND_BYTES + 4];
-    const Plane& plane = tile.plane;
-    const uint64_t addresses = uintptr_t(plane.cache) | plane.stream_bytes | plane.element_bytes | uintptr_t(tile.stored);
-
+    __shared__ Band band;
+    const auto page_side = [&](uint32_t first, uint32_t bytes) {
+        if ((uintptr_t(tile.stored) | tile.plane.row_bytes) % 4 == 0) copy_band<direction, uint32_t>(tile, band, first, bytes);
+        else copy_band<direction, uint8_t>(tile, band, first, bytes);
+    };
     if (has_squares(tile)) copy_squares<direction>(tile);
-    else if (addresses % 4 == 0) copy_bands<direction, uint32_t>(tile, band);
-    else if (addresses % 2 == 0) copy_bands<direction, uint16_t>(tile, band);
-    else copy_bands<direction, uint8_t>(tile, band);
+    else if (direction == Direction::Gather) read_bands(tile, band, page_side);
+    else write_bands(tile, band, page_side);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) paged_gather(Batch batch) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) paged_gather(Batch batch) {
     copy_rows<Direction::Gather>(Tile(batch));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) paged_scatter(Batch batch) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) paged_scatter(Batch batch) {
     copy_rows<Direction::Scatter>(Tile(batch));
 }
 

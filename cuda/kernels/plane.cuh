@@ -5,6 +5,15 @@
 #include <stdint.h>
 
 constexpr uint32_t THREADS = 256;
+
+// The blocks that a multiprocessor should hold at once, which caps a thread at 64 registers. Cards
+// before Ampere would spill with so few.
+#if __CUDA_ARCH__ >= 800
+constexpr uint32_t RESIDENT_BLOCKS = 4;
+#else
+constexpr uint32_t RESIDENT_BLOCKS = 2;
+#endif
+
 constexpr uint32_t LANES = 32;
 constexpr uint32_t ALL_LANES = 0xffffffff;
 
@@ -40,6 +49,12 @@ struct Plane {
 
     // The distance from there to the next.
     __device__ uint64_t element_stride() const { return uint64_t(stream_cells) * element_bytes; }
+
+    // Where a byte of a cell's row lies, in either layout.
+    __device__ uint8_t* byte_of(uint32_t cell, uint32_t byte) const {
+        const uint32_t within = byte & (element_bytes - 1);
+        return element_bytes ? column(cell) + uint64_t(byte - within) * stream_cells + within : row(cell) + byte;
+    }
 };
 
 // The widest access.

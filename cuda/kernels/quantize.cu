@@ -2,8 +2,8 @@
 //
 // engine/src/kernels/scalar/quantize.rs is the reference.
 
+#include "band.cuh"
 #include "q8_0.cuh"
-#include "tile.cuh"
 
 constexpr uint32_t QUANTIZE_DEPTH = 4;
 
@@ -16,36 +16,36 @@ __device__ void quantize_octets(const Tile& tile) {
         });
 }
 
-// For transposed and misaligned planes. A thread takes whole groups, and its neighbours take the
-// same groups of the neighbouring cells.
 template <typename Float>
-__device__ void quantize_groups(const Tile& tile) {
-    const uint32_t row = threadIdx.x % PAGE_ROWS;
-    if (row >= tile.rows) return;
-    const CellValues<Float> cell(tile.plane, tile.cell(row));
-
-    for (uint32_t group = threadIdx.x / PAGE_ROWS; group < tile.plane.values / GROUP_VALUES; group += THREADS / PAGE_ROWS) {
-        float values[GROUP_VALUES];
-        uint32_t largest = 0;
+__device__ void quantize_bands(const Tile& tile, Band& band) {
+    constexpr uint32_t OCTET_BYTES = sizeof(typename Float::Raw);
+    const auto read = [&](Spot spot) {
+        uint32_t words[OCTET_BYTES / 4];
 #pragma unroll
-        for (uint32_t index = 0; index < GROUP_VALUES; index++) {
-            values[index] = cell.read(group * GROUP_VALUES + index);
-            largest = max(largest, magnitude(values[index]));
+        for (uint32_t word = 0; word < OCTET_BYTES / 4; word++) {
+            words[word] = band.word<uint32_t>(spot.row, spot.column * OCTET_BYTES + 4 * word);
         }
-        const Quantizer quantizer(largest);
-        uint8_t* const to = tile.in_page(row) + group * GROUP_BYTES;
-        store(to, quantizer.scale);
-#pragma unroll
-        for (uint32_t index = 0; index < GROUP_VALUES; index += 2) {
-            store(to + 2 + index, quantizer.codes(values[index], values[index + 1]));
-        }
-    }
+        typename Float::Raw raw;
+        memcpy(&raw, words, OCTET_BYTES);
+        return raw;
+    };
+    read_bands(tile, band, [&](uint32_t first, uint32_t bytes) {
+        sweep<1>(tile.rows, bytes / OCTET_BYTES, read, [&](Spot spot, const typename Float::Raw& raw) {
+            const uint32_t index = first / OCTET_BYTES + spot.column;
+            Q8_0::write_octet(tile.in_page(spot.row), index, Float::template decode<Q8_0>(raw), spot.is_idle);
+        });
+    });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) quantize(Batch batch) {
+// For planes that have octets.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) quantize(Batch batch) {
     const Tile tile(batch);
-    with_float_type(tile.plane.element, [&](auto type) {
-        if (has_octets(tile.plane)) quantize_octets<decltype(type)>(tile);
-        else quantize_groups<decltype(type)>(tile);
-    });
+    with_float_type(tile.plane.element, [&](auto type) { quantize_octets<decltype(type)>(tile); });
+}
+
+// For transposed and misaligned planes, which take more registers.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_in_bands(Batch batch) {
+    __shared__ Band band;
+    const Tile tile(batch);
+    with_float_type(tile.plane.element, [&](auto type) { quantize_bands<decltype(type)>(tile, band); });
 }

@@ -6,7 +6,7 @@
 #include "q8_0.cuh"
 #include "tile.cuh"
 
-constexpr uint32_t ROPE_DEPTH = 4;
+constexpr uint32_t ROPE_DEPTH = 2;
 
 // An octet for each thread, which is room for the largest head.
 using Scratch = F32::Raw[THREADS];
@@ -182,7 +182,7 @@ __device__ void turn(const Batch& batch) {
 
 // Each pair of types has a kernel of its own, so that it takes no more registers than it needs.
 #define ROPE_KERNEL(name, From, To) \
-    extern "C" __global__ void __launch_bounds__(THREADS, 2) name(Batch batch) { turn<From, To>(batch); }
+    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(Batch batch) { turn<From, To>(batch); }
 
 ROPE_KERNEL(rope_f16, F16, F16)
 ROPE_KERNEL(rope_bf16, Bf16, Bf16)

@@ -6,6 +6,7 @@ use std::ffi::CStr;
 use kvkeep_engine::kernels::{Codec, Element, Layout, Plane};
 
 use crate::driver::{Current, Fatbin, Function, Module, Result};
+use crate::tables::ALIGNMENT;
 
 /// The threads in a block of any kernel.
 pub(crate) const THREADS: u32 = 256;
@@ -31,7 +32,7 @@ static FATBINS: [(&Fatbin, &[Kernel]); 5] = [
             c"paged_scatter_transposed",
         ],
     ),
-    (fatbin!("quantize"), &[c"quantize"]),
+    (fatbin!("quantize"), &[c"quantize", c"quantize_in_bands"]),
     (fatbin!("dequantize"), &[c"dequantize"]),
     (fatbin!("defrag"), &[DEFRAG]),
     (
@@ -71,7 +72,8 @@ impl Catalogue {
 
 pub(crate) fn for_gather(plane: &Plane) -> Kernel {
     match (plane.codec, plane.layout) {
-        (Codec::Q8_0, _) => c"quantize",
+        (Codec::Q8_0, Layout::Rows) if plane.address.is_multiple_of(ALIGNMENT) => c"quantize",
+        (Codec::Q8_0, _) => c"quantize_in_bands",
         (Codec::Native, Layout::Rows) => c"paged_gather",
         (Codec::Native, Layout::Transposed { .. }) => c"paged_gather_transposed",
     }

@@ -10,7 +10,7 @@ use crate::staging::{SLOT_BYTES, Slot};
 use crate::tables::{KernelPlane, MAX_PLANES, Tables};
 
 /// How many moves a block makes at once, and how much of each row.
-const STEP_MOVES: usize = 64;
+const STEP_MOVES: usize = 128;
 const STRIP_BYTES: usize = 256;
 
 // Any two neighbouring bundles have more than one step's moves.

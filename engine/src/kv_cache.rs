@@ -108,11 +108,12 @@ impl KvCache {
     pub fn gather_all(&self, payloads: Vec<(&[Cell], PayloadMut)>) -> Result<(), KernelError> {
         let mut parts = Vec::new();
         for &(cells, PayloadMut(payload)) in &payloads {
-            let part = self.part(Rows { payload, first_row: 0, cells }, 0)?;
+            let part = self.part(Rows { payload, first_row: 0, cells })?;
             let rows = part.shape.rows;
             require!(rows == cells.len(), "{} cells do not fill {rows} rows", cells.len());
             parts.push(part);
         }
+        self.check_alignment(&parts, 0)?;
         // SAFETY: the parts were just checked, and `new` vouches for the planes.
         self.groups.iter().try_for_each(|g| unsafe { g.kernels.gather(&g.planes, &parts) })
     }
@@ -131,9 +132,9 @@ impl KvCache {
     /// `shift` positions later.
     pub fn scatter_all(&self, rows: &[Rows], shift: i32) -> Result<(), KernelError> {
         self.check_shift(shift)?;
-        let parts: Vec<_> =
-            rows.iter().map(|rows| self.part(*rows, shift)).collect::<Result<_, _>>()?;
-        check_distinct(rows.iter().map(|rows| rows.cells))?;
+        let parts: Vec<_> = rows.iter().map(|rows| self.part(*rows)).collect::<Result<_, _>>()?;
+        self.check_alignment(&parts, shift)?;
+        check_distinct(&Vec::from_iter(rows.iter().map(|rows| rows.cells)))?;
         let threads = self.threads_for(parts.iter().map(|part| part.cells.len()).sum());
         let scatter = |index| {
             let PlaneGroup { kernels, planes, .. } = &self.groups[index];
@@ -146,9 +147,9 @@ impl KvCache {
     /// Turns the keys in distinct cells to lie `shift` positions later.
     pub fn rope(&self, cells: &[Cell], shift: i32) -> Result<(), KernelError> {
         self.check_shift(shift)?;
-        self.check_alignment(0, shift)?;
-        self.check_cells(cells)?;
-        check_distinct([cells].into_iter())?;
+        self.check_alignment(&[], shift)?;
+        self.check_end(Cell::needed_for(cells))?;
+        check_distinct(&[cells])?;
         // SAFETY: the cells and the shift were just checked, and `new` vouches for the planes.
         self.groups.iter().try_for_each(|g| unsafe { g.kernels.rope(&g.planes, cells, shift) })
     }
@@ -222,7 +223,7 @@ impl KvCache {
         self.groups.iter().flat_map(|group| &group.planes)
     }
 
-    fn part<'a>(&self, rows: Rows<'a>, shift: i32) -> Result<Part<'a>, KernelError> {
+    fn part<'a>(&self, rows: Rows<'a>) -> Result<Part<'a>, KernelError> {
         let Rows { payload: Payload { address, bytes, place, .. }, first_row, cells } = rows;
         let shape = self.shape(bytes / self.token_bytes);
         require!(bytes == shape.bytes(), "{bytes} bytes are not rows of {}", self.token_bytes);
@@ -236,10 +237,7 @@ impl KvCache {
             let is_reached = self.groups.iter().all(|group| group.place == Some(place));
             require!(is_reached, "a payload is on GPU {gpu}, and some planes are not");
         }
-        if !cells.is_empty() {
-            self.check_alignment(address, shift)?;
-        }
-        self.check_cells(cells)?;
+        self.check_end(Cell::needed_for(cells))?;
         Ok(Part { address, place, shape, first_row, cells })
     }
 
@@ -247,21 +245,16 @@ impl KvCache {
         self.planes().try_for_each(|plane| plane.check_shift(shift))
     }
 
-    fn check_alignment(&self, payload: usize, shift: i32) -> Result<(), KernelError> {
+    fn check_alignment(&self, parts: &[Part], shift: i32) -> Result<(), KernelError> {
         let computes =
             |plane: &Plane| plane.codec != Codec::Native || plane.rope_for(shift).is_some();
-        let is_even = || payload.is_multiple_of(2) && self.planes().all(Plane::is_even);
+        let is_aligned = |part: &Part| part.address.is_multiple_of(2) || part.cells.is_empty();
+        let is_even = || parts.iter().all(is_aligned) && self.planes().all(Plane::is_even);
         require!(
             !self.planes().any(computes) || is_even(),
             "rows can only be converted or turned at even addresses"
         );
         Ok(())
-    }
-
-    fn check_cells(&self, cells: &[Cell]) -> Result<(), KernelError> {
-        // A fold is vectorized, and a search for the first offender is not.
-        let highest = cells.iter().fold(0, |highest, cell| cell.0.max(highest));
-        self.check_end(if cells.is_empty() { 0 } else { highest as usize + 1 })
     }
 
     fn check_end(&self, end: usize) -> Result<(), KernelError> {
@@ -270,16 +263,7 @@ impl KvCache {
     }
 }
 
-fn check_distinct<'a>(lists: impl Iterator<Item = &'a [Cell]>) -> Result<(), KernelError> {
-    let mut cells = Vec::new();
-    lists.for_each(|list| cells.extend_from_slice(list));
-    // llama.cpp hands out cells in ascending order, and then there is nothing to sort.
-    if cells.iter().zip(cells.iter().skip(1)).fold(true, |ascends, (a, b)| ascends & (a < b)) {
-        return Ok(());
-    }
-    cells.sort_unstable();
-    match cells.windows(2).find(|pair| pair[0] == pair[1]) {
-        Some(pair) => Err(KernelError(format!("cell {} is written twice", pair[0].0))),
-        None => Ok(()),
-    }
+fn check_distinct(lists: &[&[Cell]]) -> Result<(), KernelError> {
+    let refuse = |cell: Cell| Err(KernelError(format!("cell {} is written twice", cell.0)));
+    Cell::repeated_in(lists).map_or(Ok(()), refuse)
 }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
 use kvkeep_engine::PAGE_ROWS;
-use kvkeep_engine::kernels::{Plane, Rope, Turn};
+use kvkeep_engine::kernels::{Cell, Plane, Rope, Turn};
 
 use super::Operation;
 use super::chunk::{Chunk, Page};
@@ -95,11 +95,9 @@ fn describe_page(page: &Page, is_staged: bool, tables: &mut Tables, slot: u64) -
             (start as u64, rows.len(), first_row - rows.start)
         }
     };
-    // A fold is vectorized, and a search for the first gap is not.
-    let is_run = cells.iter().zip(&cells[1..]).fold(true, |is, (a, b)| is & (a.0 + 1 == b.0));
     KernelPage {
         start,
-        cells: if is_run { 0 } else { tables.push(cells) },
+        cells: if Cell::are_consecutive(cells) { 0 } else { tables.push(cells) },
         first_cell: cells[0].0,
         page_rows: page_rows as u32,
         first_row: first_row as u32,

@@ -28,15 +28,15 @@ macro_rules! planted {
 }
 
 planted! {
-    reading_a_band_before_it_is_full_is_caught: paged_copy, "paged_copy.cu",
-        "__syncthreads();  // The band is full." => "", WRONG_BYTE;
-    refilling_a_band_that_is_in_use_is_caught: paged_copy, "paged_copy.cu",
-        "__syncthreads();  // The band is free." => "", WRONG_BYTE;
-    a_barrier_that_some_threads_skip_is_caught: paged_copy, "paged_copy.cu",
-        "__syncthreads();  // The band is free." => "if (threadIdx.x >= LANES) __syncthreads();",
+    using_a_band_before_it_is_read_is_caught: paged_copy, "band.cuh",
+        "__syncthreads();  // The band is read." => "", WRONG_BYTE;
+    refilling_a_band_that_is_being_written_is_caught: paged_copy, "band.cuh",
+        "__syncthreads();  // The band is written." => "", WRONG_BYTE;
+    a_barrier_that_some_threads_skip_is_caught: paged_copy, "band.cuh",
+        "__syncthreads();  // The band is used." => "if (threadIdx.x >= LANES) __syncthreads();",
         "only some threads";
-    overrunning_shared_memory_is_caught: paged_copy, "paged_copy.cu",
-        "at < bytes; at += LANES" => "at < bytes + 8; at += LANES", SANITIZER;
+    overrunning_shared_memory_is_caught: paged_copy, "band.cuh",
+        "rows[PAGE_ROWS]" => "rows[PAGE_ROWS - 1]", SANITIZER;
     a_square_that_is_turned_wrongly_is_caught: paged_copy, "paged_copy.cu",
         "0x7632" => "0x3276", WRONG_BYTE;
     a_misaligned_quad_is_caught: paged_copy, "plane.cuh",
@@ -47,16 +47,15 @@ planted! {
     reading_past_the_last_row_is_caught: paged_copy, "tile.cuh",
         "min(row, rows - 1)" => "row", SANITIZER;
 
-    a_scale_that_misses_a_value_is_caught: quantize, "quantize.cu",
-        "largest = max(largest, magnitude(values[index]));"
-        => "if (index) largest = max(largest, magnitude(values[index]));", WRONG_BYTE;
+    quantizing_a_band_to_the_wrong_place_is_caught: quantize, "quantize.cu",
+        "first / OCTET_BYTES" => "first / sizeof(Octet)", WRONG_BYTE;
     rounding_just_under_a_tie_upwards_is_caught: quantize, "q8_0.cuh",
         "0.49999997f" => "0.5f", WRONG_BYTE;
     storing_quads_before_they_are_full_is_caught: quantize, "q8_0.cuh",
         "__syncwarp();  // The quads are full." => "", WRONG_BYTE;
 
     values_in_the_wrong_order_are_caught: dequantize, "dequantize.cu",
-        "8 * index + value," => "8 * index + (value ^ 1),", WRONG_BYTE;
+        "8 * index + value" => "8 * index + (value ^ 1)", WRONG_BYTE;
     overflowing_f16_is_caught: dequantize, "q8_0.cuh",
         "F16_MAX / 128" => "F16_MAX / 64", WRONG_BYTE;
 
@@ -70,8 +69,10 @@ planted! {
         "distance < LANES" => "distance <= LANES", WRONG_BYTE;
 
     overwriting_a_source_before_it_is_read_is_caught: defrag, "defrag.cu",
-        "__syncthreads();  // The sources are read." => "", WRONG_BYTE;
+        "__syncthreads();  // The rows are read." => "", WRONG_BYTE;
+    overwriting_a_transposed_source_before_it_is_read_is_caught: defrag, "defrag.cu",
+        "__syncthreads();  // The elements are read." => "", WRONG_BYTE;
     closing_a_cycle_with_what_was_overwritten_is_caught: defrag, "defrag.cu",
-        "own_byte), closing);" => "own_byte), load<Word>(place(moves[count - 1].from, own_byte)));",
+        ", closing);" => ", last ? load<Word>(plane.byte_of(strip.moves[last].from, byte)) : closing);",
         WRONG_BYTE;
 }

@@ -3,6 +3,7 @@
 mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod cell;
 mod element;
 mod lookahead;
 mod matrix;
@@ -25,10 +26,11 @@ use std::sync::Arc;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
+pub use cell::Cell;
 pub use element::{Element, Q8_VALUES, Q8Group};
 pub use move_plan::{MAX_MOVES, Move, MovePlan};
 pub use part::{Part, Place};
-pub use plane::{Cell, Codec, Layout, Plane};
+pub use plane::{Codec, Layout, Plane};
 pub use portable::Portable;
 pub use rope::{MAX_HEAD, Pairing, Rope, Sections, Spectrum, Turn, Yarn};
 pub use scalar::Scalar;

@@ -2,22 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Element, KernelError, Q8_VALUES, Rope};
+use super::{Cell, Element, KernelError, Q8_VALUES, Rope};
 
 /// The largest row. One fits a GPU's staging buffer.
 const MAX_ROW_BYTES: usize = 4 << 20;
-
-/// The place of one token's rows in a KV cache. Cells are numbered through all streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(transparent)]
-pub struct Cell(pub u32);
-
-impl Cell {
-    /// The cell's number, for arithmetic.
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
 
 /// One layer's keys, or its values: a row for each cell.
 #[derive(Clone, Debug, PartialEq)]

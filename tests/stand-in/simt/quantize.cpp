@@ -5,3 +5,4 @@
 #include <quantize.cu>
 
 EXPORT(quantize, Batch)
+EXPORT(quantize_in_bands, Batch)
