@@ -2,6 +2,8 @@
 
 #include "export.h"
 
+namespace {
 #include <defrag.cu>
+}
 
 EXPORT(defrag, Defrag)

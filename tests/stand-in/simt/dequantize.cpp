@@ -2,6 +2,8 @@
 
 #include "export.h"
 
+namespace {
 #include <dequantize.cu>
+}
 
 EXPORT(dequantize, Batch)

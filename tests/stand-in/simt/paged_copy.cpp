@@ -2,7 +2,9 @@
 
 #include "export.h"
 
+namespace {
 #include <paged_copy.cu>
+}
 
 namespace {
 

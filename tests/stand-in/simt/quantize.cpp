@@ -2,7 +2,9 @@
 
 #include "export.h"
 
+namespace {
 #include <quantize.cu>
+}
 
 EXPORT(quantize, Batch)
 EXPORT(quantize_in_bands, Batch)

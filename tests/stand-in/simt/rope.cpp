@@ -2,7 +2,9 @@
 
 #include "export.h"
 
+namespace {
 #include <rope.cu>
+}
 
 EXPORT(rope_f16, Batch)
 EXPORT(rope_bf16, Batch)

@@ -24,14 +24,12 @@ pub fn library(output: &Path, sources: &[&str], flags: &[&str]) {
 pub fn kernels(output: &Path, folder: &Path, families: &[&str], flags: &[&str]) {
     let includes = [format!("-I{}", folder.display()), format!("-I{SOURCES}/simt")];
     let checks = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"];
-    let dialect = ["-Wno-unknown-pragmas", "-fno-strict-aliasing", "-ffp-contract=off"];
+    // nvcc has checked these files, and g++ overlooks a use within a generic lambda.
+    let warnings = ["-Wno-unknown-pragmas", "-Wno-unused-but-set-variable"];
+    let dialect = ["-fno-strict-aliasing", "-ffp-contract=off", "-fno-exceptions"];
     let includes = includes.each_ref().map(String::as_str);
     let sources = ["simt"].iter().chain(families).map(|name| format!("simt/{name}.cpp"));
     let sources = Vec::from_iter(sources);
     let sources = Vec::from_iter(sources.iter().map(String::as_str));
-    library(
-        output,
-        &sources,
-        &[&checks[..], &dialect, &includes, &["-fno-exceptions"], flags].concat(),
-    );
+    library(output, &sources, &[&checks[..], &dialect, &includes, &warnings, flags].concat());
 }

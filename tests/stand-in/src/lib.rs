@@ -40,9 +40,7 @@ pub fn shim() -> &'static Path {
 pub fn build_sanitized_kernels(output: &Path, folder: &Path, family: &str) {
     // The sanitizer does not know the fibers' stacks. Arrays there have constant indices: nvcc would
     // put any other in local memory, which the fatbin's build refuses.
-    // Nor does it guard weak symbols, which the shared memory of a template would be.
-    let flags = ["-fsanitize=address", "--param=asan-stack=0", "-fno-weak"];
-    compile::kernels(output, folder, &[family], &flags);
+    compile::kernels(output, folder, &[family], &["-fsanitize=address", "--param=asan-stack=0"]);
 }
 
 /// The compiler's AddressSanitizer library.
