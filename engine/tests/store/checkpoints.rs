@@ -80,7 +80,13 @@ fn the_format_of_a_checkpoint_is_fixed() {
     store(dir.path(), |_| {}).save_checkpoint(&checkpoint(&prefix(0..400), 300, 1000));
     let file = fs::read_dir(dir.path().join("blocks")).unwrap().next().unwrap().unwrap();
     let content = blake3::hash(&fs::read(file.path()).unwrap());
-    assert_eq!([file.file_name().to_str().unwrap(), content.to_hex().as_str()], ["ac13ee8e87a4dccd96aa4ebca195678686879a9bfd998fc71a32d95ef32412c4-300.state", "fa241aafaae9415401836b3dd9995c51d97870b850afd518d3c17366e4f0bef6"]);
+    assert_eq!(
+        [file.file_name().to_str().unwrap(), content.to_hex().as_str()],
+        [
+            "ac13ee8e87a4dccd96aa4ebca195678686879a9bfd998fc71a32d95ef32412c4-300.state",
+            "fa241aafaae9415401836b3dd9995c51d97870b850afd518d3c17366e4f0bef6"
+        ]
+    );
 }
 
 #[test]

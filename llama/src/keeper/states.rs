@@ -104,9 +104,9 @@ impl Keeper {
                     return self.owe(seq, text, given);
                 }
                 // The rows that it goes with were dropped when the host rolled back further.
-                Some(_) => return 0,
-                None if !self.settle_aside(seq) => return 0,
-                None => {}
+                Some(point) if point.len > text.len() => return 0,
+                _ if !self.settle_aside(seq) => return 0,
+                _ => {}
             }
         }
         self.debts.texts.remove(&seq);
@@ -114,7 +114,13 @@ impl Keeper {
         self.tell_session(|session| session.before_partial_load(seq, len));
         let size = real();
         self.tell_session(|session| session.loaded_partial(seq, len.filter(|_| size > 0)));
-        size
+        // Older versions save a whole ring, which may not fit beside other sequences any more. The
+        // server aborts on that, and may only have needed the state because we restored a window.
+        let failed = len.filter(|_| size == 0);
+        match failed.and_then(|_| self.with_session(|session| Ok(session.known_text(seq)))) {
+            Some(text) => self.owe(seq, text, given),
+            None => size,
+        }
     }
 
     /// Loads a state by owing its text.

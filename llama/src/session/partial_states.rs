@@ -94,6 +94,11 @@ impl Session {
             if is_known { Standing::Dangling } else { Standing::Unknown };
     }
 
+    /// A sequence's known prefix, whatever has become of its unpaged state.
+    pub fn known_text(&self, seq: SeqId) -> Text {
+        self.shared.tracker.lock().sequence(seq).text(None)
+    }
+
     /// A sequence's text, if it was rolled back so far that its window has lost rows.
     pub fn text_without_window(&self, seq: SeqId) -> Option<Text> {
         let unpaged = self.shared.attachment.unpaged.as_ref()?;

@@ -190,8 +190,8 @@ fn random_calls_on_a_sliding_window() {
 fn random_calls_on_recurrent_state() {
     let hybrid = ["1536 3 model=hybrid", "1536 3 unified model=hybrid"];
     check(OLD, 10, &hybrid);
-    // With some seeds stock is wrong: in a ring, its trial of a batch drops rows that it still needs.
-    check(OLD, 22, &["1536 3 model=recurrent", "1536 3 unified ring model=hybrid-swa"]);
+    // On a unified ring, stock is often wrong: its trial of a batch drops rows that it still needs.
+    check(OLD, 22, &["1536 3 model=recurrent", "1536 3 ring model=hybrid-swa"]);
 }
 
 #[test]

@@ -106,7 +106,9 @@ fn any_prompt_can_be_sent_twice_to_any_process() {
     for launch in MODELS.map(launch) {
         let cache = Cache::default();
         for restarts in 0..2 {
-            let (server, stock) = (launch.cached(&cache), launch.stock());
+            // With checkpoints of its own, a stock server aborts here: a saved ring no longer fits.
+            let stock = launch.clone().args("--ctx-checkpoints 0").stock();
+            let server = launch.cached(&cache);
             for len in [516, 513, 512, 260, 257, 256, 65, 64, 9, 8, 6, 4, 2, 1] {
                 // The server takes a checkpoint behind one token for that of any later prompt.
                 let prompt = then(&words(0, 1), len as u64, len - 1);
