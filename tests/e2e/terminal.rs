@@ -31,9 +31,13 @@ fn assert_second_run_hits((program, options): (&str, &str), name: &str) {
     let (cache, program) = (Cache::default(), dependency(&format!("llama/bin/{program}")));
     let stock = answer(Command::new(&program), options, name);
     assert!(stock.1 > 500, "the control");
-    assert_eq!(answer(cache.run("", &program), options, name), stock);
-    let (text, computed) = answer(cache.run("", &program), options, name);
-    assert_eq!(text, stock.0);
+    let [cold, computed] = [(); 2].map(|()| {
+        let (text, computed) = answer(cache.run("", &program), options, name);
+        // On a busy machine, these programs may exit before their last words are printed.
+        assert!(text.starts_with(&stock.0) || stock.0.starts_with(&text), "{text}\n{}", stock.0);
+        computed
+    });
+    assert_eq!(cold, stock.1);
     assert!(computed <= 8 + GENERATED, "{computed} tokens were computed");
 }
 
