@@ -4,6 +4,7 @@
 mod adapters;
 mod api;
 mod checkpoints;
+mod cold;
 mod cuda;
 mod doctor;
 mod faults;

@@ -52,6 +52,12 @@ impl Cache {
         self.files("state")
     }
 
+    /// The leases' files.
+    pub fn leases(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.dir().join("leases")).into_iter().flatten();
+        entries.map(|entry| entry.unwrap().path()).collect()
+    }
+
     fn files(&self, extension: &str) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.dir().join("blocks")).unwrap();
         let mut paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));

@@ -10,7 +10,7 @@ mod server;
 pub use cache::Cache;
 pub use paths::{cargo, compile, dependency, model, preload, target_dir};
 pub use reply::Reply;
-pub use server::{Launch, Server};
+pub use server::{Launch, Server, wait_until};
 
 /// A token's id.
 pub type Token = u32;

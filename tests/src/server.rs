@@ -135,6 +135,7 @@ impl Launch {
         command.args(&self.arguments).envs(self.variables.iter().cloned());
         command.env("COUNT_FILE", files.path().join("count"));
         command.env("PAUSE_FILE", files.path().join("pause"));
+        command.env("HOLD_FILE", files.path().join("hold"));
         command.env("LD_PRELOAD", std::env::join_paths(&self.preloads).unwrap());
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
@@ -202,6 +203,22 @@ impl Server {
         pause.set_len(0)
     }
 
+    /// Makes it stop inside the decode in which its count reaches `tokens`. It needs the `hold`
+    /// preload.
+    pub fn hold_at(&self, tokens: usize) {
+        fs::write(self.files.path().join("hold"), vec![0; tokens]).unwrap();
+    }
+
+    /// Lets it go on from there.
+    pub fn release(&self) {
+        fs::remove_file(self.files.path().join("hold")).unwrap();
+    }
+
+    /// Sends it a signal.
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
     /// Waits until no slot is at work.
     pub fn wait_until_idle(&mut self) -> io::Result<()> {
         let is_busy = |slots: Value| {
@@ -257,7 +274,7 @@ impl Server {
 
     /// Shuts it down cleanly.
     pub fn stop(mut self) {
-        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        self.signal(Signal::TERM);
         self.wait_until("stop", Self::has_exited);
         assert!(self.child.wait().unwrap().success(), "the server did not exit cleanly");
         assert_eq!(self.logged("internal error"), 0);
@@ -265,11 +282,7 @@ impl Server {
 
     /// Waits for something to happen.
     pub fn wait_until(&mut self, what: &str, done: impl Fn(&mut Self) -> bool) {
-        let start = Instant::now();
-        while !done(self) {
-            assert!(start.elapsed() < TIMEOUT, "the server does not {what}");
-            thread::sleep(Duration::from_millis(5));
-        }
+        wait_until(what, || done(self));
     }
 
     fn has_exited(&mut self) -> bool {
@@ -279,6 +292,15 @@ impl Server {
     /// All that it has logged, with kvkeep's lines.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.files.path().join("log")).unwrap()).into()
+    }
+}
+
+/// Waits for a server to do something.
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < TIMEOUT, "the server does not {what}");
+        thread::sleep(Duration::from_millis(5));
     }
 }
 

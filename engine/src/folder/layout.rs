@@ -14,12 +14,15 @@ use crate::{BlockId, BlockKind, Key};
 
 const BLOCKS: &str = "blocks";
 const DRAFTS: &str = "drafts";
+const LEASES: &str = "leases";
 const NOTES: &str = "notes";
 const LEDGER: &str = "kvkeep.ledger";
 
 /// The paths of a folder.
 pub(super) struct Layout {
     dir: PathBuf,
+    /// The names of our own leases begin with this.
+    holder: String,
 }
 
 /// A block's file, as a listing shows it.
@@ -31,7 +34,7 @@ pub(super) struct Listed {
 
 impl Layout {
     pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.into() }
+        Self { dir: dir.into(), holder: unique_name() }
     }
 
     pub fn dir(&self) -> &Path {
@@ -50,17 +53,17 @@ impl Layout {
         self.dir.join(format!("{BLOCKS}/{}-{}.{}", id.key, id.start, extension(id.kind)))
     }
 
-    /// A name that no other writer uses, even one with our process id in another container.
     pub fn new_draft_path(&self) -> PathBuf {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        self.dir.join(format!("{DRAFTS}/{}-{serial}-{now}.draft", process::id()))
+        self.dir.join(format!("{DRAFTS}/{}.draft", unique_name()))
+    }
+
+    pub fn new_lease_path(&self) -> PathBuf {
+        self.dir.join(format!("{LEASES}/{}-{}.lease", self.holder, serial()))
     }
 
     /// Makes the folder and its subfolders, for their owner alone.
     pub fn create(&self) -> io::Result<()> {
-        for name in [BLOCKS, DRAFTS, NOTES] {
+        for name in [BLOCKS, DRAFTS, LEASES, NOTES] {
             let path = self.dir.join(name);
             DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
             make_private(&path)?;
@@ -69,7 +72,7 @@ impl Layout {
         // A folder that holds other things too, such as a home folder, keeps its permissions, and
         // so does a mount point that is not ours. The subfolders guard the prompts either way.
         let is_ours = |entry: &DirEntry| {
-            [BLOCKS, DRAFTS, NOTES, LEDGER].iter().any(|name| entry.file_name() == *name)
+            [BLOCKS, DRAFTS, LEASES, NOTES, LEDGER].iter().any(|name| entry.file_name() == *name)
         };
         let shared = fs::metadata(&self.dir)?.mode() & 0o1000 != 0;
         if !shared && list(&self.dir)?.iter().all(|(entry, _)| is_ours(entry)) {
@@ -93,6 +96,24 @@ impl Layout {
         let drafts = all.map(|(entry, metadata)| (entry.path(), metadata.len()));
         Ok(drafts.filter(|(path, _)| path.extension().is_some_and(|e| e == "draft")).collect())
     }
+
+    /// The leases of others. If they cannot be listed, there are none to wait for.
+    pub fn list_foreign_leases(&self) -> Vec<PathBuf> {
+        let is_foreign = |name: &str| name.ends_with(".lease") && !name.starts_with(&self.holder);
+        let all = fs::read_dir(self.dir.join(LEASES)).into_iter().flatten().map_while(Result::ok);
+        all.filter(|e| e.file_name().to_str().is_some_and(is_foreign)).map(|e| e.path()).collect()
+    }
+}
+
+/// A name that no other writer uses, even one with our process id in another container.
+fn unique_name() -> String {
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    format!("{}-{}-{now}", process::id(), serial())
+}
+
+fn serial() -> u64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    SERIAL.fetch_add(1, Ordering::Relaxed)
 }
 
 fn extension(kind: BlockKind) -> &'static str {

@@ -6,6 +6,7 @@
 mod block_file;
 mod budget;
 mod layout;
+mod leases;
 mod ledger;
 mod notes;
 
@@ -19,6 +20,7 @@ use parking_lot::Mutex;
 use self::block_file::BlockFile;
 use self::budget::Budget;
 use self::layout::Layout;
+pub use self::leases::{Lease, Promise};
 pub use self::ledger::Counters;
 use self::ledger::Ledger;
 pub use self::notes::Notes;

@@ -6,6 +6,7 @@ mod churn;
 mod devices;
 mod folder;
 mod identity;
+mod leases;
 mod lookup;
 mod pool;
 mod support;

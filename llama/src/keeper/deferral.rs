@@ -5,7 +5,7 @@
 
 use super::{FATAL, Keeper};
 use crate::api::{Batch, Entry, SeqId};
-use crate::session::{PROMPT_TAIL, Route, Setting, Skipped, Text};
+use crate::session::{Fork, PROMPT_TAIL, Prompt, Route, Setting, Skipped, Text};
 
 /// What became of the first entries of one sequence.
 enum Lead {
@@ -18,16 +18,23 @@ enum Lead {
 impl Keeper {
     pub(super) fn decode_deferring(
         &mut self,
-        mut batch: Batch,
+        batch: Batch,
+        prompts: &[Prompt],
         setting: Option<Setting>,
         real: impl FnOnce() -> i32,
     ) -> i32 {
-        self.correct_positions(&mut batch);
         let by_sequence = batch.by_sequence();
         let (mut taken, mut deferred) = (Vec::new(), Vec::new());
-        let led = by_sequence.iter().try_for_each(|(&seq, indices)| {
+        // A prompt leads those behind it through the cold rows that they share.
+        let rank = |seq| prompts.iter().position(|prompt| prompt.seq == seq);
+        let mut in_order = Vec::from_iter(&by_sequence);
+        in_order.sort_by_key(|(seq, _)| rank(**seq));
+        let led = in_order.into_iter().try_for_each(|(&seq, indices)| {
+            let forks = rank(seq).and_then(|rank| {
+                self.with_session(|session| Ok(session.forks(&prompts[rank], &prompts[rank + 1..])))
+            });
             let entries = Vec::from_iter(indices.iter().map(|&index| &batch.entries[index]));
-            match self.lead(seq, &entries, setting)? {
+            match self.lead(seq, &entries, &forks.unwrap_or_default(), setting)? {
                 Lead::Reached(count) => taken.extend_from_slice(&indices[..count]),
                 Lead::Deferred(text) => {
                     taken.extend_from_slice(indices);
@@ -57,6 +64,7 @@ impl Keeper {
         &mut self,
         seq: SeqId,
         entries: &[&Entry],
+        forks: &[Fork],
         setting: Option<Setting>,
     ) -> Result<Lead, i32> {
         if self.debts.lost.contains(&seq) {
@@ -93,7 +101,36 @@ impl Keeper {
             }
         }
         text.extend(&silent);
-        self.advance(seq, &text, start, route).map(|reached| Lead::Reached(reached - start))
+        self.tell_session(|session| session.checkpoint_neighbour(seq, &text));
+        let up_to = |fork: &Fork| Route {
+            last: last.min(fork.row),
+            branch: fork.is_branch.then_some(fork.row),
+            ..route
+        };
+        let mut reached = self.advance(seq, &text, start, forks.first().map_or(route, up_to))?;
+        for fork in forks.iter().filter(|fork| fork.row <= text.len()) {
+            self.walk(seq, &text, fork.row, up_to(fork))?;
+        }
+        if !forks.is_empty() {
+            reached = self.walk(seq, &text, start, route)?;
+        }
+        Ok(Lead::Reached(reached - start))
+    }
+
+    /// The prompts in a batch, with what their sequences owe.
+    pub(super) fn texts_in(&mut self, batch: &Batch, setting: Setting) -> Vec<Prompt> {
+        let prompt = |(seq, indices): (SeqId, Vec<usize>)| {
+            let entries = Vec::from_iter(indices.iter().map(|&index| &batch.entries[index]));
+            let outputs = entries.iter().filter(|entry| entry.output).count();
+            let (_, is_draft_step) =
+                self.with_session(|session| Ok(session.classify(seq, entries.len(), outputs)))?;
+            (!is_draft_step && !entries[0].output).then_some(())?;
+            let mut text = self.text_continued_by(seq, &entries, setting)?;
+            let (start, silent) = (text.len(), entries.iter().take_while(|entry| !entry.output));
+            text.extend(&Vec::from_iter(silent.map(|entry| entry.token)));
+            Some(Prompt { seq, start, prefix: text.prefix, is_open: outputs == 0 })
+        };
+        batch.by_sequence().into_iter().filter_map(prompt).collect()
     }
 
     /// Many programs ask for the last output of each batch of a prompt, and read only that of the
@@ -121,23 +158,8 @@ impl Keeper {
         text.is_continued_by(entries.iter().copied(), setting).then_some(text)
     }
 
-    fn decode_rest(
-        &mut self,
-        mut batch: Batch,
-        skipped: &Skipped,
-        setting: Option<Setting>,
-        real: impl FnOnce() -> i32,
-    ) -> i32 {
-        if skipped.is_empty() {
-            return self.run(batch, setting, real);
-        }
-        skipped.remove_from(&mut batch.entries);
-        let (context, entries) = (self.context, batch.entries.clone());
-        if entries.is_empty() { 0 } else { self.run(batch, setting, || context.decode(&entries)) }
-    }
-
     /// Where a batch leaves its positions to llama.cpp, they go on from what the host has sent.
-    fn correct_positions(&self, batch: &mut Batch) {
+    pub(super) fn correct_positions(&self, batch: &mut Batch) {
         for (&seq, text) in self.debts.texts.iter().filter(|_| batch.implies_positions) {
             let lag = text.end().0 - self.context.next_position(seq).0;
             let entries = batch.entries.iter_mut().filter(|entry| entry.seq == seq);

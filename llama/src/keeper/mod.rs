@@ -4,6 +4,7 @@ mod debts;
 mod deferral;
 mod edits;
 mod outputs;
+mod sharing;
 mod states;
 
 use std::collections::BTreeSet;
@@ -18,7 +19,7 @@ use crate::api::{Batch, Context};
 use crate::attach::{self, Refusal};
 use crate::model;
 use crate::process::{self, contain};
-use crate::session::{Decode, Session, Setting};
+use crate::session::{Decode, Session, Setting, Skipped};
 use crate::watch::{Purpose, Watch};
 
 /// A setting under which a context's rows or results are not those of its tokens alone.
@@ -108,7 +109,7 @@ impl Keeper {
     /// Restores what it can of a batch and computes the rest. `real` decodes the host's own batch.
     pub fn decode(&mut self, batch: impl FnOnce() -> Batch, real: impl FnOnce() -> i32) -> i32 {
         self.forget_outputs();
-        let Some((batch, setting)) = self.examine(batch) else { return real() };
+        let Some((mut batch, setting)) = self.examine(batch) else { return real() };
         let replacements = self.with_session(|session| {
             Ok(setting.map(|setting| session.replace_doubted(&batch, setting)).unwrap_or_default())
         });
@@ -120,10 +121,31 @@ impl Keeper {
                 return FATAL;
             }
         }
-        match self.debts.terms {
-            Some(_) => self.decode_deferring(batch, setting, real),
-            None => self.run(batch, setting, real),
+        self.correct_positions(&mut batch);
+        let prompts = self.take_turn(&batch, setting);
+        let status = match self.debts.terms {
+            Some(_) => self.decode_deferring(batch, &prompts, setting, real),
+            None => self.decode_sharing(batch, &prompts, setting, real),
+        };
+        self.tell_session(|session| session.leave_batch());
+        status
+    }
+
+    /// Decodes a batch without the entries that have been seen to.
+    fn decode_rest(
+        &mut self,
+        mut batch: Batch,
+        skipped: &Skipped,
+        setting: Option<Setting>,
+        real: impl FnOnce() -> i32,
+    ) -> i32 {
+        if skipped.is_empty() {
+            return self.run(batch, setting, real);
         }
+        skipped.remove_from(&mut batch.entries);
+        self.forget_outputs();
+        let (context, entries) = (self.context, batch.entries.clone());
+        if entries.is_empty() { 0 } else { self.run(batch, setting, || context.decode(&entries)) }
     }
 
     fn run(&mut self, batch: Batch, setting: Option<Setting>, real: impl FnOnce() -> i32) -> i32 {

@@ -38,6 +38,11 @@ impl Outputs {
         *self = Self { skipped, wanted, kept: None, is_owed: false };
     }
 
+    /// The batch that was decoded was itself only a part of the host's.
+    pub fn leave_out(&mut self, earlier: &Skipped) {
+        self.skipped = earlier.and(&self.skipped);
+    }
+
     fn copy(&self, context: Context) -> Option<KeptLogits> {
         let rows = self.wanted.iter().map(|&index| context.logits(self.skipped.translate(index)));
         let values = rows.collect::<Option<Vec<_>>>()?.concat();
@@ -93,7 +98,8 @@ impl Keeper {
         entries[0].output = true;
         text.prefix.truncate(last);
         let batch = Batch { entries: entries.clone(), ..Batch::default() };
-        if self.decode_deferring(batch, Some(whole.setting()), || context.decode(&entries)) == 0 {
+        let setting = Some(whole.setting());
+        if self.decode_deferring(batch, &[], setting, || context.decode(&entries)) == 0 {
             self.outputs.replace(Skipped::of((0..context.batch_size() - 1).collect()), wanted);
         } else {
             log::warn!("a batch that was deferred cannot be computed, so it has no output");

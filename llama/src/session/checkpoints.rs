@@ -7,6 +7,7 @@ use kvkeep_engine::{Checkpoint, Key, Role};
 use super::Session;
 use super::footing::Standing;
 use super::outbox::Parcel;
+use super::prompts::MIN_SHARED_ROWS;
 use super::text::Text;
 use super::tracker::Tracker;
 use crate::api::{Position, SeqId};
@@ -61,6 +62,18 @@ impl Session {
         let stops = [Some(periodic), branch, prompt].into_iter().flatten();
         let stops = stops.map(|(at, role)| (at.max(here), role));
         stops.filter(|(at, _)| (spacing.first..=route.last).contains(at)).min_by_key(|(at, _)| *at)
+    }
+
+    /// Takes a checkpoint of the sequence that is furthest along a text, if `seq` is about to pass it.
+    pub fn checkpoint_neighbour(&self, seq: SeqId, text: &Text) {
+        let mut tracker = self.shared.tracker.lock();
+        let ahead = tracker.sequence(seq).len() + MIN_SHARED_ROWS;
+        let all = tracker.sequences.iter().filter(|(_, other)| other.len() >= ahead);
+        let on_path = all.filter(|(_, other)| other.prefix.shared_len(&text.prefix) == other.len());
+        if let Some((&neighbour, _)) = on_path.max_by_key(|(_, other)| other.len()) {
+            tracker.rest(neighbour, &self.shared.attachment);
+            self.shared.changed.notify_all();
+        }
     }
 
     /// Takes a checkpoint where a sequence is.

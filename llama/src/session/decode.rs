@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Instant;
 
 use super::Session;
 use super::footing::Standing;
@@ -14,7 +15,7 @@ use crate::watch::Watch;
 
 /// A GPU is waited for when the host wants output, or else after this many tokens: more often
 /// would stall a pipeline of several GPUs, and less often would delay the writes.
-const MAX_UNCOMPUTED_TOKENS: usize = 8192;
+pub(super) const MAX_UNCOMPUTED_TOKENS: usize = 8192;
 
 /// A decode of this many tokens may take longer than a finished reply should wait to be saved.
 const LONG_BATCH_TOKENS: usize = 32;
@@ -25,6 +26,7 @@ pub struct Decode {
     pub(super) runs: Vec<Run>,
     /// The other sequences in the batch, each with its lowest position there.
     untracked: Vec<(SeqId, Position)>,
+    began: Instant,
 }
 
 /// The indices of the host's batch that llama.cpp never got, in ascending order.
@@ -36,6 +38,16 @@ impl Skipped {
         indices.sort_unstable();
         let ranges = indices.chunk_by(|a, b| a + 1 == *b);
         Self(ranges.map(|range| range[0]..range[0] + range.len()).collect())
+    }
+
+    /// These, and those that were then skipped of the entries that were left.
+    pub fn and(&self, later: &Self) -> Self {
+        let original = |index| {
+            let pass = |at, gap: &Range<usize>| if gap.start <= at { at + gap.len() } else { at };
+            self.0.iter().fold(index, pass)
+        };
+        let later = later.0.iter().cloned().flatten().map(original);
+        Self::of(self.0.iter().cloned().flatten().chain(later).collect())
     }
 
     pub fn contains(&self, index: usize) -> bool {
@@ -158,7 +170,7 @@ impl Session {
             Vec::from_iter(waiting).into_iter().for_each(|seq| tracker.spill(seq, attachment));
             self.shared.changed.notify_all();
         }
-        Decode { batch, runs, untracked }
+        Decode { batch, runs, untracked, began: Instant::now() }
     }
 
     /// To be called when a decode has failed, before its cells are taken back. llama.cpp may have
@@ -223,6 +235,9 @@ impl Session {
         if attachment.cache.in_host_memory() || wants_output || uncomputed > MAX_UNCOMPUTED_TOKENS {
             tracker.synchronize(attachment);
         }
+        let restoring = decode.runs.iter().map(|run| run.hit.time).sum();
+        let computing = decode.began.elapsed().saturating_sub(restoring);
+        tracker.pace.record(decode.computed().count(), computing);
         if has_news {
             self.shared.changed.notify_all();
         }
@@ -240,5 +255,11 @@ mod tests {
         let translated = Vec::from_iter((-1..10).map(|index| skipped.translate(index)));
         let none = i32::MAX;
         assert_eq!(translated, [-1, 0, none, none, none, 1, 2, none, none, 3, 4]);
+    }
+
+    #[test]
+    fn skipping_twice_counts_among_what_was_left() {
+        let both = Skipped(vec![1..4, 6..8]).and(&Skipped(vec![0..1, 2..4]));
+        assert_eq!(both.0, [0..4, 5..9]);
     }
 }

@@ -7,10 +7,12 @@
 mod checkpoints;
 mod decode;
 mod footing;
+mod leases;
 mod locate;
 mod origins;
 mod outbox;
 mod partial_states;
+mod prompts;
 mod receipts;
 mod restore;
 mod resume;
@@ -20,6 +22,7 @@ mod sequence;
 mod state_format;
 mod text;
 mod tracker;
+mod waiting;
 
 use std::io;
 use std::sync::Arc;
@@ -29,8 +32,10 @@ use parking_lot::{Condvar, Mutex};
 
 pub use self::checkpoints::{PROMPT_TAIL, Route};
 pub use self::decode::{Decode, Skipped};
+use self::leases::Leases;
 pub use self::origins::Setting;
 use self::partial_states::PartialReceipts;
+pub use self::prompts::{Fork, Prompt};
 use self::receipts::Receipts;
 pub use self::receipts::State;
 pub use self::resume::Full;
@@ -54,18 +59,19 @@ struct Shared {
     tracker: Mutex<Tracker>,
     /// Tells the saver that there is work, and the host that work was done.
     changed: Condvar,
+    leases: Leases,
 }
 
 impl Session {
     pub fn start(attachment: Attachment, store: Store) -> io::Result<Self> {
         let tracker = Mutex::new(Tracker::new(&attachment));
-        let shared = Arc::new(Shared { attachment, store, tracker, changed: Condvar::new() });
-        saver::spawn(&shared)?;
-        Ok(Self {
-            shared,
-            receipts: Receipts::default(),
-            partial_receipts: PartialReceipts::default(),
-        })
+        let (changed, leases, receipts, partial_receipts) = Default::default();
+        let shared = Arc::new(Shared { attachment, store, tracker, changed, leases });
+        // If a thread does not start, dropping this ends the other.
+        let session = Self { shared, receipts, partial_receipts };
+        saver::spawn(&session.shared)?;
+        leases::spawn(&session.shared)?;
+        Ok(session)
     }
 
     /// Whether a back end has failed for good, so that rows can no longer be moved.
@@ -91,6 +97,7 @@ impl Drop for Session {
         // The saver touches the context only under this lock, and only while it is open.
         self.shared.tracker.lock().closed = true;
         self.shared.changed.notify_all();
+        self.shared.leases.give_up();
         // Not left to the saver: the host may go on to load another model, or to exit.
         self.shared.store.leave_gpus();
     }

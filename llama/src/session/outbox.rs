@@ -91,6 +91,15 @@ impl Outbox {
         on_path.max_by_key(|checkpoint| checkpoint.prefix().len()).cloned()
     }
 
+    /// The position of the first checkpoint of `prefix` that is about to be written.
+    pub fn first_imminent(&self, prefix: &Prefix) -> Option<usize> {
+        let has_turn = self.next_turn().is_some_and(|turn| turn <= Instant::now());
+        let next = self.waiting.iter().filter(|parcel| has_turn || !parcel.is_paced);
+        let all = next.map(|parcel| &parcel.checkpoint).chain(&self.writing);
+        let on_path = all.map(|it| it.prefix()).filter(|it| it.shared_len(prefix) == it.len());
+        on_path.map(Prefix::len).min()
+    }
+
     /// When the next one has its turn.
     pub fn next_turn(&self) -> Option<Instant> {
         let burst = Duration::from_secs_f64(self.limit(3) as f64 / BYTES_PER_SECOND);

@@ -26,7 +26,7 @@ pub struct Hit {
     tokens: usize,
     checkpoint_bytes: usize,
     sources: Vec<&'static str>,
-    time: Duration,
+    pub time: Duration,
     /// The part of that time in which llama.cpp reserved cells.
     reserving: Duration,
 }

@@ -79,6 +79,8 @@ pub(super) fn flush(shared: &Shared) {
         }
     }
     tracker.closed = true;
+    drop(tracker);
+    shared.leases.give_up_if_free();
 }
 
 /// Not every program frees its contexts.
@@ -90,7 +92,7 @@ extern "C" fn flush_all() {
 }
 
 /// The host's handlers expect the host's threads, and a file size limit must not end the process.
-fn block_signals() {
+pub(super) fn block_signals() {
     let mut all = MaybeUninit::uninit();
     // SAFETY: the first call fills the set that the second reads.
     unsafe {

@@ -1,6 +1,6 @@
 //! Follows the host's changes to a context's memory, and rescues rows before they are lost.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use super::footing::Standing;
 use super::outbox::Outbox;
 use super::restore::Hit;
 use super::sequence::Sequence;
+use super::waiting::Pace;
 use crate::api::{Position, Positions, SeqId};
 use crate::attach::Attachment;
 
@@ -67,6 +68,9 @@ pub struct Tracker {
     pub outbox: Outbox,
     /// What has been restored of prompts that have not ended yet.
     pub hits: BTreeMap<SeqId, Hit>,
+    /// The sequences whose present prompts have waited for another process.
+    pub waiting: BTreeSet<SeqId>,
+    pub(super) pace: Pace,
     /// Whether the next decode begins with a context shift.
     pub shift_pending: bool,
     /// Not yet added to the folder's.
@@ -89,6 +93,8 @@ impl Tracker {
             sequences: BTreeMap::new(),
             spills: VecDeque::new(),
             hits: BTreeMap::new(),
+            waiting: BTreeSet::new(),
+            pace: Pace::default(),
             counters: Counters::default(),
             shift_pending: false,
             saver_asleep: false,
@@ -110,6 +116,7 @@ impl Tracker {
 
     /// Logs and counts a sequence's hit, if it has one, now that its prompt has ended.
     pub fn end_prompt(&mut self, seq: SeqId, attachment: &Attachment) {
+        self.waiting.remove(&seq);
         if let Some(hit) = self.hits.remove(&seq) {
             hit.log(seq, self.sequence(seq).len(), attachment.cache.token_bytes());
             self.counters.hits += 1;
