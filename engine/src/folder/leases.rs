@@ -38,8 +38,12 @@ pub struct Lease {
 /// Rows of a prefix that another process is computing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Promise {
+    /// Where that process began to compute.
+    pub start: usize,
     /// Where they end.
     pub end: usize,
+    /// Whether the prefix is known to go another way than that process's soon after.
+    pub branches: bool,
     /// Where their batch ends. They come no sooner than all of it.
     pub batch_end: usize,
     /// How many rows that process has yet to deliver in all.
@@ -60,6 +64,7 @@ impl Folder {
         let mut lease = Lease { file, path: draft, bytes, delivered: 0, beaten: Instant::now() };
         lease.file.try_lock()?;
         lease.write_header(rows.start)?;
+        lease.extend(prefix, rows.start..rows.start)?;
         lease.extend(prefix, rows)?;
         let path = self.layout.new_lease_path();
         fs::rename(&lease.path, &path).or_else(|_| {
@@ -136,9 +141,17 @@ fn promise_in(content: &[u8], prefix: &Prefix) -> Option<Promise> {
     let is_shared = |&[end, key, _]: &Record| {
         number(end) <= prefix.len() && short_key(prefix, number(end)) == key
     };
-    let &[end, _, batch_end] = records[..records.partition_point(is_shared)].last()?;
+    let (shared, others) = records.split_at(records.partition_point(is_shared));
+    let (start, &[end, _, batch_end]) = (number(shared.first()?[0]), shared.last()?);
+    let branches = others.first().is_some_and(|&[next, ..]| number(next) <= prefix.len());
     let (end, backlog) = (number(end), number(records.last()?[0]).saturating_sub(delivered));
-    (end > delivered).then_some(Promise { end, batch_end: number(batch_end).max(end), backlog })
+    (end > delivered).then_some(Promise {
+        start,
+        end,
+        branches,
+        batch_end: number(batch_end).max(end),
+        backlog,
+    })
 }
 
 fn short_key(prefix: &Prefix, rows: usize) -> [u8; 8] {

@@ -29,7 +29,9 @@ fn others_see_how_much_of_their_prefix_is_yet_to_come() {
     let (whole, branch) = (prefix(0..500), prefix((0..100).chain(1000..1400)));
     let mut lease = ours.lease(&whole, 0..250).unwrap();
     lease.extend(&whole, 250..500).unwrap();
-    assert_eq!(theirs.promises(&branch), [Promise { end: 96, batch_end: 250, backlog: 500 }]);
+    let promise = Promise { start: 0, end: 96, branches: true, batch_end: 250, backlog: 500 };
+    assert_eq!(theirs.promises(&branch), [promise]);
+    assert_eq!(theirs.promises(&prefix(0..100)), [Promise { branches: false, ..promise }]);
     assert_eq!((ends(&ours, &whole), ends(&theirs, &prefix(1..500))), (vec![], vec![]));
     assert_eq!(folder::stats(dir.path()).unwrap(), Stats::default());
 

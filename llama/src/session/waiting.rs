@@ -15,6 +15,8 @@ use super::prompts::{MIN_SHARED_ROWS, Prompt};
 const POLL: Duration = Duration::from_millis(4);
 /// Rows are waited for if they are at least one in this many of those that come with them.
 const WORTHWHILE_SHARE: usize = 8;
+/// A prompt that shares all of a small batch, and at least this much, likely shares far more.
+const PROMISING_ROWS: usize = 48;
 /// What a token is taken to cost until a batch has been timed: that of a large model on a CPU.
 const UNTIMED_TOKEN: Duration = Duration::from_millis(30);
 /// The other process may have a longer context, or a busier machine.
@@ -114,14 +116,14 @@ impl Session {
 
     fn awaited(&self, prompt: &Prompt, known: usize) -> Option<Promise> {
         // Known rows are of no use without a checkpoint, which may be on its way too.
-        let from = match self.shared.attachment.unpaged {
-            Some(_) => self.shared.tracker.lock().sequence(prompt.seq).len(),
-            None => known,
+        let (had, interval) = match &self.shared.attachment.unpaged {
+            Some(unpaged) => {
+                (self.shared.tracker.lock().sequence(prompt.seq).len(), unpaged.spacing.interval)
+            }
+            None => (known, 0),
         };
-        let promises = self.shared.store.folder().promises(&prompt.prefix).into_iter();
-        promises
-            .filter(|promise| promise.end >= from)
-            .find(|promise| (promise.end - from) * WORTHWHILE_SHARE >= promise.batch_end - from)
+        let mut promises = self.shared.store.folder().promises(&prompt.prefix).into_iter();
+        promises.find(|promise| is_worth_waiting_for(promise, prompt, had, interval))
     }
 
     /// One line for a prompt, however many of its batches wait.
@@ -132,5 +134,16 @@ impl Session {
                 log::info!("waiting for another process to compute a prompt (sequence {seq})");
             }
         }
+    }
+}
+
+/// For a prompt that has `had` rows already, and can only go on from a checkpoint every `interval`.
+fn is_worth_waiting_for(promise: &Promise, prompt: &Prompt, had: usize, interval: usize) -> bool {
+    let from = had.max(promise.start);
+    let Some(gain) = promise.end.checked_sub(from) else { return false };
+    let is_fair_share = gain * WORTHWHILE_SHARE >= promise.batch_end - from;
+    match promise.branches {
+        true => is_fair_share && promise.end - promise.start >= interval,
+        false => is_fair_share || prompt.is_open && gain >= PROMISING_ROWS,
     }
 }

@@ -57,7 +57,7 @@ fn two_servers_compute_their_prefix_once_on_a_recurrent_model() {
 #[test]
 fn four_servers_that_start_at_once_agree_on_who_computes() {
     let cache = Cache::default();
-    let servers = ["-b 256", "-b 256", "-b 512", "-b 2048"]
+    let servers = ["-b 128", "-b 256", "-b 512", "-b 2048"]
         .map(|batch| launch("plain").args(batch).cached(&cache));
     let counted = || servers.iter().map(Server::counted).sum::<usize>();
     for seed in 10..15 {
@@ -88,10 +88,10 @@ fn servers_that_want_each_other_s_prefixes_do_not_wait_in_a_circle() {
 }
 
 /// Runs `work` on one server, while another is held in the first batch of the long prefix.
-fn beside_a_leader(work: impl FnOnce(&Server)) {
+fn beside_a_leader(model: &str, work: impl FnOnce(&Server)) {
     let cache = Cache::default();
-    let leader = launch("plain").cached(&cache);
-    let other = launch("plain").args("-np 2 -c 8192").cached(&cache);
+    let leader = launch(model).cached(&cache);
+    let other = launch(model).args("-np 2 -c 8192").cached(&cache);
     leader.hold_at(100);
     thread::scope(|scope| {
         scope.spawn(|| ask(&leader, &words(1, PREFIX)));
@@ -105,12 +105,16 @@ fn beside_a_leader(work: impl FnOnce(&Server)) {
 
 #[test]
 fn a_prompt_that_shares_little_does_not_wait() {
-    beside_a_leader(|server| assert_eq!(ask(server, &then(&words(1, 100), 2, 900)).computed, 1000));
+    // The hybrid model has no checkpoint that early.
+    for (model, shared) in [("plain", 100), ("hybrid", 400)] {
+        let prompt = then(&words(1, shared), 2, 1200);
+        beside_a_leader(model, |server| assert_eq!(ask(server, &prompt).computed, prompt.len()));
+    }
 }
 
 #[test]
 fn a_server_with_a_generating_slot_does_not_wait() {
-    beside_a_leader(|server| {
+    beside_a_leader("plain", |server| {
         // The second prompt gets the first slot, and generates from the first batch on.
         let request = Server::completion(json!([words(1, PREFIX), words(2, 1)]), json!({}));
         assert!(server.request("/completion", Some(&request)).is_array());
