@@ -12,6 +12,7 @@ use kvkeep_engine::{Token, WatchedFile};
 
 use crate::api::{EMBEDDED, Graph, Tensor, TensorId};
 use crate::attach::Anatomy;
+use crate::unpaged::Sight;
 
 /// What is done with the graphs of a watched call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +37,8 @@ pub struct Watch {
     pub graph_sizes: Vec<usize>,
     /// The tensors that cannot be paged, whose cells are of no interest.
     unpaged: Vec<TensorId>,
+    /// Whether the sequences had their windows.
+    pub sight: Sight,
     /// What a probe found.
     pub anatomy: Option<Result<Anatomy, &'static str>>,
     /// Whether llama.cpp fetched any result of a graph.
@@ -80,6 +83,10 @@ impl Watch {
 
     pub fn ignoring(self, unpaged: &[TensorId]) -> Self {
         Self { unpaged: unpaged.into(), ..self }
+    }
+
+    pub fn checking(self, sight: Sight) -> Self {
+        Self { sight, ..self }
     }
 
     /// Where our hooks miss llama.cpp's private calls, a booking is a ghost and `booked` is `None`.
@@ -134,6 +141,7 @@ impl Watch {
         if self.purpose == Purpose::Probe && self.anatomy.is_none() {
             self.anatomy = Some(Anatomy::of(graph, &self.unpaged));
         }
+        self.sight.check(graph, &self.unpaged);
         let is_paged = |node: &Tensor<'_>| {
             is_cache_write(*node, "cache_k_l") && !self.unpaged.contains(&node.owner().id())
         };

@@ -144,6 +144,12 @@ impl Context {
         unsafe { real::llama_n_batch(self.0.as_ptr()) as usize }
     }
 
+    /// The most tokens in one graph.
+    pub(crate) fn micro_batch_size(self) -> usize {
+        // SAFETY: the context is live.
+        unsafe { real::llama_n_ubatch(self.0.as_ptr()) as usize }
+    }
+
     /// The most tokens that it holds, in all sequences together.
     pub(crate) fn cells(self) -> usize {
         // SAFETY: the context is live.

@@ -120,11 +120,15 @@ fn is_causal(graph: Graph<'_>, write: Tensor<'_>, streams: Streams) -> Option<bo
     // With one token at a time, none can see a later one.
     let Some((_, second)) = placements(graph, write)?.nth(1) else { return Some(true) };
     let (mask, bytes) = graph.input(graph.nodes().find_map(signature::attention_mask)?)?;
-    let minus_infinity: &[u8] = match mask.element_type() {
-        "f32" => &f32::NEG_INFINITY.to_ne_bytes(),
-        "f16" => &0xfc00_u16.to_ne_bytes(),
-        _ => return None,
-    };
-    let mut first_row = bytes.chunks_exact(minus_infinity.len());
-    Some(first_row.nth(second.index() % streams.cells)? == minus_infinity)
+    let masked = masked_value(mask)?;
+    Some(bytes.chunks_exact(masked.len()).nth(second.index() % streams.cells)? == masked)
+}
+
+/// What a mask has for a cell that a token does not see: minus infinity.
+pub fn masked_value(mask: Tensor<'_>) -> Option<&'static [u8]> {
+    match mask.element_type() {
+        "f32" => Some(&const { f32::NEG_INFINITY.to_ne_bytes() }),
+        "f16" => Some(&const { 0xfc00_u16.to_ne_bytes() }),
+        _ => None,
+    }
 }

@@ -15,8 +15,9 @@ use std::sync::Arc;
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Key, KvCache, MemoryKind, memory_kind};
 
-pub use self::anatomy::Anatomy;
+pub use self::anatomy::{Anatomy, masked_value};
 use self::back_end::Route;
+pub use self::signature::attention_mask;
 use crate::api::{Context, Entry, Position, SeqId, TensorId};
 use crate::model::{self, Model};
 use crate::process::Process;

@@ -53,7 +53,8 @@ pub(super) fn examine(
     let unpaged = Unpaged::new(context, tensors, recurrent_bytes, window, token_bytes);
 
     let (mut taken, mut again) = (Vec::new(), Vec::new());
-    let round_trip = unpaged.read(seq, &mut taken).and_then(|()| unpaged.write(seq, &taken));
-    round_trip.and_then(|()| unpaged.read(seq, &mut again)).ok_or(UNKNOWN_FORMAT)?;
+    let round_trip =
+        unpaged.read_as_it_is(seq, &mut taken).and_then(|()| unpaged.write(seq, &taken));
+    round_trip.and_then(|()| unpaged.read_as_it_is(seq, &mut again)).ok_or(UNKNOWN_FORMAT)?;
     (taken == again).then_some(unpaged).ok_or(UNKNOWN_FORMAT)
 }

@@ -133,7 +133,8 @@ impl Keeper {
 
     fn compute(&mut self, seq: SeqId, text: &Text, rows: Range<usize>) -> Result<(), i32> {
         let context = self.context;
-        for entries in text.entries(seq, rows).chunks(context.batch_size()) {
+        // In a batch of several micro-batches, a window may lose rows: see `unpaged::Sight`.
+        for entries in text.entries(seq, rows).chunks(context.micro_batch_size()) {
             let batch = Batch { entries: entries.into(), ..Batch::default() };
             match self.run(batch, Some(text.setting()), || context.decode(entries)) {
                 0 => {}

@@ -567,6 +567,7 @@ unsafe extern "C-unwind" {
     pub fn llama_free(ctx: *mut llama_context);
     pub fn llama_n_ctx(ctx: *const llama_context) -> u32;
     pub fn llama_n_batch(ctx: *const llama_context) -> u32;
+    pub fn llama_n_ubatch(ctx: *const llama_context) -> u32;
     pub fn llama_n_seq_max(ctx: *const llama_context) -> u32;
     pub fn llama_n_rs_seq(ctx: *const llama_context) -> u32;
     pub fn llama_get_model(ctx: *const llama_context) -> *const llama_model;

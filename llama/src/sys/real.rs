@@ -34,6 +34,7 @@ declared!(REQUIRED {
     fn llama_get_memory(ctx: *const llama_context) -> llama_memory_t;
     fn llama_n_ctx(ctx: *const llama_context) -> u32;
     fn llama_n_batch(ctx: *const llama_context) -> u32;
+    fn llama_n_ubatch(ctx: *const llama_context) -> u32;
     fn llama_n_seq_max(ctx: *const llama_context) -> u32;
     fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;
     fn llama_model_rope_type(model: *const llama_model) -> llama_rope_type;

@@ -2,6 +2,7 @@
 //!
 //! It goes through llama.cpp's calls for partial states, which work on every back end.
 
+mod sight;
 mod window;
 
 use std::mem;
@@ -9,8 +10,9 @@ use std::mem;
 use kvkeep_engine::Spacing;
 use parking_lot::Mutex;
 
+pub use self::sight::Sight;
 pub use self::window::{Window, WindowPlane};
-use crate::api::{Context, SeqId, TensorId};
+use crate::api::{Batch, Context, SeqId, TensorId};
 
 /// A larger buffer for converting windows is not kept between uses.
 const MAX_SCRATCH_BYTES: usize = 256 << 20;
@@ -43,8 +45,15 @@ impl Unpaged {
         Self { context, tensors, is_recurrent, window, bytes, spacing, scratch: Mutex::default() }
     }
 
-    /// Replaces the content of `state` by a sequence's, in the form that is stored.
+    /// Replaces the content of `state` by a sequence's, in the form that is stored. A window that
+    /// has lost rows is refused.
     pub fn read(&self, seq: SeqId, state: &mut Vec<u8>) -> Option<()> {
+        self.read_as_it_is(seq, state)?;
+        self.window.as_ref().is_none_or(|window| window.is_complete(state)).then_some(())
+    }
+
+    /// The same for any sequence, such as one that does not begin at position 0.
+    pub fn read_as_it_is(&self, seq: SeqId, state: &mut Vec<u8>) -> Option<()> {
         let Some(window) = &self.window else { return self.context.partial_state(seq, state) };
         self.with_scratch(|own| {
             self.context.partial_state(seq, own)?;
@@ -70,6 +79,11 @@ impl Unpaged {
             let first = usize::try_from(self.context.first_position(seq).0);
             first.is_ok_and(|first| first <= window.first_seen_by(len))
         })
+    }
+
+    /// What a batch's sequences have to see of their windows.
+    pub fn sight_of(&self, batch: &Batch) -> Sight {
+        self.window.as_ref().map(|window| Sight::of(batch, window)).unwrap_or_default()
     }
 
     /// What llama.cpp gives as the first position of a sequence that was restored to `len` tokens.

@@ -101,6 +101,14 @@ impl Window {
         self.own == STORED
     }
 
+    /// Whether a stored state has all rows that the next token sees.
+    pub fn is_complete(&self, stored: &[u8]) -> bool {
+        self.split(stored, STORED).is_some_and(|Parts { records, .. }| {
+            let first = word(records, 0);
+            first <= self.first_seen_by(first + records.len() / self.sizes.record)
+        })
+    }
+
     pub fn to_stored(&self, own: &[u8], stored: &mut Vec<u8>) -> Option<()> {
         self.convert((own, self.own), (stored, STORED))
     }
@@ -266,6 +274,13 @@ mod tests {
         assert!(
             (0..state.len() - RECURRENT.len()).all(|len| window(STORED, &state[..len]).is_none())
         );
+    }
+
+    #[test]
+    fn a_window_is_complete_if_the_next_token_finds_all_that_it_sees() {
+        let (window, _) = window(STORED, &state(STORED, 0, &[5, 6])).unwrap();
+        let is_complete = |rows| window.is_complete(&state(STORED, 0, &Vec::from_iter(rows)));
+        assert_eq!([0..9, 1..9, 66..100, 67..100].map(is_complete), [true, false, true, false]);
     }
 
     #[test]
