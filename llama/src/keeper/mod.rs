@@ -128,6 +128,7 @@ impl Keeper {
 
     fn run(&mut self, batch: Batch, setting: Option<Setting>, real: impl FnOnce() -> i32) -> i32 {
         self.forget_outputs();
+        let sight = self.debts.unpaged().map(|unpaged| unpaged.sight_of(&batch));
         let begun = self.with_session(|session| Ok(session.begin(batch, setting)));
         let Some(mut decode) = begun else { return real() };
         let restored = self.with_session(|session| {
@@ -142,13 +143,13 @@ impl Keeper {
         }
 
         let unpaged = self.debts.unpaged().map_or(&[][..], |unpaged| &unpaged.tensors);
+        let watch = Watch::new(Purpose::Observe).checking(sight.unwrap_or_default());
         // Outside `contain`: a C++ exception must reach the host as it would without us.
-        let (status, seen) =
-            Watch::new(Purpose::Observe).ignoring(unpaged).during(|| match rest.as_deref() {
-                None => real(),
-                Some([]) => 0,
-                Some(rest) => self.context.decode(rest),
-            });
+        let (status, seen) = watch.ignoring(unpaged).during(|| match rest.as_deref() {
+            None => real(),
+            Some([]) => 0,
+            Some(rest) => self.context.decode(rest),
+        });
         if status != 0 {
             return if self.take_back(decode) { status } else { FATAL };
         }

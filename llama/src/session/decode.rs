@@ -198,8 +198,9 @@ impl Session {
             let &Run { seq, start, ref entries, ref restored, ref hit, outputs, .. } = run;
             let cells = [&restored[..], &located.remove(&seq).unwrap_or_default()].concat();
             let sequence = tracker.sequence(seq);
-            // A restore that went wrong in the middle of an image has cut it off.
-            if sequence.len() != start {
+            // A restore that went wrong in the middle of an image has cut it off, or llama.cpp has
+            // computed the run without its whole window.
+            if sequence.len() != start || seen.sight.is_impaired_at(run.first_position()) {
                 continue;
             }
             // What the tiers have just supplied need not be offered to them.

@@ -142,7 +142,7 @@ impl Writer {
 }
 
 /// A batch that wants no output.
-fn silent(seq: usize, start: usize, tokens: &[Token]) -> String {
+pub fn silent(seq: usize, start: usize, tokens: &[Token]) -> String {
     let entries = (start..).zip(tokens).map(|(at, &token)| entry(1 << seq, at, token, false));
     format!("decode {}{}\n", tokens.len(), String::from_iter(entries))
 }

@@ -5,6 +5,7 @@ mod debts;
 mod embeddings;
 mod races;
 mod random_calls;
+mod windows;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
