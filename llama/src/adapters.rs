@@ -1,10 +1,12 @@
 //! LoRA adapters and control vectors: which are loaded, and the key of those that a context applies.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use kvkeep_engine::{Key, KeyBuilder, WatchedFile};
 use parking_lot::Mutex;
 
+use crate::api::Context;
 use crate::model::Model;
 use crate::process;
 
@@ -56,11 +58,16 @@ pub struct ControlVector<'a> {
     pub layers: (i32, i32),
 }
 
+/// The LoRA adapters with a scale other than 0: that, and their key if they can be identified.
+type Loras = BTreeMap<usize, (f32, Option<Key>)>;
+
 /// The adapters of one context.
 #[derive(Clone, Default)]
 pub struct Adapters {
-    /// Those with a scale other than 0. `None` for one that cannot be identified.
-    loras: BTreeMap<usize, Option<Key>>,
+    loras: Loras,
+    /// The earlier choices of those, by the key that all adapters then had. The context's copies
+    /// share them.
+    past: Arc<Mutex<BTreeMap<Option<Key>, Loras>>>,
     /// Each layer's direction. llama.cpp keeps those that a later, shorter vector does not reach.
     directions: Vec<Key>,
     control_vector: Option<Key>,
@@ -68,18 +75,21 @@ pub struct Adapters {
 
 impl Adapters {
     pub fn apply(&mut self, change: AdapterChange<'_>) {
+        if let Ok(key) = self.key() {
+            self.past.lock().insert(key, self.loras.clone());
+        }
         match change {
             AdapterChange::Loras(loras) => {
                 self.loras.clear();
                 for (address, scale) in loras.into_iter().filter(|(_, scale)| *scale != 0.0) {
                     // What llama.cpp makes of an adapter that is listed twice depends on its past.
                     let key = scaled(address, scale).filter(|_| !self.loras.contains_key(&address));
-                    self.loras.insert(address, key);
+                    self.loras.insert(address, (scale, key));
                 }
             }
             AdapterChange::Lora(address, 0.0) => _ = self.loras.remove(&address),
             AdapterChange::Lora(address, scale) => {
-                self.loras.insert(address, scaled(address, scale));
+                self.loras.insert(address, (scale, scaled(address, scale)));
             }
             AdapterChange::ControlVector(vector) => {
                 self.control_vector = vector.map(|vector| self.take_up(&vector));
@@ -89,7 +99,7 @@ impl Adapters {
 
     /// The key of all that they do to a row, unless that is nothing.
     pub fn key(&self) -> Result<Option<Key>, &'static str> {
-        let loras: Option<Vec<Key>> = self.loras.values().copied().collect();
+        let loras: Option<Vec<Key>> = self.loras.values().map(|(_, key)| *key).collect();
         let mut parts = loras.ok_or("a LoRA adapter that cannot be identified is active")?;
         // llama.cpp adds them up in an order of its own, whatever the host's is.
         parts.sort_unstable();
@@ -98,6 +108,23 @@ impl Adapters {
             let mut key = KeyBuilder::new("adapters");
             parts.iter().fold(&mut key, |key, part| key.bytes(part.0)).finish()
         }))
+    }
+
+    /// The adapters that had another key, if setting LoRA adapters leads there and back again.
+    pub fn earlier(&self, key: Option<Key>) -> Option<Self> {
+        (self.key().ok()? != key && Context::can_set_loras()).then_some(())?;
+        let earlier = Self { loras: self.past.lock().get(&key)?.clone(), ..self.clone() };
+        let are_loaded = |adapters: &Self| {
+            adapters.loras.iter().all(|(&address, &(scale, key))| scaled(address, scale) == key)
+        };
+        (earlier.key() == Ok(key) && are_loaded(&earlier) && are_loaded(self)).then_some(earlier)
+    }
+
+    /// Has a context apply the LoRA adapters of either side of [`Self::earlier`].
+    pub fn give_to(&self, context: Context) {
+        let loras = self.loras.iter().map(|(&address, &(scale, _))| (address, scale));
+        // SAFETY: `earlier` found them loaded, and the host cannot free one that is in use.
+        unsafe { context.set_loras(loras) }
     }
 
     fn take_up(&mut self, vector: &ControlVector<'_>) -> Key {

@@ -176,13 +176,16 @@ pub fn edit(memory: usize, edit: Edit, real: impl FnOnce() -> bool) -> bool {
 
 /// The host asks how far a sequence reaches in the memory at this address. This returns its first
 /// and its last position, unless llama.cpp's answer is right.
-pub fn owed_positions(memory: usize, seq: SeqId) -> Option<(i32, i32)> {
-    enter(find(|attached| attached.memory == memory), |keeper| keeper?.owed_positions(seq))
+pub fn positions(memory: usize, seq: SeqId) -> Option<(i32, i32)> {
+    enter(find(|attached| attached.memory == memory), |keeper| keeper?.positions(seq))
 }
 
 /// The host saves the state of a whole context, or measures it. The default stands for failure.
 pub fn save_all<T: Default>(context: Option<Context>, real: impl FnOnce() -> T) -> T {
-    on(context, |keeper| if keeper.is_none_or(Keeper::settle_all) { real() } else { T::default() })
+    on(
+        context,
+        |keeper| if keeper.is_none_or(Keeper::prepare_to_save_all) { real() } else { T::default() },
+    )
 }
 
 /// The host loads the state of a whole context.

@@ -25,7 +25,7 @@ hooks!(declared {
         = |real| edit(memory, Edit::Divide(SeqId(seq), Positions(from, to), by), real);
 
     fn llama_memory_seq_pos_min(memory: llama_memory_t, seq: i32) -> i32
-        = |real| events::owed_positions(memory.addr(), SeqId(seq)).map_or_else(real, |(first, _)| first);
+        = |real| events::positions(memory.addr(), SeqId(seq)).map_or_else(real, |(first, _)| first);
     fn llama_memory_seq_pos_max(memory: llama_memory_t, seq: i32) -> i32
-        = |real| events::owed_positions(memory.addr(), SeqId(seq)).map_or_else(real, |(_, last)| last);
+        = |real| events::positions(memory.addr(), SeqId(seq)).map_or_else(real, |(_, last)| last);
 });

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use super::{class_of, text};
 use crate::sys::bindings::{
@@ -206,6 +206,31 @@ impl Context {
             let memory = real::llama_get_memory(self.0.as_ptr());
             real::llama_memory_seq_rm(memory, seq.0, position.0, -1);
         }
+    }
+
+    pub(crate) fn can_set_loras() -> bool {
+        real::address_of("llama_set_adapters_lora").is_some()
+    }
+
+    /// Replaces its LoRA adapters by those at these addresses, with these scales.
+    ///
+    /// # Safety
+    ///
+    /// The adapters are loaded.
+    pub(crate) unsafe fn set_loras(self, loras: impl Iterator<Item = (usize, f32)>) {
+        let (mut adapters, mut scales): (Vec<_>, Vec<_>) = loras
+            .map(|(address, scale)| (ptr::with_exposed_provenance_mut(address), scale))
+            .unzip();
+        let (context, count) = (self.0.as_ptr(), adapters.len());
+        // SAFETY: the context is live, and both arrays have that many elements.
+        unsafe {
+            real::llama_set_adapters_lora(
+                context,
+                adapters.as_mut_ptr(),
+                count,
+                scales.as_mut_ptr(),
+            )
+        };
     }
 
     /// Waits until all that was decoded is computed.

@@ -50,7 +50,8 @@ pub(super) fn examine(
         (window, rest) = found.map(|(window, rest)| (Some(window), rest)).ok_or(UNKNOWN_FORMAT)?;
     }
     let recurrent_bytes = (tensors.len() > anatomy.window.len()).then_some(rest);
-    let unpaged = Unpaged::new(context, tensors, recurrent_bytes, window, token_bytes);
+    let cells = anatomy.window.first().map_or(0, |keys| keys.bytes / keys.row_bytes.max(1));
+    let unpaged = Unpaged::new(context, tensors, recurrent_bytes, window, cells, token_bytes);
 
     let (mut taken, mut again) = (Vec::new(), Vec::new());
     let round_trip =

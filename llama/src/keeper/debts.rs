@@ -6,6 +6,7 @@
 //! always be paid: from a checkpoint if there is one by then, and else by computing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -42,9 +43,19 @@ impl Debts {
 
 impl Keeper {
     /// The first and the last position of a sequence as the host sees it, unless llama.cpp knows.
-    pub fn owed_positions(&self, seq: SeqId) -> Option<(i32, i32)> {
-        let len = self.owed(seq)?.len();
-        Some((self.debts.unpaged()?.first_position_at(len) as i32, len as i32 - 1))
+    pub fn positions(&mut self, seq: SeqId) -> Option<(i32, i32)> {
+        let unpaged = self.debts.unpaged()?;
+        if let Some(len) = self.owed(seq).map(Text::len) {
+            return Some((unpaged.first_position_at(len) as i32, len as i32 - 1));
+        }
+        // With `--swa-full`, the server rolls back to anywhere behind the first position, although
+        // a restored window lacks what the tokens there see. We mend that if we know the tokens.
+        // If not, the sequence shows just its last position, and can only be continued or cleared.
+        let is_unsafe = unpaged.has_all_cells
+            && self.context.has(seq)
+            && self.context.first_position(seq) > Position::FIRST
+            && self.with_session(|session| Ok(session.knows(seq))) != Some(true);
+        is_unsafe.then(|| self.context.next_position(seq).0 - 1).map(|last| (last, last))
     }
 
     /// What the host takes a sequence to hold, if llama.cpp does not hold that.
@@ -90,17 +101,38 @@ impl Keeper {
         least: usize,
         mut route: Route,
     ) -> Result<usize, i32> {
-        if self.setting_for(&Batch::default()) != Some(text.setting()) {
+        if !self.can_compute(text) {
             log::warn!("a prompt cannot be computed, as the context's settings changed within it");
             return Err(FATAL);
         }
-        match self.with_session(|session| session.resume(seq, text, &mut route)) {
-            Some(Ok(())) => {}
-            Some(Err(Full)) => return Err(FULL),
-            // Only the session knew how much of what the sequence holds is right.
-            None => self.context.remove_from(seq, Position::FIRST),
-        }
-        self.walk(seq, text, least, route)
+        self.as_for(text, |keeper| {
+            match keeper.with_session(|session| session.resume(seq, text, &mut route)) {
+                Some(Ok(())) => {}
+                Some(Err(Full)) => return Err(FULL),
+                // Only the session knew how much of what the sequence holds is right.
+                None => keeper.context.remove_from(seq, Position::FIRST),
+            }
+            keeper.walk(seq, text, least, route)
+        })
+    }
+
+    /// Whether the context has the settings that a text was sent under, or can get them back.
+    pub(super) fn can_compute(&mut self, text: &Text) -> bool {
+        self.setting_for(&Batch::default()).is_some_and(|setting| {
+            setting == text.setting()
+                || setting.causal && self.adapters.earlier(text.adapters).is_some()
+        })
+    }
+
+    /// Runs work under the LoRA adapters of a text that can be computed.
+    pub(super) fn as_for<T>(&mut self, text: &Text, work: impl FnOnce(&mut Self) -> T) -> T {
+        let Some(earlier) = self.adapters.earlier(text.adapters) else { return work(self) };
+        earlier.give_to(self.context);
+        let present = mem::replace(&mut self.adapters, earlier);
+        let result = work(self);
+        present.give_to(self.context);
+        self.adapters = present;
+        result
     }
 
     /// The part of [`Self::advance`] that computes.

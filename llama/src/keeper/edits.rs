@@ -51,19 +51,19 @@ impl Keeper {
             Edit::Remove(seq, at) => {
                 for seq in self.meant_by(seq) {
                     if self.end_of(seq).is_some_and(|end| at.range().end < end) {
-                        self.make_whole(seq);
+                        self.make_whole_or_lose(seq);
                     }
                 }
             }
             Edit::Copy(from, to, at) => {
                 if self.end_of(from).is_some_and(|end| at.range().end < end) {
-                    self.make_whole(from);
+                    self.make_whole_or_lose(from);
                 }
                 if !(self.settle_aside(from) && self.settle_aside(to)) {
                     self.lose(to);
                 }
             }
-            Edit::Shift(seq, ..) | Edit::Divide(seq, ..) => self.make_whole(seq),
+            Edit::Shift(seq, ..) | Edit::Divide(seq, ..) => self.make_whole_or_lose(seq),
             Edit::Keep(_) => {}
         }
     }
@@ -97,21 +97,31 @@ impl Keeper {
         self.fall_back(seq);
     }
 
-    /// An edit that is not at the tail may bring any row back into the window, and a checkpoint
-    /// has only the last ones. So such a sequence is computed again.
-    fn make_whole(&mut self, seq: SeqId) {
+    /// An edit that is not at the tail may bring any row back into the window, and cannot fail.
+    fn make_whole_or_lose(&mut self, seq: SeqId) {
+        if !self.make_whole(seq) {
+            self.lose(seq);
+        }
+    }
+
+    /// Pays a sequence's debt, and gives it all the rows that it would have without us. A checkpoint
+    /// has only a window's last ones, so such a sequence is computed again. False if it is in debt.
+    pub(super) fn make_whole(&mut self, seq: SeqId) -> bool {
         if !self.settle_aside(seq) {
-            return self.lose(seq);
+            return false;
         }
         if let Some(text) = self.with_session(|session| Ok(session.thin_text(seq))).flatten()
-            && self.setting_for(&Default::default()) == Some(text.setting())
+            && self.can_compute(&text)
         {
             self.edit_session(Edit::Remove(seq, Positions::ALL));
             self.context.remove_from(seq, Position::FIRST);
-            if self.keeping_outputs(|k| k.walk(seq, &text, text.len(), Route::default())).is_err() {
-                self.lose(seq);
+            let walk = |keeper: &mut Self| keeper.walk(seq, &text, text.len(), Route::default());
+            if self.keeping_outputs(|keeper| keeper.as_for(&text, walk)).is_err() {
+                self.debts.texts.insert(seq, text);
+                return false;
             }
         }
+        true
     }
 
     fn lose(&mut self, seq: SeqId) {

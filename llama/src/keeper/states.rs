@@ -2,11 +2,13 @@
 //!
 //! llama-server saves the unpaged part near each prompt's end, to roll back to. Computing a debt
 //! just for that would undo the hit, so it gets a voucher: the tokens, which we turn back into a
-//! debt if it is ever loaded. A whole state or a file may outlive us, so those are always real.
+//! debt if it is ever loaded. A file may outlive us, so it is always real. So is a whole state,
+//! unless its debt finds the KV cache full: the server takes a failure for an empty state, and
+//! aborts when it has loaded that.
 
 use super::Keeper;
 use crate::adapters;
-use crate::api::SeqId;
+use crate::api::{Context, SeqId};
 use crate::session::{Edit, State, Text};
 
 const UNKNOWN_STATE: &str = "a sequence that was loaded from a state of unknown origin";
@@ -33,10 +35,16 @@ impl Keeper {
         real: impl FnOnce() -> (usize, Option<State<'a>>),
     ) -> usize {
         let is_partial = self.is_partial(scope);
-        // With adapters that change by request, a voucher might come back under the wrong ones.
-        let takes_voucher = is_partial && self.owed(seq).is_some() && !adapters::any_lora();
+        // A voucher may come back under other adapters, and we have to bring back its own then.
+        let takes_voucher = is_partial
+            && self.owed(seq).is_some()
+            && (Context::can_set_loras() || !adapters::any_lora());
+        // Whoever loads the file may roll it back, and asks how far it can only of a ring.
+        let needs_all_rows =
+            scope == Scope::File && self.debts.unpaged().is_some_and(|u| u.has_all_cells);
         let is_ready = |keeper: &mut Self| match seq.0 {
-            ..0 => keeper.settle_all(),
+            ..0 => keeper.prepare_to_save_all(),
+            _ if needs_all_rows && keeper.context.has(seq) => keeper.make_whole(seq),
             _ => keeper.settle_aside(seq),
         };
         if takes_voucher || !is_ready(self) {
@@ -81,6 +89,15 @@ impl Keeper {
             self.log_once(UNKNOWN_STATE);
         }
         size
+    }
+
+    /// To be called before the host saves the state of the whole context. False if it cannot.
+    ///
+    /// We do not know such a state when it is loaded, and programs roll it back unchecked.
+    pub fn prepare_to_save_all(&mut self) -> bool {
+        let rolls_back = self.debts.unpaged().is_some_and(|unpaged| !unpaged.is_recurrent);
+        self.settle_all()
+            && (!rolls_back || self.context.sequences().all(|seq| self.make_whole(seq)))
     }
 
     /// To be called before the host loads the state of the whole context.

@@ -99,6 +99,11 @@ impl Session {
         self.shared.tracker.lock().sequence(seq).text(None)
     }
 
+    /// Whether we know any of a sequence's tokens.
+    pub fn knows(&self, seq: SeqId) -> bool {
+        self.shared.tracker.lock().sequence(seq).len() > 0
+    }
+
     /// A sequence's text, if it was rolled back so far that its window has lost rows.
     pub fn text_without_window(&self, seq: SeqId) -> Option<Text> {
         let unpaged = self.shared.attachment.unpaged.as_ref()?;
@@ -108,9 +113,10 @@ impl Session {
         (is_known && !unpaged.has_window_at(seq, sequence.len())).then(|| sequence.text(None))
     }
 
-    /// A sequence's text, if its window came from a checkpoint.
+    /// A sequence's text, if its window came from a checkpoint and lacks its first rows.
     pub fn thin_text(&self, seq: SeqId) -> Option<Text> {
-        let is_thin = self.shared.tracker.lock().sequence(seq).footing.is_thin;
-        is_thin.then(|| self.text(seq, None))?.filter(|text| text.len() > 0)
+        let is_thin = self.shared.tracker.lock().sequence(seq).footing.is_thin
+            && self.shared.attachment.context.first_position(seq) > Position::FIRST;
+        is_thin.then(|| self.text(seq, None))?
     }
 }

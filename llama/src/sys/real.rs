@@ -75,6 +75,9 @@ declared!(REQUIRED {
 declared!(OPTIONAL {
     fn llama_model_n_embd_inp(model: *const llama_model) -> i32;
     fn llama_model_n_swa(model: *const llama_model) -> i32;
+    fn llama_set_adapters_lora(
+        ctx: *mut llama_context, adapters: *mut *mut llama_adapter_lora, count: usize, scales: *mut f32,
+    ) -> i32;
     fn llama_n_rs_seq(ctx: *const llama_context) -> u32;
     fn llama_state_seq_get_size_ext(ctx: *mut llama_context, seq: llama_seq_id, flags: u32) -> usize;
     fn llama_state_seq_get_data_ext(

@@ -24,6 +24,9 @@ pub struct Unpaged {
     /// Whether it has recurrent state, which cannot be rolled back at all.
     pub is_recurrent: bool,
     pub window: Option<Window>,
+    /// Whether its window has a cell for each of the context's, as with `--swa-full`. A host then
+    /// counts on rolling back any distance.
+    pub has_all_cells: bool,
     /// The size of a checkpoint.
     pub bytes: usize,
     pub spacing: Spacing,
@@ -31,18 +34,21 @@ pub struct Unpaged {
 }
 
 impl Unpaged {
-    /// `recurrent_bytes` is the size of its recurrent state, and `token_bytes` that of a token's
-    /// paged rows.
+    /// `recurrent_bytes` is the size of its recurrent state, `window_cells` the number of its
+    /// window's cells in all streams, and `token_bytes` the size of a token's paged rows.
     pub fn new(
         context: Context,
         tensors: Vec<TensorId>,
         recurrent_bytes: Option<usize>,
         window: Option<Window>,
+        window_cells: usize,
         token_bytes: usize,
     ) -> Self {
         let bytes = recurrent_bytes.unwrap_or(0) + window.as_ref().map_or(0, Window::bytes);
         let (is_recurrent, spacing) = (recurrent_bytes.is_some(), Spacing::new(bytes, token_bytes));
-        Self { context, tensors, is_recurrent, window, bytes, spacing, scratch: Mutex::default() }
+        let has_all_cells = !is_recurrent && window_cells >= context.cells();
+        let scratch = Mutex::default();
+        Self { context, tensors, is_recurrent, window, has_all_cells, bytes, spacing, scratch }
     }
 
     /// Replaces the content of `state` by a sequence's, in the form that is stored. A window that

@@ -29,3 +29,16 @@ fn what_llama_cpp_computes_without_a_whole_window_is_not_kept() {
         program.run(Some(&cache), &orderly).assert_within(NOISE, &right, llama);
     }
 }
+
+#[test]
+fn the_state_of_a_whole_context_can_be_rolled_back_as_far_as_in_stock() {
+    let prompt = words(1, 300);
+    let (first, other) = (batch("decode", 0, &prompt), batch("decode", 270, &words(2, 10)));
+    let script = format!("{first}save 0 -1\nagain\nload 0 -1\nrm 0 270 -1 0\n{other}");
+    for arguments in ["1024 1 model=swa", "1024 1 ring model=swa"] {
+        let (program, cache) = (Program { llama: OLD, arguments }, Cache::default());
+        program.run(Some(&cache), &first);
+        let control = program.run(None, &script);
+        program.run(Some(&cache), &script).assert_within(NOISE, &control, arguments);
+    }
+}

@@ -61,6 +61,42 @@ fn a_slot_file_of_a_restored_prompt_serves_a_stock_server_and_a_later_one_of_our
 }
 
 #[test]
+fn a_slot_file_of_a_full_size_window_can_be_rolled_back_by_a_stock_server() {
+    let (cache, prompt) = (Cache::default(), words(1, 600));
+    let launch = launch("swa").args("-np 1 --swa-full").path("--slot-save-path", cache.scratch());
+    fill(&launch, &cache, &[&prompt]);
+    let server = launch.cached(&cache);
+    assert_eq!(server.complete(&prompt).computed, 4);
+    slot_file(&server, "save", "slot");
+    let counted = server.counted();
+    slot_file(&server, "save", "slot");
+    assert_eq!(server.counted(), counted, "it is whole now");
+
+    let (stock, edited) = (launch.stock(), then(&prompt[..550], 2, 10));
+    let control = stock.complete(&edited);
+    slot_file(&stock, "restore", "slot");
+    let reply = stock.complete(&edited);
+    assert_eq!(reply.computed, 10);
+    reply.assert_close_to(&control);
+}
+
+#[test]
+fn a_window_of_unknown_origin_is_continued_but_never_rolled_back_beyond_its_rows() {
+    let (cache, prompt) = (Cache::default(), words(1, 600));
+    let ring = launch("swa").args("-np 1").path("--slot-save-path", cache.scratch());
+    fill(&ring, &cache, &[&prompt]);
+    let (server, stock) = (ring.cached(&cache), ring.stock());
+    let reply = server.complete(&prompt);
+    slot_file(&server, "save", "slot");
+
+    let elsewhere = Cache::default();
+    let server = ring.args("--swa-full").cached(&elsewhere);
+    slot_file(&server, "restore", "slot");
+    assert_eq!(computed(&server, &stock, &next_turn(&prompt, &reply, 2, 40)), 41);
+    computed(&server, &stock, &then(&prompt[..550], 3, 10));
+}
+
+#[test]
 fn slots_that_restore_compute_and_generate_at_once_keep_their_own_states() {
     for arguments in ["-np 4 -kvu -c 8192", "-np 4 -no-kvu -c 8192"] {
         for launch in MODELS.map(|model| launch(model).args(arguments)) {

@@ -1,6 +1,6 @@
 //! Checkpoints under each way to run a model, and between those ways.
 
-use kvkeep_tests::{Cache, model, words};
+use kvkeep_tests::{Cache, model, then, words};
 use serde_json::json;
 
 use super::{MODELS, after_restart, assert_resumes, computed, launch, next_turn};
@@ -86,9 +86,25 @@ fn adapters_have_checkpoints_of_their_own() {
             reply
         });
         assert!(replies[0].distance(&replies[1]) > 0.1, "the adapter should matter");
-        // The first repetition has to compute up to where the server takes its own checkpoint.
-        assert!(replies.iter().all(|reply| (expected..expected + 512).contains(&reply.computed)));
+        assert_eq!(replies.map(|reply| reply.computed), [expected; 2]);
         server.stop();
     }
-    assert_eq!(computed(&launch.cached(&cache), &launch.stock(), &prompt), 4);
+}
+
+#[test]
+fn a_voucher_that_comes_back_under_other_adapters_is_computed_under_its_own() {
+    let launch = launch("hybrid").args("-np 1").path("--lora", &model("hybrid-lora"));
+    let (cache, prompt) = (Cache::default(), words(1, 700));
+    fill(&launch, &cache, &[&prompt]);
+    let (server, stock) = (launch.cached(&cache), launch.stock());
+    assert_eq!(computed(&server, &stock, &prompt), 4);
+    // The server keeps its slot when the adapters change for all requests.
+    for server in [&server, &stock] {
+        server.request("/lora-adapters", Some(&json!([{"id": 0, "scale": 0}])));
+    }
+    let edited = then(&prompt[..600], 2, 10);
+    let (reply, control) = (server.complete(&edited), stock.complete(&edited));
+    assert!(control.computed < edited.len(), "the server should go back to its own checkpoint");
+    reply.assert_close_to(&control);
+    assert_eq!(server.logged("warning"), 0);
 }
