@@ -55,7 +55,9 @@ impl Keeper {
             && self.context.has(seq)
             && self.context.first_position(seq) > Position::FIRST
             && self.with_session(|session| Ok(session.knows(seq))) != Some(true);
-        is_unsafe.then(|| self.context.next_position(seq).0 - 1).map(|last| (last, last))
+        // A lost sequence must not look empty, or the server aborts before its decode can fail.
+        let last = || (self.context.next_position(seq).0 - 1).max(0);
+        (is_unsafe || self.debts.lost.contains(&seq)).then(last).map(|last| (last, last))
     }
 
     /// What the host takes a sequence to hold, if llama.cpp does not hold that.

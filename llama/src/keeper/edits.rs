@@ -124,10 +124,10 @@ impl Keeper {
         true
     }
 
-    fn lose(&mut self, seq: SeqId) {
+    pub(super) fn lose(&mut self, seq: SeqId) {
         log::warn!("sequence {seq} cannot be computed now, so it fails until it is cleared");
         self.debts.texts.remove(&seq);
-        self.debts.lost.insert(seq);
+        self.debts.lost.extend(self.context.has(seq).then_some(seq));
     }
 
     /// The position behind a sequence's last as the host sees it, if the context has the sequence.

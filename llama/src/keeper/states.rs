@@ -120,9 +120,14 @@ impl Keeper {
                     text.prefix.truncate(point.len);
                     return self.owe(seq, text, given);
                 }
-                // The rows that it goes with were dropped when the host rolled back further.
-                Some(point) if point.len > text.len() => return 0,
-                _ if !self.settle_aside(seq) => return 0,
+                // The rows that it goes with were dropped when the host rolled back further, or find
+                // no room. The server aborts if a load fails, but outlives a decode that does.
+                _ if point.is_some_and(|point| point.len > text.len())
+                    || !self.settle_aside(seq) =>
+                {
+                    self.lose(seq);
+                    return given.len();
+                }
                 _ => {}
             }
         }

@@ -236,6 +236,27 @@ fn a_debt_that_finds_the_cache_full_is_paid_when_there_is_room() {
 }
 
 #[test]
+fn a_debt_without_room_fails_in_a_decode_and_in_no_call_that_a_server_aborts_on() {
+    // With M-RoPE, llama.cpp refuses to shift.
+    let program = Program { llama: NEW, arguments: "512 2 unified model=shape-granite" };
+    let (prompt, cache) = (words(1, 300), Cache::default());
+    program.run(Some(&cache), &batch("decode", 0, &prompt));
+    let debt = silent(0, 0, &prompt[..250]);
+    let (end, anew) = (batch("decode", 250, &prompt[250..]), batch("decode", 0, &prompt));
+    // The state is of unknown origin, as its sequence does not begin at position 0.
+    let unknown = format!("{}save-part 0 0 1\nrm 0 -1 -1 0\n", silent(0, 7, &prompt[..9]));
+    for (seed, call, statuses) in [(2, "load-part 0 0 1", &[0.0][..]), (3, "add 0 0 -1 1", &[])] {
+        let crowd = silent(1, 0, &words(seed, 400));
+        let script =
+            format!("{unknown}{debt}{crowd}{call}\nlast 0 0 0 0\n{end}clear 0 0 0 0\n{anew}");
+        let numbers = program.run(Some(&cache), &script).numbers;
+        let expected = [&[0.0; 3], statuses, &[0.0, -3.0, 0.0]].concat();
+        assert_eq!(Vec::from_iter(numbers.iter().map(|line| line[0])), expected, "{call}");
+        assert!(numbers[numbers.len() - 3][1] >= 0.0, "the sequence looks empty");
+    }
+}
+
+#[test]
 fn a_batch_that_fails_behind_a_checkpoint_can_be_sent_again() {
     let prompt = words(1, 200);
     let (start, end) = (batch("decode", 0, &prompt[..100]), batch("decode", 100, &prompt[100..]));
