@@ -9,6 +9,7 @@ VULKAN_DRIVER := .deps/lavapipe
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla smollm2
 TEST_MODELS += swa hybrid hybrid-lora hybrid-swa recurrent
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
+TEST_MODELS += $(addprefix shape-,sinks chunked shared granite rwkv)
 TEST_MODELS += $(addprefix projector-,whole mrope audio)
 PYTHON := .deps/venv/bin/python
 LINTERS := .deps/linters/bin
@@ -81,6 +82,9 @@ $(LINTERS)/python: FORCE
 
 .deps/models/rope-%.gguf: scripts/rope_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/rope_model.py $* $@
+
+.deps/models/shape-%.gguf: scripts/shape_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/shape_model.py $* $@
 
 .deps/models/projector-%.gguf: scripts/projector_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/projector_model.py $* $@

@@ -3,6 +3,7 @@
 mod placement;
 mod server_features;
 mod settings;
+mod shapes;
 mod storage;
 
 use kvkeep_tests::{Cache, Launch, Reply, Server, Token, preload, then, words};
