@@ -33,8 +33,8 @@ pub struct Watch {
     /// Each decoded token with its cell, in the order of computation. The tokens mean nothing in a
     /// batch that has embeddings.
     pub placed: Vec<(Token, Cell)>,
-    /// How many of those each graph had.
-    pub graph_sizes: Vec<usize>,
+    /// How many of those each graph had, and of how many sequences if recurrent layers show that.
+    pub graph_sizes: Vec<(usize, Option<usize>)>,
     /// The tensors that cannot be paged, whose cells are of no interest.
     unpaged: Vec<TensorId>,
     /// Whether the sequences had their windows.
@@ -147,7 +147,10 @@ impl Watch {
         };
         let (write, before) = (graph.nodes().find(is_paged), self.placed.len());
         self.placed.extend(write.and_then(|write| placements(graph, write)).into_iter().flatten());
-        self.graph_sizes.push(self.placed.len() - before);
+        let is_convolution = |node: &Tensor<'_>| node.operation() == "SSM_CONV";
+        let convolution =
+            graph.nodes().take_while(|_| !self.unpaged.is_empty()).find(is_convolution);
+        self.graph_sizes.push((self.placed.len() - before, convolution.map(|n| n.extents()[2])));
         true
     }
 

@@ -38,17 +38,28 @@ pub fn locate(entries: &[&Entry], seen: &Watch, attachment: &Attachment) -> Opti
 }
 
 /// With recurrent state, a graph takes the same number of tokens from each sequence that has any
-/// left, in the order in which those stand in the batch.
-fn in_equal_shares<'a>(entries: &[&'a Entry], graph_sizes: &[usize]) -> Option<Vec<&'a Entry>> {
+/// left, in the order in which those stand in the batch. Older versions take only those whose numbers
+/// follow on from the first one's.
+fn in_equal_shares<'a>(
+    entries: &[&'a Entry],
+    graph_sizes: &[(usize, Option<usize>)],
+) -> Option<Vec<&'a Entry>> {
     let mut left = BTreeMap::<SeqId, VecDeque<usize>>::new();
     (0..entries.len())
         .for_each(|index| left.entry(entries[index].seq).or_default().push_back(index));
     let (mut left, mut order) = (Vec::from_iter(left.into_values()), Vec::new());
-    for &size in graph_sizes {
+    for &(size, sequences) in graph_sizes {
         left.retain(|indices| !indices.is_empty());
         left.sort_by_key(|indices| indices[0]);
-        let share = size.checked_div(left.len())?.max(1);
-        for indices in left.iter_mut().take(size) {
+        let count = sequences.unwrap_or(size).min(left.len());
+        let (share, takes_all) = (size.checked_div(count)?, count == left.len());
+        let mut next = entries[left[0][0]].seq.0;
+        let is_taken = |indices: &&mut VecDeque<usize>| {
+            let follows = entries[indices[0]].seq.0 == next;
+            next += i32::from(follows);
+            follows || takes_all || sequences.is_none()
+        };
+        for indices in left.iter_mut().filter(is_taken).take(count) {
             order.extend(indices.drain(..share.min(indices.len())).map(|index| entries[index]));
         }
     }
@@ -59,4 +70,21 @@ fn collect<'a>(pairs: impl Iterator<Item = (&'a Entry, Cell)>) -> Located {
     let mut located = Located::new();
     pairs.for_each(|(entry, cell)| located.entry(entry.seq).or_default().push(cell));
     located
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Position;
+
+    #[test]
+    fn a_graph_takes_all_sequences_or_those_with_consecutive_numbers() {
+        let entries = [0, 3, 1].map(|seq| Entry::silent(SeqId(seq), Position::FIRST, &[7, 7]));
+        let entries = Vec::from_iter(entries.iter().flatten());
+        let order = |graphs: &[_]| {
+            Vec::from_iter(in_equal_shares(&entries, graphs).unwrap().iter().map(|e| e.seq.0))
+        };
+        assert_eq!(order(&[(3, Some(3)), (3, None)]), [0, 3, 1, 0, 3, 1]);
+        assert_eq!(order(&[(4, Some(2)), (2, Some(1))]), [0, 0, 1, 1, 3, 3]);
+    }
 }
