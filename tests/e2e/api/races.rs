@@ -12,7 +12,7 @@ const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 /// The standard library comes uninstrumented, and its `Arc` orders the last drop with a fence,
 /// which the sanitizer does not see.
-const SUPPRESSIONS: &str = "race:drop_slow\n";
+const SUPPRESSIONS: &str = "race:drop_slow\nrace:into_inner<*Checkpoint\n";
 
 /// The folder of an instrumented libkvkeep. Sanitizers are not a stable feature of Rust yet.
 fn instrumented_library() -> PathBuf {
