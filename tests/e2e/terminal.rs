@@ -63,3 +63,16 @@ fn a_second_llama_completion_hits_on_models_with_checkpoints() {
         assert_second_run_hits(COMPLETION, name);
     }
 }
+
+/// It loads a state before its first decode, and aborts unless the cells are as it left them.
+#[test]
+fn llama_save_load_state_succeeds_on_a_sliding_window_cold_and_warm() {
+    let (cache, program) = (Cache::default(), dependency("llama/bin/llama-save-load-state"));
+    for _ in 0..2 {
+        let mut command = cache.run("", &program);
+        command.args("-c 2048 -t 1 -fa off -n 8".split(' ')).arg("-m").arg(model("swa"));
+        command.arg("-p").arg("AB".repeat(350)).current_dir(cache.scratch());
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}

@@ -104,8 +104,14 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     let has_unpaged = check_kind(context)?.has_checkpoints;
     let model = model::find(context.model())
         .ok_or("the model was not loaded from files that could be identified")?;
+    let is_free = |seq: &SeqId| context.next_position(*seq) == Position::FIRST;
+    // In a window's cache, the probe would take the cells of other sequences' older rows.
+    let has_window = has_unpaged && context.window_tokens().is_some();
+    if has_window && !context.sequences().all(|seq| is_free(&seq)) {
+        return Err(Refusal::NotYet);
+    }
     // The last sequence shows whether we understand streams.
-    let free = context.sequences().rev().find(|&seq| context.next_position(seq) == Position::FIRST);
+    let free = context.sequences().rev().find(is_free);
     let probe = Probe { context, seq: free.ok_or(Refusal::NotYet)? };
 
     let tensors = if has_unpaged { unpaged_test::tensors(&probe)? } else { Vec::new() };
