@@ -12,6 +12,7 @@ use kvkeep_engine::{Token, WatchedFile};
 
 use crate::api::{EMBEDDED, Graph, Tensor, TensorId};
 use crate::attach::Anatomy;
+use crate::unpaged::Sight;
 
 /// What is done with the graphs of a watched call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,10 +33,12 @@ pub struct Watch {
     /// Each decoded token with its cell, in the order of computation. The tokens mean nothing in a
     /// batch that has embeddings.
     pub placed: Vec<(Token, Cell)>,
-    /// How many of those each graph had.
-    pub graph_sizes: Vec<usize>,
+    /// How many of those each graph had, and of how many sequences if recurrent layers show that.
+    pub graph_sizes: Vec<(usize, Option<usize>)>,
     /// The tensors that cannot be paged, whose cells are of no interest.
     unpaged: Vec<TensorId>,
+    /// Whether the sequences had their windows.
+    pub sight: Sight,
     /// What a probe found.
     pub anatomy: Option<Result<Anatomy, &'static str>>,
     /// Whether llama.cpp fetched any result of a graph.
@@ -80,6 +83,10 @@ impl Watch {
 
     pub fn ignoring(self, unpaged: &[TensorId]) -> Self {
         Self { unpaged: unpaged.into(), ..self }
+    }
+
+    pub fn checking(self, sight: Sight) -> Self {
+        Self { sight, ..self }
     }
 
     /// Where our hooks miss llama.cpp's private calls, a booking is a ghost and `booked` is `None`.
@@ -134,12 +141,16 @@ impl Watch {
         if self.purpose == Purpose::Probe && self.anatomy.is_none() {
             self.anatomy = Some(Anatomy::of(graph, &self.unpaged));
         }
+        self.sight.check(graph, &self.unpaged);
         let is_paged = |node: &Tensor<'_>| {
             is_cache_write(*node, "cache_k_l") && !self.unpaged.contains(&node.owner().id())
         };
         let (write, before) = (graph.nodes().find(is_paged), self.placed.len());
         self.placed.extend(write.and_then(|write| placements(graph, write)).into_iter().flatten());
-        self.graph_sizes.push(self.placed.len() - before);
+        let is_convolution = |node: &Tensor<'_>| node.operation() == "SSM_CONV";
+        let convolution =
+            graph.nodes().take_while(|_| !self.unpaged.is_empty()).find(is_convolution);
+        self.graph_sizes.push((self.placed.len() - before, convolution.map(|n| n.extents()[2])));
         true
     }
 

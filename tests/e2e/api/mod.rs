@@ -6,6 +6,7 @@ mod embeddings;
 mod races;
 mod random_calls;
 mod sharing;
+mod windows;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
