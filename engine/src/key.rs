@@ -125,6 +125,11 @@ impl Prefix {
         &self.tokens
     }
 
+    /// The marks, in order.
+    pub fn marks(&self) -> &[Mark] {
+        &self.marks
+    }
+
     /// The number of tokens.
     pub fn len(&self) -> usize {
         self.tokens.len()

@@ -29,8 +29,26 @@ impl Request<'_> {
     /// none if llama.cpp refuses any. An error says why this context must not be cached. In both
     /// cases, the caller has to remove what was reserved.
     pub fn reserve(self, ghosted: usize) -> Result<Vec<Cell>, &'static str> {
+        // Older versions take tokens and embeddings only in separate batches.
+        let goes_on = |a: &Entry, b: &Entry| {
+            a.is_embedding() == b.is_embedding() && b.position <= a.position.next()
+        };
+        let mut cells = Vec::with_capacity(self.entries.len());
+        for entries in self.entries.chunk_by(goes_on) {
+            let reserved = Self { entries, ..self }.stretch(ghosted.saturating_sub(cells.len()))?;
+            if reserved.is_empty() {
+                return Ok(Vec::new());
+            }
+            cells.extend(reserved);
+        }
+        Ok(cells)
+    }
+
+    /// The same for entries of one kind.
+    fn stretch(self, ghosted: usize) -> Result<Vec<Cell>, &'static str> {
         // A booking that goes wrong is undone by position, which rows of an image may share.
-        let ghosted = if self.is_text() { ghosted } else { self.entries.len() };
+        let ghosted =
+            if self.is_text() { ghosted.min(self.entries.len()) } else { self.entries.len() };
         let (first, rest) = self.entries.split_at(ghosted);
         let pieces = first.chunks(self.context.batch_size()).chain(rest.chunks(BOOKING_TOKENS));
         let mut cells = Vec::with_capacity(self.entries.len());

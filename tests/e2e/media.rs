@@ -1,7 +1,7 @@
 //! Images and sounds: their rows are restored, and no hit passes one that differs in anything.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kvkeep_tests::{Cache, Launch, Reply, Server, words};
@@ -116,6 +116,17 @@ fn an_image_is_shared_across_batch_sizes() {
     reply.assert_close_to(&cold);
 }
 
+fn start_of(block: &Path) -> usize {
+    let name = block.file_stem().unwrap().to_str().unwrap();
+    name.split_once('-').unwrap().1.parse().unwrap()
+}
+
+fn damage(block: &Path) {
+    let mut bytes = fs::read(block).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(block, bytes).unwrap();
+}
+
 /// llama.cpp cannot free some of an M-RoPE image's cells and keep the others.
 #[test]
 fn damage_in_any_block_of_an_image_that_spans_batches_is_a_miss() {
@@ -128,18 +139,12 @@ fn damage_in_any_block_of_an_image_that_spans_batches_is_a_miss() {
         reply
     };
     let cold = ask();
-    let start_of = |path: &PathBuf| {
-        let name = path.file_stem().unwrap().to_str().unwrap();
-        name.split_once('-').unwrap().1.parse::<usize>().unwrap()
-    };
     let image_start = start_of(&cache.blocks()[1]);
     // Inside the image's first batch, and at either end of its second.
     for row in [64, 128, 192] {
         let blocks = cache.blocks();
         let path = blocks.iter().find(|path| start_of(path) == image_start + row).unwrap();
-        let mut bytes = fs::read(path).unwrap();
-        *bytes.last_mut().unwrap() ^= 1;
-        fs::write(path, bytes).unwrap();
+        damage(path);
         let replies = [ask(), ask(), ask()];
         replies.iter().for_each(|reply| reply.assert_close_to(&cold));
         assert!(replies[0].computed >= 128, "row {row}: {}", replies[0].computed);
@@ -173,20 +178,131 @@ fn a_slot_that_drops_its_image_or_returns_from_the_servers_ram_cache_goes_on_bei
     }
 }
 
+/// A window with images that are not causal, and recurrent state with M-RoPE images of two batches.
+fn with_checkpoints() -> [Launch; 2] {
+    [("swa", "whole", 256), ("hybrid", "mrope", 128)].map(|(model, projector, batch)| {
+        Launch::with_projector(model, projector).args(&format!("-np 1 -fa off -b {batch}"))
+    })
+}
+
+/// The rows of each of these prompts' images.
+const IMAGE_ROWS: usize = 144;
+
+/// A prompt with an image, and its next turn with another.
+fn two_turns() -> [Prompt; 2] {
+    let first = Prompt::new(image(1, 96, 96));
+    [first.clone(), first.then(&format!("R@{}", "T".repeat(30)), &[image(2, 96, 96)])]
+}
+
+/// What a new server computes of a prompt, which it has to answer as `stock` does.
+#[track_caller]
+fn after_restart(launch: &Launch, cache: &Cache, stock: &Server, prompt: &Prompt) -> usize {
+    let server = launch.cached(cache);
+    let reply = prompt.ask(&server);
+    reply.assert_close_to(&prompt.ask(stock));
+    assert_eq!(server.logged("passing through") + server.logged("kvkeep: warning"), 0);
+    server.stop();
+    reply.computed
+}
+
 #[test]
-fn on_a_model_with_checkpoints_the_text_before_an_image_hits_and_the_rest_passes_through() {
-    for (model, projector) in [("hybrid", "mrope"), ("swa", "whole")] {
-        let launch = Launch::with_projector(model, projector).args("-np 1 -fa off");
-        let (cache, stock) = (Cache::default(), launch.stock());
-        let saved = [1, 1, 2].map(|seed| {
-            let (server, prompt) = (launch.cached(&cache), Prompt::new(image(seed, 96, 96)));
-            let (reply, control) = (prompt.ask(&server), prompt.ask(&launch.stock()));
-            reply.assert_close_to(&control);
-            let next = prompt.then("more", &[]);
-            next.ask(&server).assert_close_to(&next.ask(&stock));
-            server.stop();
-            control.computed - reply.computed
+fn with_checkpoints_a_conversation_hits_past_its_images_and_up_to_a_changed_one() {
+    for launch in with_checkpoints() {
+        let (cache, stock, [first, second]) = (Cache::default(), launch.stock(), two_turns());
+        let ask = |prompt| after_restart(&launch, &cache, &stock, prompt);
+        let cold = [&first, &second].map(|prompt| prompt.ask(&launch.stock()).computed);
+        let computed = [&first, &first, &second, &second].map(ask);
+        assert_eq!(computed, [cold[0], 4, cold[1] - cold[0] + 4, 4]);
+
+        let changed = [1, 0].map(|index| {
+            let mut changed = second.clone();
+            *changed.1[index].last_mut().unwrap() ^= 0x80;
+            changed
         });
-        assert!(saved[0] == 0 && (100..125).contains(&saved[2]), "{model}: {saved:?}");
+        assert_eq!(ask(&changed[0]), computed[2]);
+        assert!(ask(&changed[1]) >= cold[1] - cold[0] + IMAGE_ROWS + 50);
+    }
+}
+
+#[test]
+fn a_debt_with_images_is_computed_if_its_checkpoints_are_lost() {
+    for launch in with_checkpoints() {
+        let (cache, stock, [_, prompt]) = (Cache::default(), launch.stock(), two_turns());
+        let cold = after_restart(&launch, &cache, &stock, &prompt);
+        cache.checkpoints().iter().for_each(|path| fs::remove_file(path).unwrap());
+        let computed = [(); 2].map(|()| after_restart(&launch, &cache, &stock, &prompt));
+        assert_eq!(computed, [cold, 4]);
+    }
+}
+
+#[test]
+fn a_debt_is_computed_if_a_block_inside_its_image_is_damaged() {
+    for launch in with_checkpoints() {
+        let (cache, stock, [prompt, _]) = (Cache::default(), launch.stock(), two_turns());
+        let cold = after_restart(&launch, &cache, &stock, &prompt);
+        // The image begins some 20 rows behind the first 100 letters.
+        damage(cache.blocks().iter().rfind(|block| start_of(block) <= 200).unwrap());
+        let server = launch.cached(&cache);
+        let reply = prompt.ask(&server);
+        reply.assert_close_to(&prompt.ask(&stock));
+        assert_eq!(reply.computed, cold);
+        server.stop();
+        assert_eq!(after_restart(&launch, &cache, &stock, &prompt), 4);
+    }
+}
+
+/// The server rolls back to a voucher, or further than a restored window reaches.
+#[test]
+fn a_restored_conversation_with_images_can_be_edited_when_the_folder_is_gone() {
+    for launch in with_checkpoints() {
+        let (cache, stock, [first, second]) = (Cache::default(), launch.stock(), two_turns());
+        let long = second.then(&"U".repeat(300), &[]);
+        after_restart(&launch, &cache, &stock, &long);
+        let server = launch.cached_with(&cache, "--ram 0");
+        assert_eq!(long.ask(&server).computed, 4);
+        fs::remove_dir_all(cache.dir()).unwrap();
+        for prompt in [second.then(&"U".repeat(290), &[]), first.then("more", &[]), second] {
+            prompt.ask(&server).assert_close_to(&prompt.ask(&stock));
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_that_is_due_inside_an_image_is_taken_behind_it() {
+    for launch in with_checkpoints() {
+        let (cache, stock) = (Cache::default(), launch.stock());
+        let server = launch.cached(&cache);
+        let prompt = |text: &str| Prompt(text.into(), Vec::new());
+        prompt("A model is examined at its first batch.").ask(&server);
+        let before = prompt(&"S".repeat(server.checkpoint_interval() - IMAGE_ROWS / 2));
+        let shared = before.then(&format!("@{}", "Q".repeat(100)), &[image(1, 96, 96)]);
+        shared.then(&"T".repeat(100), &[]).ask(&server);
+        server.stop();
+        let computed = after_restart(&launch, &cache, &stock, &shared.then("more", &[]));
+        assert!((100..125).contains(&computed), "{computed}");
+    }
+}
+
+#[test]
+fn with_checkpoints_chats_with_images_take_turns_in_slots_and_in_the_servers_ram_cache() {
+    let settings = ["--cache-ram 100", "-np 2 --swa-full", "-np 2 --kv-unified -ub 256"];
+    for (launch, setting) in with_checkpoints().iter().flat_map(|l| settings.map(|s| (l, s))) {
+        let (launch, cache) = (launch.clone().args(setting), Cache::default());
+        let (server, stock, [first, second]) = (launch.cached(&cache), launch.stock(), two_turns());
+        let other = Prompt(
+            format!("{}@@UUUUUUUU", "V".repeat(300)),
+            [3, 4].map(|n| image(n, 96, 96)).into(),
+        );
+        for prompt in [&first, &other, &second] {
+            prompt.ask(&server).assert_close_to(&prompt.ask(&stock));
+        }
+        assert_eq!(server.logged("passing through"), 0, "{setting}");
+        server.stop();
+        let server = launch.cached(&cache);
+        for prompt in [&second, &other] {
+            let reply = prompt.ask(&server);
+            reply.assert_close_to(&prompt.ask(&stock));
+            assert!(reply.computed <= 4, "{setting}: {}", reply.computed);
+        }
     }
 }

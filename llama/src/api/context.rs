@@ -208,6 +208,11 @@ impl Context {
         }
     }
 
+    pub(crate) fn set_causal(self, causal: bool) {
+        // SAFETY: the context is live.
+        unsafe { real::llama_set_causal_attn(self.0.as_ptr(), causal) }
+    }
+
     pub(crate) fn can_set_loras() -> bool {
         real::address_of("llama_set_adapters_lora").is_some()
     }

@@ -12,7 +12,7 @@ mod tensor_calls;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::PathBuf;
 
-pub use batch::{Batch, EMBEDDED, Entry};
+pub use batch::{Batch, EMBEDDED, Embedding, Entry};
 pub use batch_builder::BatchBuilder;
 pub use context::{Context, Position, Positions, SeqId};
 pub use graph::{Graph, Tensor, TensorId};

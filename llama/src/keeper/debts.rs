@@ -2,8 +2,8 @@
 //!
 //! A prompt comes one batch at a time, and reuse has to end at a checkpoint, which may lie in a
 //! later batch. So a batch that was seen before and wants no output is only noted. llama.cpp's
-//! memory stays valid meanwhile, and merely lags behind. A debt is nothing but tokens, so it can
-//! always be paid: from a checkpoint if there is one by then, and else by computing.
+//! memory stays valid meanwhile, and merely lags behind. A debt has all its tokens and pictures,
+//! so it can always be paid: from a checkpoint if there is one by then, and else by computing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -12,10 +12,11 @@ use std::sync::Arc;
 
 use kvkeep_engine::Key;
 
-use super::{FATAL, Keeper};
+use super::{FATAL, Keeper, Mode, Phase};
 use crate::api::{Batch, Position, SeqId};
+use crate::process;
 use crate::reserve::FULL;
-use crate::session::{Full, Route, Text};
+use crate::session::{Full, GROUP_ROWS, Piece, Route, Setting, Text};
 use crate::unpaged::Unpaged;
 
 /// A context's debts. They outlive its session.
@@ -45,8 +46,8 @@ impl Keeper {
     /// The first and the last position of a sequence as the host sees it, unless llama.cpp knows.
     pub fn positions(&mut self, seq: SeqId) -> Option<(i32, i32)> {
         let unpaged = self.debts.unpaged()?;
-        if let Some(len) = self.owed(seq).map(Text::len) {
-            return Some((unpaged.first_position_at(len) as i32, len as i32 - 1));
+        if let Some(Position(end)) = self.owed(seq).map(Text::end) {
+            return Some((unpaged.first_position_at(end as usize) as i32, end - 1));
         }
         // With `--swa-full`, the server rolls back to anywhere behind the first position, although
         // a restored window lacks what the tokens there see. We mend that if we know the tokens.
@@ -62,8 +63,23 @@ impl Keeper {
 
     /// What the host takes a sequence to hold, if llama.cpp does not hold that.
     pub(super) fn owed(&self, seq: SeqId) -> Option<&Text> {
-        let is_paid = |text: &&Text| !self.is_passing() && self.context.ends_at(seq, text.end());
+        let is_paid =
+            |text: &&Text| !self.is_passing() && self.rows_held(seq, text) == Some(text.len());
         self.debts.texts.get(&seq).filter(|text| !is_paid(text))
+    }
+
+    /// How many rows llama.cpp holds of a text that a sequence is on its way along.
+    fn rows_held(&self, seq: SeqId, text: &Text) -> Option<usize> {
+        let end = self.context.has(seq).then(|| self.context.next_position(seq));
+        let rows = text.rows_before(end.filter(|end| *end <= text.end())?);
+        // Positions do not tell how much of an M-RoPE image there is.
+        match &self.phase {
+            _ if !text.shares_position_at(rows) => Some(rows),
+            Phase::Caching(session) if !process::is_fork() => {
+                Some(session.len_of(seq)).filter(|len| *len <= rows)
+            }
+            _ => None,
+        }
     }
 
     /// Pays a sequence's debt, because something other than more text is about to happen to it. An
@@ -121,19 +137,34 @@ impl Keeper {
     /// Whether the context has the settings that a text was sent under, or can get them back.
     pub(super) fn can_compute(&mut self, text: &Text) -> bool {
         self.setting_for(&Batch::default()).is_some_and(|setting| {
-            setting == text.setting()
-                || setting.causal && self.adapters.earlier(text.adapters).is_some()
+            setting.adapters == text.adapters || self.adapters.earlier(text.adapters).is_some()
         })
     }
 
-    /// Runs work under the LoRA adapters of a text that can be computed.
+    /// Runs work under the setting of a text that can be computed.
     pub(super) fn as_for<T>(&mut self, text: &Text, work: impl FnOnce(&mut Self) -> T) -> T {
+        let work = |keeper: &mut Self| keeper.attending(true, work);
         let Some(earlier) = self.adapters.earlier(text.adapters) else { return work(self) };
         earlier.give_to(self.context);
         let present = mem::replace(&mut self.adapters, earlier);
         let result = work(self);
         present.give_to(self.context);
         self.adapters = present;
+        result
+    }
+
+    /// Runs work with or without causal attention.
+    fn attending<T>(&mut self, causal: bool, work: impl FnOnce(&mut Self) -> T) -> T {
+        if causal != self.modes.contains(&Mode::NonCausal) {
+            return work(self);
+        }
+        let switch = |keeper: &mut Self, causal: bool| {
+            keeper.context.set_causal(causal);
+            keeper.set_mode(Mode::NonCausal, !causal);
+        };
+        switch(self, causal);
+        let result = work(self);
+        switch(self, !causal);
         result
     }
 
@@ -145,14 +176,15 @@ impl Keeper {
         least: usize,
         route: Route,
     ) -> Result<usize, i32> {
+        let mut here = self.rows_held(seq, text).ok_or(FATAL)?;
         loop {
-            let here = usize::try_from(self.context.next_position(seq).0).ok();
-            let here = here.filter(|here| *here <= text.len()).ok_or(FATAL)?;
-            let stop = self.with_session(|session| Ok(session.next_stop(seq, route))).flatten();
+            let stop =
+                self.with_session(|session| Ok(session.next_stop(seq, text, route))).flatten();
             let end = stop.map_or(least.max(here), |(at, _)| at);
             self.compute(seq, text, here..end)?;
             let Some((_, role)) = stop else { return Ok(end) };
             self.tell_session(|session| session.checkpoint(seq, role));
+            here = end;
         }
     }
 
@@ -167,12 +199,23 @@ impl Keeper {
 
     fn compute(&mut self, seq: SeqId, text: &Text, rows: Range<usize>) -> Result<(), i32> {
         let context = self.context;
-        // In a batch of several micro-batches, a window may lose rows: see `unpaged::Sight`.
-        for entries in text.entries(seq, rows).chunks(context.micro_batch_size()) {
-            let batch = Batch { entries: entries.into(), ..Batch::default() };
-            match self.run(batch, Some(text.setting()), || context.decode(entries)) {
-                0 => {}
-                status => return Err(status),
+        for Piece { entries, causal } in text.pieces(seq, rows) {
+            // In a batch of several micro-batches, a window may lose rows: see `unpaged::Sight`.
+            // But a picture has to come out with the same marks.
+            let size = match (causal, entries[0].is_embedding()) {
+                (false, _) => entries.len(),
+                (true, true) => context.micro_batch_size().next_multiple_of(GROUP_ROWS),
+                (true, false) => context.micro_batch_size(),
+            };
+            let setting = Some(Setting { causal, ..text.setting() });
+            for entries in entries.chunks(size) {
+                let batch = Batch { entries: entries.into(), ..Batch::default() };
+                let decode =
+                    |keeper: &mut Self| keeper.run(batch, setting, || context.decode(entries));
+                match self.attending(causal, decode) {
+                    0 => {}
+                    status => return Err(status),
+                }
             }
         }
         Ok(())

@@ -70,9 +70,8 @@ impl Keeper {
         if self.debts.lost.contains(&seq) {
             return Err(FATAL);
         }
-        let Some(mut text) =
-            setting.and_then(|setting| self.text_continued_by(seq, entries, setting))
-        else {
+        let text = setting.and_then(|setting| self.text_continued_by(seq, entries, setting));
+        let Some((mut text, Setting { causal, .. })) = text.zip(setting) else {
             return self.settle(seq).map(|()| Lead::Reached(0));
         };
         let outputs = entries.iter().filter(|entry| entry.output).count();
@@ -81,7 +80,7 @@ impl Keeper {
         let may_wait = self.is_output_in_vain(entries, text.len());
         let ends_prompt = !may_wait && (ends_prompt || outputs > 0 && self.owed(seq).is_some());
         let silent = entries.iter().take_while(|entry| !entry.output && !is_draft_step);
-        let silent = Vec::from_iter(silent.map(|entry| entry.token));
+        let silent = Vec::from_iter(silent.copied().cloned());
 
         let (start, end) = (text.len(), text.len() + silent.len());
         // A stop at the batch's end is left to the next batch, which spares this one a split.
@@ -93,14 +92,14 @@ impl Keeper {
         }
         // From here on, llama.cpp's sequence and the host's may differ.
         self.debts.texts.entry(seq).or_insert_with(|| text.clone());
+        text.extend(&silent, causal);
         if silent.len() == entries.len() || may_wait {
             let mut whole = text.clone();
-            whole.extend(&Vec::from_iter(entries.iter().map(|entry| entry.token)));
+            whole.extend(&Vec::from_iter(entries[silent.len()..].iter().copied().cloned()), causal);
             if self.with_session(|session| Ok(session.defer(seq, &whole, start))) == Some(true) {
                 return Ok(Lead::Deferred(whole));
             }
         }
-        text.extend(&silent);
         self.tell_session(|session| session.checkpoint_neighbour(seq, &text));
         let up_to = |fork: &Fork| Route {
             last: last.min(fork.row),
@@ -124,10 +123,10 @@ impl Keeper {
             let outputs = entries.iter().filter(|entry| entry.output).count();
             let (_, is_draft_step) =
                 self.with_session(|session| Ok(session.classify(seq, entries.len(), outputs)))?;
-            (!is_draft_step && !entries[0].output).then_some(())?;
+            (!is_draft_step && !entries[0].output && !entries[0].is_embedding()).then_some(())?;
             let mut text = self.text_continued_by(seq, &entries, setting)?;
             let (start, silent) = (text.len(), entries.iter().take_while(|entry| !entry.output));
-            text.extend(&Vec::from_iter(silent.map(|entry| entry.token)));
+            text.extend(&Vec::from_iter(silent.copied().cloned()), setting.causal);
             Some(Prompt { seq, start, prefix: text.prefix, is_open: outputs == 0 })
         };
         batch.by_sequence().into_iter().filter_map(prompt).collect()
@@ -155,7 +154,8 @@ impl Keeper {
             Some(text) => text.clone(),
             None => self.with_session(|session| Ok(session.text(seq, setting.adapters)))??,
         };
-        text.is_continued_by(entries.iter().copied(), setting).then_some(text)
+        let has_window = self.debts.unpaged()?.window.is_some();
+        text.is_continued_by(entries, setting, has_window).then_some(text)
     }
 
     /// Where a batch leaves its positions to llama.cpp, they go on from what the host has sent.

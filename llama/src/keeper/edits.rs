@@ -50,7 +50,9 @@ impl Keeper {
         match edit {
             Edit::Remove(seq, at) => {
                 for seq in self.meant_by(seq) {
-                    if self.end_of(seq).is_some_and(|end| at.range().end < end) {
+                    if self.end_of(seq).is_some_and(|end| at.range().end < end)
+                        || self.splits_picture(seq, at.range().start)
+                    {
                         self.make_whole_or_lose(seq);
                     }
                 }
@@ -65,6 +67,14 @@ impl Keeper {
             }
             Edit::Shift(seq, ..) | Edit::Divide(seq, ..) => self.make_whole_or_lose(seq),
             Edit::Keep(_) => {}
+        }
+    }
+
+    /// What is left of such a picture cannot be computed again, so it cannot be owed.
+    fn splits_picture(&mut self, seq: SeqId, from: Position) -> bool {
+        match self.debts.texts.get(&seq) {
+            Some(text) => text.is_picture_split_at(from),
+            None => self.with_session(|s| Ok(s.is_picture_split_at(seq, from))) == Some(true),
         }
     }
 
@@ -90,7 +100,7 @@ impl Keeper {
             return self.debts.cancel(seq);
         }
         if let Some(text) = self.debts.texts.get_mut(&seq) {
-            text.prefix.truncate(range.start.0 as usize);
+            text.truncate(text.rows_before(range.start));
         } else if let Some(text) = self.with_session(|s| Ok(s.text_without_window(seq))).flatten() {
             self.debts.texts.insert(seq, text);
         }

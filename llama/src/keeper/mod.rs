@@ -79,8 +79,11 @@ impl Keeper {
 
     pub fn set_mode(&mut self, mode: Mode, on: bool) {
         if on {
-            // A debt has to be computed under the settings that it was made under.
-            self.settle_all();
+            // A debt has to be computed under the settings that it was made under. Hosts switch
+            // attention for each image, and that we can switch back.
+            if mode != Mode::NonCausal {
+                self.settle_all();
+            }
             self.modes.insert(mode);
         } else {
             self.modes.remove(&mode);

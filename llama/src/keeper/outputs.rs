@@ -96,7 +96,7 @@ impl Keeper {
         let (whole, last) = (text.clone(), text.len() - 1);
         let mut entries = text.entries(seq, last..last + 1);
         entries[0].output = true;
-        text.prefix.truncate(last);
+        text.truncate(last);
         let batch = Batch { entries: entries.clone(), ..Batch::default() };
         let setting = Some(whole.setting());
         if self.decode_deferring(batch, &[], setting, || context.decode(&entries)) == 0 {

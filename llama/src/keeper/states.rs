@@ -1,7 +1,7 @@
 //! The host saves a sequence's state, or loads one.
 //!
 //! llama-server saves the unpaged part near each prompt's end, to roll back to. Computing a debt
-//! just for that would undo the hit, so it gets a voucher: the tokens, which we turn back into a
+//! just for that would undo the hit, so it gets a voucher: the text, which we turn back into a
 //! debt if it is ever loaded. A file may outlive us, so it is always real. So is a whole state,
 //! unless its debt finds the KV cache full: the server takes a failure for an empty state, and
 //! aborts when it has loaded that.
@@ -117,7 +117,7 @@ impl Keeper {
         if let Some(mut text) = self.debts.texts.get(&seq).filter(|_| !has_rows).cloned() {
             match point {
                 Some(point) if point.lies_on(&text.prefix) => {
-                    text.prefix.truncate(point.len);
+                    text.truncate(point.len);
                     return self.owe(seq, text, given);
                 }
                 // The rows that it goes with were dropped when the host rolled back further, or find

@@ -10,7 +10,7 @@ use super::outbox::Parcel;
 use super::prompts::MIN_SHARED_ROWS;
 use super::text::Text;
 use super::tracker::Tracker;
-use crate::api::{Position, SeqId};
+use crate::api::SeqId;
 use crate::attach::Attachment;
 
 /// A prompt's checkpoint lies this far before its end. A chat template may change its last tokens
@@ -43,7 +43,7 @@ impl Session {
     }
 
     /// The position and the role of the next checkpoint on a route, which may be due right here.
-    pub fn next_stop(&self, seq: SeqId, route: Route) -> Option<(usize, Role)> {
+    pub fn next_stop(&self, seq: SeqId, text: &Text, route: Route) -> Option<(usize, Role)> {
         let attachment = &self.shared.attachment;
         let spacing = attachment.unpaged.as_ref()?.spacing;
         let mut tracker = self.shared.tracker.lock();
@@ -60,7 +60,7 @@ impl Session {
         let prompt = route.prompt.filter(|at| !serves(*at));
         let prompt = prompt.map(|at| (at, spacing.role_of_prompt(trail, at.max(here))));
         let stops = [Some(periodic), branch, prompt].into_iter().flatten();
-        let stops = stops.map(|(at, role)| (at.max(here), role));
+        let stops = stops.filter_map(|(at, role)| Some((text.stop_from(at.max(here))?, role)));
         stops.filter(|(at, _)| (spacing.first..=route.last).contains(at)).min_by_key(|(at, _)| *at)
     }
 
@@ -89,7 +89,7 @@ impl Tracker {
         let Some(unpaged) = &attachment.unpaged else { return false };
         let sequence = self.sequence(seq);
         let len = sequence.len();
-        attachment.context.ends_at(seq, Position::of_row(len))
+        attachment.context.ends_at(seq, sequence.origins.end())
             && (len == 0
                 || sequence.footing.standing == Standing::Exact && unpaged.has_window_at(seq, len))
     }

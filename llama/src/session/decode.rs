@@ -8,6 +8,7 @@ use super::Session;
 use super::footing::Standing;
 use super::locate::locate;
 use super::origins::Setting;
+use super::pictures::Picture;
 use super::run::Run;
 use super::sequence::{MIN_TOKENS, Sequence};
 use crate::api::{Batch, Context, Entry, Position, SeqId};
@@ -75,6 +76,12 @@ impl Skipped {
 }
 
 impl Decode {
+    /// One of a run that is to be restored whole.
+    pub(super) fn of(run: Run) -> Self {
+        let batch = Batch { entries: run.entries.clone(), ..Batch::default() };
+        Self { batch, runs: vec![run], untracked: Vec::new(), began: Instant::now() }
+    }
+
     pub fn skipped(&self) -> Skipped {
         let restored = self.runs.iter().flat_map(|run| &run.indices[..run.restored.len()]);
         Skipped::of(restored.copied().collect())
@@ -146,16 +153,24 @@ impl Session {
         for (seq, indices) in batch.by_sequence() {
             let lowest = indices.iter().map(|&index| batch.entries[index].position).min();
             let is_followed = |setting: &Setting| {
-                let entries = indices.iter().map(|&index| &batch.entries[index]);
+                let entries = || Vec::from_iter(indices.iter().map(|&index| &batch.entries[index]));
+                let has_window = attachment.has_window();
                 attachment.unpaged.is_none()
                     || tracker.is_exact(seq, attachment)
-                        && tracker.sequence(seq).is_text_with(entries, *setting)
+                        && tracker.sequence(seq).is_text_with(&entries(), *setting, has_window)
             };
             let (setting, sequence) = (setting.filter(is_followed), tracker.sequence(seq));
             let run =
                 |setting| Run::of(&batch.entries, indices, setting, sequence, attachment.context);
             match setting.and_then(run) {
-                Some(run) => {
+                Some(mut run) => {
+                    if attachment.unpaged.is_some() {
+                        run.pictures.extend(Picture::of(
+                            run.start,
+                            &run.entries,
+                            run.setting.causal,
+                        ));
+                    }
                     sequence.busy = true;
                     runs.push(run);
                 }

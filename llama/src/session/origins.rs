@@ -3,13 +3,16 @@
 //! Plain text at consecutive positions has no mark. There is one where the adapters change, where
 //! positions jump, and at each group of embeddings.
 
+use std::borrow::Borrow;
+
 use kvkeep_engine::{Key, KeyBuilder, Mark, PAGE_ROWS};
 
+use super::pictures::Pictures;
 use crate::api::{Entry, Position};
 
 /// The embeddings under one mark. The batch sizes in use are multiples of it, so an image has the
 /// same marks however it is split.
-const GROUP_ROWS: usize = PAGE_ROWS;
+pub const GROUP_ROWS: usize = PAGE_ROWS;
 
 /// What a context computes a batch under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +30,8 @@ pub struct Origins {
     positions: Vec<Position>,
     /// The rows at which the adapters change, with the new ones.
     changes: Vec<(usize, Option<Key>)>,
+    /// Only kept on a model with checkpoints.
+    pub pictures: Pictures,
 }
 
 impl Origins {
@@ -43,21 +48,34 @@ impl Origins {
         self.positions.partition_point(|at| *at < position)
     }
 
+    /// A row's position, or the end if there is no such row.
+    pub fn position_of(&self, row: usize) -> Position {
+        self.positions.get(row).copied().unwrap_or_else(|| self.end())
+    }
+
+    /// The first row of the picture that removing all from a position on would split.
+    pub fn picture_split_at(&self, position: Position) -> Option<usize> {
+        self.pictures.split_at(self.rows_before(position))
+    }
+
     pub fn adapters_at(&self, row: usize) -> Option<Key> {
         self.changes.iter().rfind(|(first, _)| *first <= row)?.1
     }
 
-    /// The marks of entries that are to follow these rows. `None` if their rows would depend on
-    /// how llama.cpp splits the batch, or lie before others.
-    pub fn marks(&self, entries: &[Entry], setting: Setting) -> Option<Vec<Mark>> {
-        let is_in_order = |pair: &[Entry]| match setting.causal {
-            true => is_hidden_from(&pair[1], &pair[0]),
-            false => pair[0].position <= pair[1].position,
+    /// False if the entries' rows would depend on how llama.cpp splits the batch, or lie before others.
+    pub fn can_follow<E: Borrow<Entry>>(&self, entries: &[E], setting: Setting) -> bool {
+        let is_in_order = |pair: &[E]| match setting.causal {
+            true => is_hidden_from(pair[1].borrow(), pair[0].borrow()),
+            false => pair[0].borrow().position <= pair[1].borrow().position,
         };
         let lowest = self.positions.last().copied().unwrap_or(Position::FIRST);
-        if entries.first()?.position < lowest || !entries.windows(2).all(is_in_order) {
-            return None;
-        }
+        entries.first().is_some_and(|first| first.borrow().position >= lowest)
+            && entries.windows(2).all(is_in_order)
+    }
+
+    /// The marks of entries that are to follow these rows, if they can.
+    pub fn marks(&self, entries: &[Entry], setting: Setting) -> Option<Vec<Mark>> {
+        self.can_follow(entries, setting).then_some(())?;
         let mut row = self.positions.len();
         if !setting.causal {
             return Some(vec![Mark { row, key: key_of(entries, setting) }]);
@@ -89,6 +107,7 @@ impl Origins {
 
     pub fn truncate(&mut self, len: usize) {
         self.positions.truncate(len);
+        self.pictures.truncate(len);
         self.changes.retain(|(row, _)| *row < len);
     }
 }

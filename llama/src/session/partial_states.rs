@@ -41,7 +41,8 @@ impl Session {
         let mut tracker = self.shared.tracker.lock();
         let is_known = tracker.is_exact(seq, &self.shared.attachment);
         let sequence = tracker.sequence(seq);
-        let point = (is_known && !sequence.moving)
+        // More of an image may come at the same position, and could not be removed again.
+        let point = (is_known && !sequence.moving && !sequence.ends_in_embeddings())
             .then(|| Point { len: sequence.len(), key: sequence.prefix.key(sequence.len()) });
         drop(tracker);
         let PartialReceipts { in_memory, on_device } = &mut self.partial_receipts;
@@ -77,7 +78,7 @@ impl Session {
     pub fn before_partial_load(&self, seq: SeqId, len: Option<usize>) {
         let (attachment, mut tracker) = (&self.shared.attachment, self.shared.tracker.lock());
         match len {
-            Some(len) => tracker.cut(seq, Position::of_row(len), attachment),
+            Some(len) => tracker.keep(seq, len, attachment),
             // A load that fails may take the paged rows with it.
             None => tracker.spill(seq, attachment),
         }
@@ -102,6 +103,11 @@ impl Session {
     /// Whether we know any of a sequence's tokens.
     pub fn knows(&self, seq: SeqId) -> bool {
         self.shared.tracker.lock().sequence(seq).len() > 0
+    }
+
+    /// Whether removing all from a position on would leave a sequence a part of a picture.
+    pub fn is_picture_split_at(&self, seq: SeqId, position: Position) -> bool {
+        self.shared.tracker.lock().sequence(seq).origins.picture_split_at(position).is_some()
     }
 
     /// A sequence's text, if it was rolled back so far that its window has lost rows.

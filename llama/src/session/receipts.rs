@@ -25,6 +25,8 @@ use crate::watch::Watch;
 
 /// The most tokens in all receipts of states in memory.
 const MAX_TOKENS: usize = 2 << 20;
+/// The most memory that their pictures take.
+const MAX_PICTURE_BYTES: usize = 512 << 20;
 /// A file begins with a magic number, a version and the number of tokens.
 const FILE_HEADER_BYTES: usize = 12;
 const NO_ADAPTERS: Key = Key([0; 32]);
@@ -126,9 +128,14 @@ impl Receipts {
     fn add(&mut self, state: Checksum, receipt: Receipt) {
         self.0.retain(|(known, _)| *known != state);
         self.0.push_back((state, receipt));
-        let mut tokens: usize = self.0.iter().map(|(_, receipt)| receipt.prefix.len()).sum();
-        while tokens > MAX_TOKENS {
-            tokens -= self.0.pop_front().map_or(tokens, |(_, receipt)| receipt.prefix.len());
+        let (mut tokens, mut bytes) = (0, 0);
+        let is_surplus = |(_, receipt): &(_, Receipt)| {
+            tokens += receipt.prefix.len();
+            bytes += receipt.origins.pictures.bytes();
+            tokens > MAX_TOKENS || bytes > MAX_PICTURE_BYTES
+        };
+        if let Some(newest) = self.0.iter().rposition(is_surplus) {
+            self.0.drain(..=newest);
         }
     }
 }
@@ -148,9 +155,11 @@ impl Session {
         if !is_exact {
             sequence.footing.lower(Standing::Beyond);
         }
+        // A note ends at the first image, and unpaged state cannot be taken back to there.
+        let fits_note = attachment.unpaged.is_none() || sequence.text_len() == sequence.len();
         match state {
             State::Bytes(bytes) => self.receipts.add(checksum(bytes), Receipt::of(&sequence)),
-            State::File(path, _) if is_exact => {
+            State::File(path, _) if is_exact && fits_note => {
                 if let Some(name) = self.note_name(path) {
                     self.shared
                         .store

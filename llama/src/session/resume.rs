@@ -9,11 +9,13 @@ use kvkeep_engine::{Checkpoint, OpenCheckpoint, Prefix, Trail};
 
 use super::Session;
 use super::checkpoints::{PROMPT_TAIL, Route};
+use super::decode::Decode;
 use super::footing::{Footing, Standing};
 use super::outbox::Parcel;
+use super::run::Run;
 use super::text::Text;
 use super::tracker::Tracker;
-use crate::api::{Batch, Position, SeqId};
+use crate::api::{EMBEDDED, Position, SeqId};
 
 /// The KV cache has too few free cells.
 pub struct Full;
@@ -101,8 +103,8 @@ impl Session {
         if len > 0 && shared == len && tracker.is_exact(seq, attachment) {
             return;
         }
-        tracker.cut(seq, Position::of_row(shared), attachment);
-        let reach = if self.may_write_state(&tracker) { shared } else { 0 };
+        tracker.keep(seq, shared, attachment);
+        let reach = if self.may_write_state(&tracker) { tracker.sequence(seq).len() } else { 0 };
         drop(tracker);
 
         let source = self.latest(&text.prefix, 1..=reach);
@@ -112,8 +114,8 @@ impl Session {
         });
         let (len, trail) = loaded.unwrap_or_default();
         let mut tracker = self.shared.tracker.lock();
-        tracker.cut(seq, Position::of_row(len), attachment);
-        attachment.context.remove_from(seq, Position::of_row(len));
+        tracker.keep(seq, len, attachment);
+        attachment.context.remove_from(seq, tracker.sequence(seq).origins.end());
         self.take_up(&mut tracker.sequence(seq).footing, trail);
     }
 
@@ -130,11 +132,17 @@ impl Session {
         let began = Instant::now();
         // The checkpoint is verified first, since reserving cells spoils the present state.
         let jump = self.read(source, &text.prefix, |state, trail| {
-            let entries = text.entries(seq, start..position);
-            let mut decode =
-                self.begin(Batch { entries, ..Batch::default() }, Some(text.setting()));
-            let run = decode.runs.first_mut().ok_or("a sequence is not as it was tracked")?;
-            run.silent = position - start;
+            let mut tracker = self.shared.tracker.lock();
+            if !tracker.is_exact(seq, attachment) {
+                return Err("a sequence is not as it was tracked".into());
+            }
+            let sequence = tracker.sequence(seq);
+            // The end does not move while the rest of an M-RoPE image is reserved.
+            let old_end = (!sequence.ends_in_embeddings()).then(|| sequence.origins.end());
+            sequence.busy = true;
+            drop(tracker);
+            let mut decode = Decode::of(Run::along(text, seq, start..position));
+            let run = &mut decode.runs[0];
             if has_rows {
                 self.restore_run(run)?;
             } else {
@@ -143,11 +151,12 @@ impl Session {
             let end = start + run.restored.len();
             if end < position || unpaged.write(seq, state).is_none() {
                 let was_refused = run.was_refused;
-                self.abandon(&decode);
                 // A refusal may have come before the first cell, and then nothing is spoiled.
-                if !was_refused || !attachment.context.ends_at(seq, Position::of_row(start)) {
+                if !was_refused || !old_end.is_some_and(|end| attachment.context.ends_at(seq, end))
+                {
                     self.shared.tracker.lock().sequence(seq).footing.lower(Standing::Unknown);
                 }
+                self.abandon(&decode);
                 return Ok(if was_refused { Jump::Refused(Full) } else { Jump::Failed(end) });
             }
             run.hit.add_checkpoint(position - start, source.name(), state.len(), began.elapsed());
@@ -213,6 +222,7 @@ impl Session {
         if let Some(unpaged) = attachment.unpaged.as_ref().filter(|unpaged| !unpaged.is_recurrent)
             && let Some((at, _)) = unpaged.spacing.for_branch(&sequence.footing.trail, branch)
             && (unpaged.spacing.first..sequence.len()).contains(&at)
+            && sequence.prefix.tokens()[at - 1] != EMBEDDED
             && !sequence.shares_cells
             && unpaged.has_window_at(seq, at)
         {
@@ -236,7 +246,8 @@ impl Session {
         !has_window || !tracker.sequences.values().any(|sequence| sequence.moving)
     }
 
-    fn len_of(&self, seq: SeqId) -> usize {
+    /// How many rows of a sequence we know.
+    pub fn len_of(&self, seq: SeqId) -> usize {
         self.shared.tracker.lock().sequence(seq).len()
     }
 }

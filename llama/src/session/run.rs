@@ -1,11 +1,15 @@
 //! A batch's entries that continue one sequence's known prefix.
 
+use std::ops::Range;
+
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Mark, Token};
 
 use super::origins::Setting;
+use super::pictures::Picture;
 use super::restore::Hit;
 use super::sequence::Sequence;
+use super::text::Text;
 use crate::api::{Context, Entry, Position, SeqId};
 
 pub(super) struct Run {
@@ -15,6 +19,8 @@ pub(super) struct Run {
     /// At least one.
     pub entries: Vec<Entry>,
     pub marks: Vec<Mark>,
+    /// Those of its entries that the sequence has to keep.
+    pub pictures: Vec<Picture>,
     pub setting: Setting,
     /// Where its entries stand in the batch.
     pub indices: Vec<usize>,
@@ -58,21 +64,49 @@ impl Run {
         let earlier = sequence.batches_at(first, setting);
         let may_restore = earlier.is_some() && !sequence.is_draft_step(entries.len(), outputs);
         Some(Self {
-            seq: first.seq,
-            start: sequence.len(),
             silent: entries.iter().take_while(|entry| may_restore && !entry.output).count(),
-            entries,
-            marks,
-            setting,
             indices,
             outputs,
             earlier: earlier.unwrap_or_default(),
+            ..Self::new(first.seq, sequence.len(), entries, marks, setting)
+        })
+    }
+
+    /// Rows of a text that are to be restored in one go, across its pictures. There is at least one.
+    pub fn along(text: &Text, seq: SeqId, rows: Range<usize>) -> Self {
+        let (entries, marks) = (text.entries(seq, rows.clone()), text.prefix.marks().into());
+        Self {
+            pictures: text.origins.pictures.within(rows.clone()).collect(),
+            indices: (0..rows.len()).collect(),
+            silent: rows.len(),
+            ..Self::new(seq, rows.start, entries, marks, text.setting())
+        }
+    }
+
+    fn new(
+        seq: SeqId,
+        start: usize,
+        entries: Vec<Entry>,
+        marks: Vec<Mark>,
+        setting: Setting,
+    ) -> Self {
+        Self {
+            seq,
+            start,
+            entries,
+            marks,
+            pictures: Vec::new(),
+            setting,
+            indices: Vec::new(),
+            outputs: 0,
+            silent: 0,
+            earlier: Vec::new(),
             reserved: false,
             was_refused: false,
             restored: Vec::new(),
             hit: Hit::default(),
             lost_rows: false,
-        })
+        }
     }
 
     pub fn tokens(&self) -> Vec<Token> {

@@ -129,6 +129,7 @@ impl Sequence {
         self.footing.grow(self.len());
         self.prefix.extend_marked(&tokens, &run.marks);
         self.origins.extend(&run.entries, run.setting.adapters);
+        self.origins.pictures.extend(run.pictures.iter().cloned());
         self.follow_image(run);
         self.cells.extend_from_slice(cells);
         self.grown = Instant::now();
@@ -157,10 +158,11 @@ impl Sequence {
         }
     }
 
-    /// Forgets all from a position on.
+    /// Forgets all from a position on, and the whole of a picture that this splits.
     pub fn truncate(&mut self, from: Position) {
         self.doubted.truncate(usize::try_from(from.0).unwrap_or(0));
-        let len = self.origins.rows_before(from);
+        let split = self.origins.picture_split_at(from);
+        let len = split.unwrap_or_else(|| self.origins.rows_before(from));
         if len >= self.len() {
             return;
         }
@@ -203,7 +205,10 @@ impl Sequence {
     /// Whether it would need a checkpoint if it came to rest here.
     pub fn may_rest(&self) -> bool {
         let last = self.footing.trail.last().map_or(0, |(at, _)| at);
-        self.footing.has_grown && self.len() > last + PROMPT_TAIL && !self.moving
+        self.footing.has_grown
+            && self.len() > last + PROMPT_TAIL
+            && !self.moving
+            && !self.ends_in_embeddings()
     }
 
     /// Whether it has come to rest. A slow host's pauses between tokens soon stop counting.

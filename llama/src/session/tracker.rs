@@ -155,12 +155,14 @@ impl Tracker {
 
     fn remove(&mut self, seq: SeqId, positions: Range<Position>, attachment: &Attachment) {
         let sequence = self.sequence(seq);
+        let splits_picture = sequence.origins.picture_split_at(positions.start).is_some();
         let is_exact = attachment.unpaged.as_ref().is_some_and(|unpaged| {
-            sequence.footing.is_exact_without(
-                &positions,
-                sequence.origins.end(),
-                unpaged.is_recurrent,
-            )
+            !splits_picture
+                && sequence.footing.is_exact_without(
+                    &positions,
+                    sequence.origins.end(),
+                    unpaged.is_recurrent,
+                )
         });
         self.cut(seq, positions.start, attachment);
         if is_exact {
@@ -183,6 +185,12 @@ impl Tracker {
             self.end_prompt(seq, attachment);
         }
         self.sequence(seq).truncate(from);
+    }
+
+    /// The same from a row on, and for those before it that have its position.
+    pub fn keep(&mut self, seq: SeqId, len: usize, attachment: &Attachment) {
+        let from = self.sequence(seq).origins.position_of(len);
+        self.cut(seq, from, attachment);
     }
 
     fn cut_each(

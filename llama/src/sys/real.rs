@@ -30,6 +30,7 @@ macro_rules! declared {
 declared!(REQUIRED {
     fn llama_decode(ctx: *mut llama_context, batch: llama_batch) -> i32;
     fn llama_synchronize(ctx: *mut llama_context);
+    fn llama_set_causal_attn(ctx: *mut llama_context, causal: bool);
     fn llama_get_model(ctx: *const llama_context) -> *const llama_model;
     fn llama_get_memory(ctx: *const llama_context) -> llama_memory_t;
     fn llama_n_ctx(ctx: *const llama_context) -> u32;

@@ -2,7 +2,7 @@
 
 use kvkeep_tests::{Cache, Token, words};
 
-use super::{NEW, OLD, Program, batch, twice};
+use super::{NEW, OLD, Program, batch, entry, twice};
 
 const PROGRAMS: [Program; 3] = [
     Program { llama: OLD, arguments: "1024 1" },
@@ -65,5 +65,28 @@ fn a_batch_of_an_mrope_image_that_does_not_fit_can_be_retried_smaller() {
             let has_failed = outcome.numbers[2][0] == 1.0;
             assert_eq!((outcome.computed, has_failed), (computed, attempt == too_large));
         }
+    }
+}
+
+/// The later runs have the image in a restored window when it is cut, and still owe it.
+#[test]
+fn with_checkpoints_an_image_can_be_cut_in_the_middle() {
+    let silent = |start: usize, tokens: Vec<Token>| {
+        String::from_iter((start..).zip(tokens).map(|(at, token)| entry(1, at, token, false)))
+    };
+    let (before, image) = (silent(0, words(1, 100)), silent(100, words(3, 90)));
+    let start = format!("decode 100{before}\ncausal 0 0 0 0\nembed 90{image}\ncausal 1 0 0 0\n");
+    let (behind, other) =
+        (batch("decode", 190, &words(2, 100)), batch("decode", 150, &words(4, 9)));
+    for (llama, arguments) in [(OLD, "1024 1 model=swa"), (NEW, "1024 1 process model=swa")] {
+        let (program, cache) = (Program { llama, arguments }, Cache::default());
+        let computed = |script: String| {
+            let outcome = program.run(Some(&cache), &script);
+            outcome.assert_close_to(&program.run(None, &script), llama);
+            outcome.computed
+        };
+        assert_eq!([(); 2].map(|()| computed(format!("{start}{behind}"))), [200, 4]);
+        computed(format!("{start}{behind}rm 0 150 -1 0\n{other}"));
+        computed(format!("{start}rm 0 150 -1 0\n{other}"));
     }
 }
