@@ -77,13 +77,13 @@ $(LINTERS)/python: FORCE
 .deps/models/conversation.gguf: scripts/conversation_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/conversation_model.py $@
 
-.deps/models/uncached-%.gguf: scripts/uncached_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+.deps/models/uncached-%.gguf: scripts/uncached_model.py scripts/model_command.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/uncached_model.py $* $@
 
-.deps/models/rope-%.gguf: scripts/rope_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+.deps/models/rope-%.gguf: scripts/rope_model.py scripts/model_command.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/rope_model.py $* $@
 
-.deps/models/shape-%.gguf: scripts/shape_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+.deps/models/shape-%.gguf: scripts/shape_model.py scripts/model_command.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/shape_model.py $* $@
 
 .deps/models/projector-%.gguf: scripts/projector_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)

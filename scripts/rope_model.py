@@ -3,15 +3,10 @@
 tests/agreement/rope/models.rs states each one's parameters again.
 """
 
-import argparse
-import zlib
-from collections.abc import Callable
-from pathlib import Path
-
 import gguf
 import numpy as np
 
-import gguf_file
+import model_command
 from random_model import FEED_FORWARD, HEADS, WIDTH, Builder, plain
 
 
@@ -67,7 +62,7 @@ def interleaved(model: Builder) -> None:
         model.feed_forward(layer)
 
 
-KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
+KINDS: model_command.Kinds = {
     "factors": ("llama", factors),
     "linear": ("llama", linear),
     "partial": ("glm4", partial),
@@ -77,17 +72,5 @@ KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=KINDS)
-    parser.add_argument("out", type=Path, help="the GGUF file to write")
-    args = parser.parse_args()
-
-    architecture, recipe = KINDS[args.kind]
-    rng = np.random.default_rng(zlib.crc32(args.kind.encode()))
-    with gguf_file.create(args.out, architecture) as writer:
-        recipe(Builder(writer, rng, f16=False))
-
-
 if __name__ == "__main__":
-    main()
+    model_command.run(__doc__, KINDS)

@@ -4,14 +4,9 @@ Those of `random_model.py` stand for the classes of memory. These have the same 
 in what a checkpoint has to hold, or in their graphs.
 """
 
-import argparse
-import zlib
-from collections.abc import Callable
-from pathlib import Path
-
 import numpy as np
 
-import gguf_file
+import model_command
 from random_model import FEED_FORWARD, HEAD, HEADS, VOCABULARY, WIDTH, Builder
 
 EXPERTS = 2
@@ -146,7 +141,7 @@ def rwkv(model: Builder) -> None:
         model.weight(f"{layer}.channel_mix_value", WIDTH, FEED_FORWARD)
 
 
-KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
+KINDS: model_command.Kinds = {
     "sinks": ("gpt-oss", sinks),
     "chunked": ("llama4", chunked),
     "shared": ("gemma3n", shared),
@@ -155,17 +150,5 @@ KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=KINDS)
-    parser.add_argument("out", type=Path, help="the GGUF file to write")
-    args = parser.parse_args()
-
-    architecture, recipe = KINDS[args.kind]
-    rng = np.random.default_rng(zlib.crc32(args.kind.encode()))
-    with gguf_file.create(args.out, architecture) as writer:
-        recipe(Builder(writer, rng, f16=False))
-
-
 if __name__ == "__main__":
-    main()
+    model_command.run(__doc__, KINDS)

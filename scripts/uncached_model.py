@@ -1,13 +1,8 @@
 """Writes a GGUF with random weights, of a kind that kvkeep must pass through."""
 
-import argparse
-from collections.abc import Callable
-from pathlib import Path
-
 import gguf
-import numpy as np
 
-import gguf_file
+import model_command
 from random_model import FEED_FORWARD, HEADS, VOCABULARY, WIDTH, Builder, mla, plain
 
 
@@ -82,7 +77,7 @@ def indexed(model: Builder) -> None:
         model.weight(f"{indexer}.attn_q_b", heads * head, q_rank)
 
 
-KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
+KINDS: model_command.Kinds = {
     "encoder": ("bert", encoder),
     "encoder-decoder": ("t5", encoder_decoder),
     "pooled": ("llama", pooled),
@@ -91,16 +86,5 @@ KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=KINDS)
-    parser.add_argument("out", type=Path, help="the GGUF file to write")
-    args = parser.parse_args()
-
-    architecture, recipe = KINDS[args.kind]
-    with gguf_file.create(args.out, architecture) as writer:
-        recipe(Builder(writer, np.random.default_rng(0), f16=False))
-
-
 if __name__ == "__main__":
-    main()
+    model_command.run(__doc__, KINDS)
