@@ -65,13 +65,7 @@ impl Writer {
             self.seqs[seq].extend(tokens);
             self.seen.extend(is_new.then(|| self.seqs[seq].clone()));
         }
-        write!(self.script, "decode {}", queues.iter().map(Vec::len).sum::<usize>()).unwrap();
-        while !queues.is_empty() {
-            let queue = self.random.usize(..queues.len());
-            self.script += &queues[queue].pop().unwrap();
-            queues.retain(|queue| !queue.is_empty());
-        }
-        self.script.push('\n');
+        self.script += &super::interleaved(queues, &mut self.random);
     }
 
     fn step(&mut self) {

@@ -120,6 +120,17 @@ fn entry(seq_mask: usize, position: usize, token: Token, output: bool) -> String
     format!(" {seq_mask} {position} {token} {}", u8::from(output))
 }
 
+/// The line that decodes several queues of entries, each from its back, mixed at random.
+fn interleaved(mut queues: Vec<Vec<String>>, random: &mut fastrand::Rng) -> String {
+    let mut line = format!("decode {}", queues.iter().map(Vec::len).sum::<usize>());
+    while !queues.is_empty() {
+        let queue = random.usize(..queues.len());
+        line += &queues[queue].pop().unwrap();
+        queues.retain(|queue| !queue.is_empty());
+    }
+    line + "\n"
+}
+
 /// A call that appends tokens to sequence 0, with output for the last.
 fn batch(call: &str, start: usize, tokens: &[Token]) -> String {
     let end = start + tokens.len();
