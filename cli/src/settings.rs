@@ -5,7 +5,10 @@ use std::ffi::OsString;
 use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
-use kvkeep_engine::config::{self, GpuBudget, parse_block_size, parse_gpu_budget, parse_size};
+use kvkeep_engine::config::{
+    self, GpuBudget, StoreType, parse_block_size, parse_defrag_thold, parse_gpu_budget, parse_size,
+    parse_store_type,
+};
 
 use crate::UsageError;
 
@@ -55,6 +58,14 @@ pub struct Settings {
     /// The most tokens in a block [default: 256] [env: KVKEEP_BLOCK_SIZE]
     #[arg(long, value_name = "TOKENS", value_parser = parse_block_size, allow_hyphen_values = true)]
     pub block_size: Option<usize>,
+
+    /// How rows are kept: native is lossless, and q8_0 takes about half of f16's bytes [default: native] [env: KVKEEP_STORE_TYPE]
+    #[arg(long, value_name = "native|q8_0", value_parser = parse_store_type)]
+    pub store_type: Option<StoreType>,
+
+    /// Compact the pools and a unified KV cache once this share of them is holes; negative never does. Also -dt [default: 0.1] [env: KVKEEP_DEFRAG_THOLD]
+    #[arg(long, value_name = "F", value_parser = parse_defrag_thold, allow_hyphen_values = true)]
+    pub defrag_thold: Option<f64>,
 }
 
 impl Settings {
@@ -71,6 +82,8 @@ impl Settings {
             setting("KVKEEP_GPU", &self.gpu, parse_gpu_budget)?,
             setting("KVKEEP_NAMESPACE", &self.namespace, |name| Ok(name.into()))?,
             setting("KVKEEP_BLOCK_SIZE", &self.block_size, parse_block_size)?,
+            setting("KVKEEP_STORE_TYPE", &self.store_type, parse_store_type)?,
+            setting("KVKEEP_DEFRAG_THOLD", &self.defrag_thold, parse_defrag_thold)?,
         ];
         Ok(variables.into_iter().flatten().collect())
     }

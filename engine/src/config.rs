@@ -12,6 +12,8 @@ pub const DEFAULT_DISK: u64 = 20 << 30;
 pub const DEFAULT_BLOCK_SIZE: usize = 256;
 /// The largest block size. It bounds a file's header and the buffer that a block is built in.
 pub const MAX_BLOCK_SIZE: usize = 4096;
+/// The share of holes beyond which cells and pools are compacted, unless one is given.
+pub const DEFAULT_DEFRAG_THOLD: f64 = 0.1;
 /// A page of a GPU.
 const MIN_GPU_BYTES: u64 = 2 << 20;
 
@@ -31,6 +33,31 @@ pub struct Config {
     pub namespace: String,
     /// The most tokens in a block.
     pub block_size: usize,
+    /// How rows are encoded in the tiers.
+    pub store_type: StoreType,
+    /// Cells and pools are compacted once holes are more than this share of their span. A negative
+    /// one means never.
+    pub defrag_thold: f64,
+}
+
+/// How rows are encoded in the tiers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StoreType {
+    /// As llama.cpp keeps them, which is lossless.
+    #[default]
+    Native,
+    /// Rows of f16, bf16 and f32 are quantized.
+    Q8_0,
+}
+
+/// As [`parse_store_type`] reads it.
+impl fmt::Display for StoreType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Native => "native",
+            Self::Q8_0 => "q8_0",
+        })
+    }
 }
 
 /// How much of a GPU's memory its pool may take.
@@ -68,8 +95,16 @@ pub struct ConfigError {
 impl Config {
     /// The default settings, for a cache in `dir`.
     pub fn new(dir: PathBuf) -> Self {
-        let (ram, gpu, namespace) = (None, GpuBudget::OFF, String::new());
-        Self { dir, disk: DEFAULT_DISK, ram, gpu, namespace, block_size: DEFAULT_BLOCK_SIZE }
+        Self {
+            dir,
+            disk: DEFAULT_DISK,
+            ram: None,
+            gpu: GpuBudget::OFF,
+            namespace: String::new(),
+            block_size: DEFAULT_BLOCK_SIZE,
+            store_type: StoreType::Native,
+            defrag_thold: DEFAULT_DEFRAG_THOLD,
+        }
     }
 
     /// Reads the `KVKEEP_*` variables. An empty one counts as unset.
@@ -88,6 +123,9 @@ impl Config {
             namespace: parsed("KVKEEP_NAMESPACE", |name| Ok(name.into()))?.unwrap_or_default(),
             block_size: parsed("KVKEEP_BLOCK_SIZE", parse_block_size)?
                 .unwrap_or(defaults.block_size),
+            store_type: parsed("KVKEEP_STORE_TYPE", parse_store_type)?.unwrap_or_default(),
+            defrag_thold: parsed("KVKEEP_DEFRAG_THOLD", parse_defrag_thold)?
+                .unwrap_or(defaults.defrag_thold),
             ..defaults
         })
     }
@@ -130,6 +168,19 @@ pub fn parse_gpu_budget(text: &str) -> Result<GpuBudget, String> {
 pub fn parse_block_size(text: &str) -> Result<usize, String> {
     let size = text.trim().parse().ok().filter(|size| (1..=MAX_BLOCK_SIZE).contains(size));
     size.ok_or_else(|| format!("expected a number of tokens from 1 to {MAX_BLOCK_SIZE}"))
+}
+
+/// Reads `native` or `q8_0`, in any letter case.
+pub fn parse_store_type(text: &str) -> Result<StoreType, String> {
+    let is_named = |kind: &StoreType| text.trim().eq_ignore_ascii_case(&kind.to_string());
+    let found = [StoreType::Native, StoreType::Q8_0].into_iter().find(is_named);
+    found.ok_or_else(|| "expected native or q8_0".into())
+}
+
+/// Reads a share up to 1, or any negative number.
+pub fn parse_defrag_thold(text: &str) -> Result<f64, String> {
+    let share = text.trim().parse().ok().filter(|share: &f64| share.is_finite() && *share <= 1.0);
+    share.ok_or_else(|| "expected a share from 0 to 1 such as 0.1, or a negative number".into())
 }
 
 fn variable(name: &str) -> Option<OsString> {
