@@ -1,6 +1,5 @@
 //! The checksum of payloads and small records: XXH3-128, which runs at memory speed.
 
-use std::fs::File;
 use std::io::{self, Read};
 
 use twox_hash::XxHash3_128;
@@ -14,9 +13,9 @@ pub fn checksum(bytes: &[u8]) -> Checksum {
 }
 
 /// The checksum of the rest of a file.
-pub fn checksum_file(mut file: &File) -> io::Result<Checksum> {
+pub fn checksum_file(mut file: impl Read) -> io::Result<Checksum> {
     let mut hasher = XxHash3_128::new();
-    let mut chunk = vec![0; 256 << 10];
+    let mut chunk = vec![0; 64 << 10];
     loop {
         match file.read(&mut chunk)? {
             0 => return Ok(hasher.finish_128().to_le_bytes()),

@@ -3,6 +3,7 @@
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{self, Path, PathBuf};
 use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -18,13 +19,24 @@ const READ_BYTES: usize = 256 << 10;
 pub struct WatchedFile {
     file: File,
     opened: Metadata,
+    path: PathBuf,
 }
 
 impl WatchedFile {
     /// Starts to watch a file. Its position is never moved.
     pub fn new(file: File) -> io::Result<Self> {
         let opened = file.metadata()?;
-        Ok(Self { file, opened })
+        Ok(Self { file, opened, path: PathBuf::new() })
+    }
+
+    /// Records the path that it was opened by.
+    pub fn named(self, path: &Path) -> Self {
+        Self { path: path::absolute(path).unwrap_or_default(), ..self }
+    }
+
+    /// That path, for people. Links are not resolved, as they often lead to a file named by a hash.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Whether this is the same file as `other`.

@@ -273,7 +273,8 @@ pub mod inner {
     }
 
     /// It has opened a file, of which `duplicate` makes a second handle.
-    pub fn opened(duplicate: impl FnOnce() -> std::io::Result<File>) {
-        watch::report(|watch| watch.files.push(duplicate().and_then(WatchedFile::new).ok()));
+    pub fn opened(path: &std::path::Path, duplicate: impl FnOnce() -> std::io::Result<File>) {
+        let file = || Some(duplicate().and_then(WatchedFile::new).ok()?.named(path));
+        watch::report(|watch| watch.files.push(file()));
     }
 }

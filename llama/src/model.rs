@@ -52,6 +52,11 @@ impl Model {
         Ok(key.finish())
     }
 
+    /// The file that the host named. A split model has more.
+    pub fn first_file(&self) -> &WatchedFile {
+        &self.files[0]
+    }
+
     /// Weights are mapped, so a write to a file changes the model that is running.
     pub fn was_written(&self) -> bool {
         self.files.iter().any(WatchedFile::was_written)

@@ -1,29 +1,27 @@
 //! A block's file: a header, the tokens, a checksum for each page and one for all that, then the
-//! payload. `docs/architecture.md` has the table.
+//! payload. `docs/format.md` has the table.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rustix::io::Errno;
-
-use super::layout;
-use crate::checksum::{Checksum, checksum, seal, unseal};
+use super::damage::{self, Preamble, Unusable, ensure};
+use crate::checksum::{Checksum, checksum, checksum_file, seal, unseal};
 use crate::config::MAX_BLOCK_SIZE;
 use crate::tier::{Block, OpenBlock};
-use crate::{BlockId, FORMAT_VERSION, Shape, Token, staged};
+use crate::{BlockId, Key, Shape, Token, staged};
 
-const MAGIC: [u8; 8] = *b"kvkeep\0b";
+const PREAMBLE: Preamble = Preamble::of(b'b');
+const WRONG_PAGE: &str = "a page's checksum is wrong";
 
 const _: () = assert!(cfg!(target_endian = "little"), "files are little-endian");
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Header {
-    magic: [u8; 8],
-    version: u32,
+    preamble: Preamble,
     rows: u32,
     start: u64,
     token_bytes: u64,
@@ -35,8 +33,7 @@ struct Header {
 pub(super) fn header(block: &Block<'_>) -> Vec<u8> {
     let shape = block.shape();
     let header = Header {
-        magic: MAGIC,
-        version: FORMAT_VERSION,
+        preamble: PREAMBLE,
         rows: shape.rows as u32,
         start: block.id.start as u64,
         token_bytes: shape.token_bytes as u64,
@@ -59,54 +56,80 @@ fn payload_start(shape: Shape) -> usize {
 pub(super) struct BlockFile {
     path: PathBuf,
     file: File,
+    root: Key,
     shape: Shape,
     tokens: Vec<Token>,
     checksums: Vec<Checksum>,
 }
 
 impl BlockFile {
+    /// Opens a file for a lookup. A damaged one is dropped.
     pub fn open(path: PathBuf, id: BlockId) -> Option<Self> {
-        let opened = match layout::options().open(&path) {
-            Ok(file) => Self::read_header(&path, file, id),
-            Err(error) => match Errno::from_io_error(&error) {
-                Some(Errno::ACCESS | Errno::LOOP | Errno::NXIO | Errno::IO) => Err(error),
-                // It is absent, or the process is out of descriptors: no fault of the file.
-                _ => return None,
-            },
-        };
-        opened.inspect_err(|error| discard(&path, error)).ok()
+        Self::examine(&path, id).inspect_err(|why| discard(&path, why)).ok()
     }
 
-    fn read_header(path: &Path, file: File, id: BlockId) -> io::Result<Self> {
+    /// Opens a file, and changes nothing.
+    pub fn examine(path: &Path, id: BlockId) -> Result<Self, Unusable> {
+        let (file, size) = damage::open(path)?;
         let mut header: Header = bytemuck::Zeroable::zeroed();
-        file.read_exact_at(bytemuck::bytes_of_mut(&mut header), 0)?;
+        // A later version's file may be shorter than our header.
+        let bytes = bytemuck::bytes_of_mut(&mut header);
+        let present = size.min(bytes.len() as u64) as usize;
+        file.read_exact_at(&mut bytes[..present], 0)?;
+        let is_later = Preamble::take_back_version(&mut bytes[..present]);
+        let opened = ensure(present == bytes.len(), "it is cut short")
+            .and_then(|()| Self::with_header(path, file, size, &header, id));
+        if is_later { Err(Unusable::of_later_version(opened)) } else { opened }
+    }
+
+    fn with_header(
+        path: &Path,
+        file: File,
+        size: u64,
+        header: &Header,
+        id: BlockId,
+    ) -> Result<Self, Unusable> {
         let shape = Shape { rows: header.rows as usize, token_bytes: header.token_bytes as usize };
-        ensure((header.magic, header.version) == (MAGIC, FORMAT_VERSION), "it is no block")?;
+        ensure(header.preamble == PREAMBLE, "it is no block")?;
         ensure((header.key, header.start) == (id.key.0, id.start as u64), "it is another block")?;
         ensure((1..=MAX_BLOCK_SIZE).contains(&shape.rows), "its length is impossible")?;
 
-        let mut sealed = vec![0; payload_start(shape)];
-        file.read_exact_at(&mut sealed, 0)?;
-        let verified = unseal(&sealed).and_then(|s| s.strip_prefix(bytemuck::bytes_of(&header)));
-        let rest = verified.ok_or_else(|| damage("its header's checksum is wrong"))?;
-        let size = header.token_bytes.saturating_mul(header.rows.into());
-        let whole = file.metadata()?.len() == size.saturating_add(sealed.len() as u64);
-        ensure(whole, "its size is wrong")?;
+        let mut sealed = bytemuck::bytes_of(header).to_vec();
+        sealed.resize(payload_start(shape), 0);
+        file.read_exact_at(&mut sealed[size_of::<Header>()..], size_of::<Header>() as u64)?;
+        ensure(unseal(&sealed).is_some(), "its header's checksum is wrong")?;
+        let payload = header.token_bytes.saturating_mul(header.rows.into());
+        ensure(size == payload.saturating_add(sealed.len() as u64), "its size is wrong")?;
 
+        let rest = &sealed[size_of::<Header>()..sealed.len() - size_of::<Checksum>()];
         let (tokens, checksums) = rest.split_at(shape.rows * size_of::<Token>());
         let tokens = tokens.as_chunks().0.iter().copied().map(Token::from_le_bytes).collect();
         let checksums = checksums.as_chunks().0.to_vec();
-        Ok(Self { path: path.into(), file, shape, tokens, checksums })
+        Ok(Self { path: path.into(), file, root: Key(header.root), shape, tokens, checksums })
     }
 
-    fn read_pages(&self, pages: Range<usize>, buffer: &mut [u8]) -> io::Result<()> {
+    /// The root of its chain of keys.
+    pub fn root(&self) -> Key {
+        self.root
+    }
+
+    /// Verifies all pages. A checkpoint's may be huge, so none is held in memory.
+    pub fn verify_pages(&self) -> Result<(), Unusable> {
+        (&self.file).seek(SeekFrom::Start(payload_start(self.shape) as u64))?;
+        self.checksums.iter().enumerate().try_for_each(|(page, expected)| {
+            let content = (&self.file).take(self.shape.page_bytes(page..page + 1).len() as u64);
+            ensure(checksum_file(content)? == *expected, WRONG_PAGE)
+        })
+    }
+
+    fn read_pages(&self, pages: Range<usize>, buffer: &mut [u8]) -> Result<(), Unusable> {
         let first = self.shape.page_bytes(pages.clone()).start;
         // Page by page, so that each is still in the processor's cache when it is verified.
         pages.into_iter().try_for_each(|page| {
             let bytes = self.shape.page_bytes(page..page + 1);
             let content = &mut buffer[bytes.start - first..bytes.end - first];
             self.file.read_exact_at(content, (payload_start(self.shape) + bytes.start) as u64)?;
-            ensure(checksum(content) == self.checksums[page], "a page's checksum is wrong")
+            ensure(checksum(content) == self.checksums[page], WRONG_PAGE)
         })
     }
 }
@@ -122,25 +145,17 @@ impl OpenBlock for BlockFile {
 
     fn read<'a>(&'a self, pages: Range<usize>, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
         let buffer = staged(staging, self.shape.page_bytes(pages.clone()).len())?;
-        self.read_pages(pages, buffer).inspect_err(|error| discard(&self.path, error)).ok()?;
+        self.read_pages(pages, buffer).inspect_err(|why| discard(&self.path, why)).ok()?;
         Some(buffer)
     }
 }
 
-fn damage(problem: &'static str) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, problem)
-}
-
-fn ensure(holds: bool, problem: &'static str) -> io::Result<()> {
-    if holds { Ok(()) } else { Err(damage(problem)) }
-}
-
 /// Frees a damaged block's name. The ledger is not told, as its lock could keep inference waiting;
 /// it overstates the size until the next count.
-fn discard(path: &Path, error: &io::Error) {
-    if fs::remove_file(path).or_else(|_| fs::remove_dir(path)).is_ok() {
-        let cut = error.kind() == ErrorKind::UnexpectedEof;
-        let problem = if cut { "it is cut short".into() } else { error.to_string() };
+fn discard(path: &Path, why: &Unusable) {
+    if let Unusable::Damaged(problem) = why
+        && damage::vacate(path).is_ok()
+    {
         log::warn!("dropped the damaged file {}: {problem}", path.display());
     }
 }

@@ -15,8 +15,7 @@ use crate::tier::Visit;
 const SECTOR_BYTES: u64 = 4096;
 /// The subfolders and the ledger.
 const FIXED_FILES: u64 = 4;
-/// Models' identities and slot files' receipts.
-const NOTE_KINDS: u64 = 2;
+const NOTE_KINDS: u64 = super::notes::KINDS.len() as u64;
 /// We leave this much of a file system free, or a twentieth of a small one.
 const HEADROOM_BYTES: u64 = 256 << 20;
 

@@ -5,6 +5,8 @@
 
 mod block_file;
 mod budget;
+mod damage;
+mod labels;
 mod layout;
 mod leases;
 mod ledger;
@@ -19,6 +21,8 @@ use parking_lot::Mutex;
 
 use self::block_file::BlockFile;
 use self::budget::Budget;
+pub use self::labels::Label;
+use self::labels::OwnLabels;
 use self::layout::Layout;
 pub use self::leases::{Lease, Promise};
 pub use self::ledger::Counters;
@@ -32,6 +36,7 @@ pub struct Folder {
     layout: Layout,
     budget_bytes: u64,
     budget: Mutex<Budget>,
+    labels: OwnLabels,
 }
 
 /// What a folder holds, and what the processes that used it have counted.
@@ -73,7 +78,8 @@ impl Folder {
         let layout = Layout::new(dir);
         layout.create()?;
         ledger::open(&layout)?;
-        Ok(Self { layout, budget_bytes: budget, budget: Mutex::new(Budget::new(budget)) })
+        let labels = OwnLabels::default();
+        Ok(Self { layout, budget_bytes: budget, budget: Mutex::new(Budget::new(budget)), labels })
     }
 
     /// The small facts that are kept beside the blocks.
@@ -83,6 +89,7 @@ impl Folder {
 
     /// Adds to the counters that [`stats`] reports.
     pub fn count(&self, counters: Counters) -> io::Result<()> {
+        self.restore_labels(None);
         self.with_ledger(|ledger| {
             ledger.counters += counters;
             Ok(())
@@ -168,6 +175,7 @@ impl Tier for Folder {
     }
 
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
+        self.restore_labels(Some(block.root));
         self.write(block, visit).map_err(|error| {
             io::Error::new(error.kind(), format!("{}: {error}", self.layout.dir().display()))
         })

@@ -1,21 +1,35 @@
 //! Notes: small facts that are costly to find out again, such as a model's identity.
 
 use std::fs;
-use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::damage::{self, Preamble, Unusable, ensure};
+use super::labels;
 use super::layout::{self, Layout};
 use crate::Key;
 use crate::checksum::{seal, unseal};
 
-const MAX_NOTE_BYTES: u64 = 4096;
+/// Files' identities, slot files' receipts and roots' labels. Each is its files' extension.
+pub(super) const KINDS: [&str; 3] = ["identity", "receipt", labels::KIND];
+const PREAMBLE: Preamble = Preamble::of(b'n');
+/// One sector, which is what the budget sets aside for each.
+const MAX_NOTE_BYTES: usize = 4096;
 
 /// The notes of one kind. Any of them may be lost at any time.
 pub struct Notes<'a> {
     layout: &'a Layout,
     kind: &'static str,
     limit: usize,
+}
+
+/// Whatever has a note's name.
+pub(super) struct NoteFile {
+    pub path: PathBuf,
+    pub key: Key,
+    pub kind: &'static str,
+    pub used: Option<SystemTime>,
 }
 
 impl<'a> Notes<'a> {
@@ -25,39 +39,88 @@ impl<'a> Notes<'a> {
 
     /// What was noted under `key`.
     pub fn get(&self, key: Key) -> Option<Vec<u8>> {
-        let file = layout::options().open(self.path(key)).ok()?;
-        let mut sealed = Vec::new();
-        (&file).take(MAX_NOTE_BYTES).read_to_end(&mut sealed).ok()?;
-        let value = unseal(&sealed)?.strip_prefix(&key.0)?;
-        let _ = file.set_modified(SystemTime::now());
-        Some(value.to_vec())
+        let path = self.path(key);
+        let value = read(&path, key).ok()?;
+        let _ = layout::options().open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        Some(value)
     }
 
     /// Notes a value, and forgets the oldest notes if there are too many.
     pub fn put(&self, key: Key, value: &[u8]) {
+        let sealed = seal(&[bytemuck::bytes_of(&PREAMBLE), &key.0, value].concat());
+        if sealed.len() > MAX_NOTE_BYTES {
+            return;
+        }
+        let path = self.path(key);
+        match read(&path, key) {
+            Err(Unusable::Newer) => return,
+            Err(Unusable::Damaged(_)) => _ = damage::vacate(&path),
+            _ => {}
+        }
+        let written = self.write(&path, &sealed).or_else(|error| match error.kind() {
+            ErrorKind::NotFound => self.layout.create().and_then(|()| self.write(&path, &sealed)),
+            _ => Err(error),
+        });
         // A note that is lost only means that its fact is found out again.
-        let _ = self.write(key, value).and_then(|()| self.prune());
+        let _ = written.and_then(|()| self.prune());
     }
 
     fn path(&self, key: Key) -> PathBuf {
         self.layout.notes_dir().join(format!("{key}.{}", self.kind))
     }
 
-    fn write(&self, key: Key, value: &[u8]) -> io::Result<()> {
+    fn write(&self, path: &Path, sealed: &[u8]) -> io::Result<()> {
         let draft = self.layout.new_draft_path();
         let mut file = layout::options().write(true).create_new(true).open(&draft)?;
-        file.try_lock()?;
-        file.write_all(&seal(&[&key.0, value].concat()))?;
-        fs::rename(&draft, self.path(key))
+        let written =
+            file.try_lock().map_err(io::Error::from).and_then(|()| file.write_all(sealed));
+        written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
     }
 
     fn prune(&self) -> io::Result<()> {
-        let all = layout::list(&self.layout.notes_dir())?.into_iter();
-        let mut notes: Vec<_> = all
-            .map(|(entry, metadata)| (metadata.modified().ok(), entry.path()))
-            .filter(|(_, path)| path.extension().is_some_and(|kind| kind == self.kind))
-            .collect();
-        notes.sort_unstable();
-        notes.iter().rev().skip(self.limit).try_for_each(|(_, path)| fs::remove_file(path))
+        let mut notes = list(self.layout)?;
+        notes.retain(|note| note.kind == self.kind);
+        notes.sort_unstable_by_key(|note| note.used);
+        for note in notes.iter().rev().skip(self.limit) {
+            if !matches!(note.read(), Err(Unusable::Newer)) {
+                let _ = damage::vacate(&note.path);
+            }
+        }
+        Ok(())
     }
+}
+
+impl NoteFile {
+    /// Its value. This does not count as a use.
+    pub fn read(&self) -> Result<Vec<u8>, Unusable> {
+        read(&self.path, self.key)
+    }
+}
+
+/// The notes of all kinds. Files of other names are none of our business.
+pub(super) fn list(layout: &Layout) -> io::Result<Vec<NoteFile>> {
+    let notes = layout::list(&layout.notes_dir())?.into_iter().filter_map(|(entry, metadata)| {
+        let name = entry.file_name();
+        let (stem, extension) = name.to_str()?.split_once('.')?;
+        let key = Key(blake3::Hash::from_hex(stem).ok()?.into());
+        let kind = KINDS.into_iter().find(|kind| *kind == extension && key.to_string() == stem)?;
+        Some(NoteFile { path: entry.path(), key, kind, used: metadata.modified().ok() })
+    });
+    Ok(notes.collect())
+}
+
+fn read(path: &Path, key: Key) -> Result<Vec<u8>, Unusable> {
+    let mut sealed = Vec::new();
+    damage::open(path)?.0.take(MAX_NOTE_BYTES as u64 + 1).read_to_end(&mut sealed)?;
+    let is_later = Preamble::take_back_version(&mut sealed);
+    let value = value_in(&sealed, key).map(<[u8]>::to_vec);
+    if is_later { Err(Unusable::of_later_version(value)) } else { value }
+}
+
+fn value_in(sealed: &[u8], key: Key) -> Result<&[u8], Unusable> {
+    let start = [bytemuck::bytes_of(&PREAMBLE), &key.0].concat();
+    let record = unseal(sealed).unwrap_or_default();
+    ensure(!record.is_empty(), "its checksum is wrong")?;
+    ensure(record.starts_with(&start), "it is another note")?;
+    Ok(&record[start.len()..])
 }

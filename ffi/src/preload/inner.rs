@@ -2,9 +2,10 @@
 
 #![allow(non_snake_case)]
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::fs::File;
 use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
 
 use kvkeep_llama::events::inner;
 use kvkeep_llama::sys::bindings::{
@@ -40,7 +41,8 @@ hooks!(declared {
         let stream: *mut libc::FILE = real();
         if !stream.is_null() {
             let descriptor = BorrowedFd::borrow_raw(libc::fileno(stream));
-            inner::opened(|| descriptor.try_clone_to_owned().map(File::from));
+            let path = OsStr::from_bytes(CStr::from_ptr(path).to_bytes());
+            inner::opened(path.as_ref(), || descriptor.try_clone_to_owned().map(File::from));
         }
         stream
     };

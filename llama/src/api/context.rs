@@ -116,10 +116,15 @@ impl Context {
 
     /// The name of its model's architecture.
     pub(crate) fn architecture(self) -> String {
-        let mut name = [0; 64];
+        self.metadata(c"general.architecture")
+    }
+
+    /// A value of its model's metadata, or nothing.
+    pub(crate) fn metadata(self, key: &std::ffi::CStr) -> String {
+        let mut name = [0; 256];
         // SAFETY: the model is live, and llama.cpp ends what it writes within the size with a zero.
         unsafe {
-            let (model, key) = (real::llama_get_model(self.0.as_ptr()), c"general.architecture");
+            let model = real::llama_get_model(self.0.as_ptr());
             real::llama_model_meta_val_str(model, key.as_ptr(), name.as_mut_ptr(), name.len());
             text(name.as_ptr()).into()
         }

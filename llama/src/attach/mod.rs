@@ -3,6 +3,7 @@
 mod anatomy;
 mod back_end;
 mod booking_test;
+mod label;
 mod root;
 mod self_test;
 mod signature;
@@ -121,6 +122,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     let examine = || unpaged_test::examine(&probe, &anatomy, tensors, cache.token_bytes());
     let unpaged = has_unpaged.then(examine).transpose()?;
     let root = root::key(process, &model, &anatomy, unpaged.as_ref())?;
+    label::write(root, process, context, &model, &anatomy);
     // The hooks of a booking are on the methods of the plain KV cache.
     let can_book = !has_unpaged && booking_test::passes(&probe);
     if !can_book && !has_unpaged {

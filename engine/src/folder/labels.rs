@@ -1,0 +1,99 @@
+//! Labels: notes that say what a root stands for. They are for people, and no lookup reads them.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use super::Folder;
+use crate::{Key, KeyBuilder};
+
+pub(super) const KIND: &str = "label";
+/// A longer text is cut, so that a label fits a note.
+const MAX_TEXT_BYTES: usize = 640;
+
+/// What the blocks of one root belong to. A text that is not known is empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// The identity of the model's first file.
+    pub model_identity: Key,
+    /// See [`Self::key_of_namespace`].
+    pub namespace_key: Key,
+    /// The path that this file was last loaded by.
+    pub model_path: String,
+    /// The name in the model's metadata.
+    pub model_name: String,
+    /// The namespace.
+    pub namespace: String,
+    /// How rows are encoded in the blocks.
+    pub store_type: String,
+    /// The element types of the KV cache.
+    pub cache_type: String,
+    /// llama.cpp's version and commit.
+    pub llama_version: String,
+}
+
+/// The notes for the roots of this process, kept to write them again.
+pub(super) type OwnLabels = Mutex<BTreeMap<Key, Vec<u8>>>;
+
+impl Label {
+    /// Stands for all of a namespace, whose text may be cut.
+    pub fn key_of_namespace(namespace: &str) -> Key {
+        KeyBuilder::new("namespace").bytes(namespace).finish()
+    }
+
+    fn to_note(&self) -> Vec<u8> {
+        let mut note = [self.model_identity.0, self.namespace_key.0].concat();
+        for text in [
+            &self.model_path,
+            &self.model_name,
+            &self.namespace,
+            &self.store_type,
+            &self.cache_type,
+            &self.llama_version,
+        ] {
+            note.extend(text.bytes().filter(|byte| *byte != 0).take(MAX_TEXT_BYTES).chain([0]));
+        }
+        note
+    }
+
+    pub(super) fn from_note(note: &[u8]) -> Option<Self> {
+        let (model, rest) = note.split_first_chunk()?;
+        let (namespace, texts) = rest.split_first_chunk()?;
+        let mut texts = texts.split(|byte| *byte == 0).map(String::from_utf8_lossy);
+        let mut text = || texts.next().map(String::from);
+        Some(Self {
+            model_identity: Key(*model),
+            namespace_key: Key(*namespace),
+            model_path: text()?,
+            model_name: text()?,
+            namespace: text()?,
+            store_type: text()?,
+            cache_type: text()?,
+            llama_version: text()?,
+        })
+    }
+}
+
+impl Folder {
+    /// Labels a root's blocks, and does so again whenever the label turns out to be lost.
+    pub fn label(&self, root: Key, label: &Label) {
+        if self.budget_bytes == 0 {
+            return;
+        }
+        let (notes, note) = (self.notes(KIND), label.to_note());
+        if notes.get(root).as_ref() != Some(&note) {
+            notes.put(root, &note);
+        }
+        self.labels.lock().insert(root, note);
+    }
+
+    /// Writes our label of this root again if it is lost, or those of all roots.
+    pub(super) fn restore_labels(&self, only: Option<Key>) {
+        let notes = self.notes(KIND);
+        for (root, note) in self.labels.lock().iter() {
+            if only.is_none_or(|only| only == *root) && notes.get(*root).is_none() {
+                notes.put(*root, note);
+            }
+        }
+    }
+}

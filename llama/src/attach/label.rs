@@ -1,0 +1,31 @@
+//! Tells the folder what a root stands for, so that `kvkeep ls` can name its blocks.
+
+use kvkeep_engine::Key;
+use kvkeep_engine::folder::Label;
+
+use super::Anatomy;
+use crate::api::{self, Context};
+use crate::model::Model;
+use crate::process::Process;
+
+pub fn write(root: Key, process: &Process, context: Context, model: &Model, anatomy: &Anatomy) {
+    let (folder, file) = (process.store.folder(), model.first_file());
+    let Ok(identity) = file.identity(folder) else { return };
+    let mut types = Vec::new();
+    for plane in anatomy.planes.iter().chain(&anatomy.window) {
+        if !types.contains(&plane.element_type) {
+            types.push(plane.element_type);
+        }
+    }
+    let label = Label {
+        model_identity: identity,
+        namespace_key: Label::key_of_namespace(&process.config.namespace),
+        model_path: file.path().to_string_lossy().into(),
+        model_name: context.metadata(c"general.name"),
+        namespace: process.config.namespace.clone(),
+        store_type: process.config.store_type.to_string(),
+        cache_type: types.join("/"),
+        llama_version: api::source_version().unwrap_or_default(),
+    };
+    folder.label(root, &label);
+}
