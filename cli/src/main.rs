@@ -11,6 +11,7 @@ mod run;
 mod settings;
 mod stats;
 
+use std::env;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -39,7 +40,7 @@ enum Cli {
 struct UsageError(String);
 
 fn main() -> ExitCode {
-    let result = match Cli::parse() {
+    let result = match Cli::parse_from(settings::spell_out(env::args_os())) {
         Cli::Run(args) => run::main(args),
         Cli::Stats(args) => stats::main(args),
         Cli::Doctor(args) => doctor::main(args),

@@ -89,6 +89,16 @@ impl Settings {
     }
 }
 
+/// Replaces llama.cpp's `-dt`, which the parser would take for `-d -t`, before a `--`.
+pub fn spell_out(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
+    arguments.scan(true, |is_ours, argument| {
+        *is_ours &= argument != "--";
+        let rest = argument.to_str().and_then(|text| text.strip_prefix("-dt"));
+        let rest = rest.filter(|rest| *is_ours && (rest.is_empty() || rest.starts_with('=')));
+        Some(rest.map(|rest| format!("--defrag-thold{rest}").into()).unwrap_or(argument))
+    })
+}
+
 /// The variable to set for `option`. Without the option, an inherited value must pass `parse`.
 fn setting<T: ToString>(
     name: &'static str,

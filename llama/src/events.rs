@@ -246,8 +246,18 @@ pub mod inner {
     }
 
     /// It is about to enter a micro-batch's tokens into their cells. False if that is for nothing.
-    pub fn should_enter_tokens() -> bool {
-        watch::report(|watch| watch.skips_entering()) != Some(true)
+    pub fn should_enter_tokens(entering: crate::Entering) -> bool {
+        watch::report(|watch| watch.see_entering(entering)) != Some(false)
+    }
+
+    /// It is about to write a state's records. False if we only want to know its cells.
+    pub fn should_write_records() -> bool {
+        watch::report(|watch| watch.used_cells.is_none()) != Some(false)
+    }
+
+    /// It is about to write the rows of these cells to a state. False in the same case.
+    pub fn should_write_rows(cells: crate::UsedCells) -> bool {
+        watch::report(|watch| watch.see_used_cells(cells)) != Some(false)
     }
 
     /// It has chosen the cells of a booking. Having lost the placement, it ends the decode.

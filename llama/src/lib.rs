@@ -1,13 +1,14 @@
 //! All that knows llama.cpp.
 //!
 //! From the bottom up: [`sys`] declares and finds its functions, `api` wraps them safely, `attach`
-//! examines a context when it is first seen, `unpaged` reads and writes its checkpoints, `session`
-//! tracks, restores and saves its sequences, `keeper` decides what becomes of each call, and
-//! [`events`] is what the doors in `libkvkeep` call.
+//! examines a context when it is first seen, `unpaged` reads and writes its checkpoints, `defrag`
+//! moves its cells, `session` tracks, restores and saves its sequences, `keeper` decides what
+//! becomes of each call, and [`events`] is what the doors in `libkvkeep` call.
 
 mod adapters;
 mod api;
 mod attach;
+mod defrag;
 pub mod events;
 mod keeper;
 mod model;
@@ -20,7 +21,8 @@ mod watch;
 
 pub use adapters::{AdapterChange, ControlVector};
 pub use api::{
-    Batch, BatchBuilder, Context, Graph, Placement, Positions, SeqId, Tensor, TensorCalls,
+    Batch, BatchBuilder, Context, Entering, Graph, Placement, Positions, SeqId, Tensor,
+    TensorCalls, UsedCells,
 };
 pub use keeper::{KeptLogits, Mode, Scope};
 pub use session::Edit;

@@ -69,7 +69,8 @@ pub fn get() -> Option<&'static Process> {
 }
 
 fn open() -> Result<Process, String> {
-    let config = Config::from_env().map_err(|error| error.to_string())?;
+    let mut config = Config::from_env().map_err(|error| error.to_string())?;
+    config.defrag_thold = crate::defrag::threshold_of_program().unwrap_or(config.defrag_thold);
     if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF) {
         return Err("the budgets of --disk, --ram and --gpu are all 0".into());
     }

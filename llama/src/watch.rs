@@ -10,7 +10,7 @@ use std::ops::Range;
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Token, WatchedFile};
 
-use crate::api::{EMBEDDED, Graph, Tensor, TensorId};
+use crate::api::{EMBEDDED, Entering, Graph, Position, SeqId, Tensor, TensorId, UsedCells};
 use crate::attach::Anatomy;
 use crate::unpaged::Sight;
 
@@ -57,7 +57,16 @@ pub struct Watch {
     booking: Option<Booking>,
     /// The cells that a booking took.
     pub booked: Option<Vec<Cell>>,
+    /// The first token of a ghost that is to show a table of cells.
+    first_token: Option<(SeqId, Position)>,
+    /// The address of the first table that it went into, if llama.cpp's arguments were understood.
+    pub table: Option<usize>,
+    /// Each stream that has used cells, if that is all that is wanted of a state.
+    pub used_cells: Option<Vec<Option<StreamCells>>>,
 }
+
+/// A stream's number, and its used cells in ascending order.
+pub type StreamCells = (usize, Vec<Range<u32>>);
 
 /// A ghost that is to end as soon as its cells are taken.
 struct Booking {
@@ -79,6 +88,15 @@ impl Watch {
 
     pub fn of_writes_to(target: Option<TensorId>) -> Self {
         Self { records_writes: true, target, ..Self::default() }
+    }
+
+    pub fn of_used_cells() -> Self {
+        Self { used_cells: Some(Vec::new()), ..Self::default() }
+    }
+
+    /// For a ghost of tokens 0. Beside a window's table, the paged cells' one comes first.
+    pub fn finding_table(self, seq: SeqId, start: Position) -> Self {
+        Self { first_token: Some((seq, start)), ..self }
     }
 
     pub fn ignoring(self, unpaged: &[TensorId]) -> Self {
@@ -127,10 +145,18 @@ impl Watch {
         Some(booking.tokens)
     }
 
-    /// A trial enters each micro-batch to find the next one's cells, and then takes them all out
-    /// again. A booking has no next one.
-    pub fn skips_entering(&self) -> bool {
-        self.booking.as_ref().is_some_and(|booking| booking.in_trial)
+    /// False if entering a micro-batch is for nothing. A trial enters each to find the next one's
+    /// cells, and then takes them all out again. A booking has no next one.
+    pub fn see_entering(&mut self, entering: Entering) -> bool {
+        if let Some((seq, start)) = self.first_token.take() {
+            self.table = entering.table_if_it_reads_as(seq, start);
+        }
+        !self.booking.as_ref().is_some_and(|booking| booking.in_trial)
+    }
+
+    /// False if these cells are all that is wanted of a state.
+    pub fn see_used_cells(&mut self, cells: UsedCells) -> bool {
+        self.used_cells.as_mut().map(|streams| streams.push(cells.read())).is_none()
     }
 
     /// Records where a graph puts its tokens. False if it has none, like that of a context shift.

@@ -1,6 +1,6 @@
-//! The private methods of `llama_kv_cache` by which a decode is cut short to a booking.
+//! The private method of `llama_kv_cache` by which a decode is cut short to a booking.
 //!
-//! Where they have other names, a long restore is slower, and just as right.
+//! Where it has another name, a long restore is slower, and just as right.
 
 #![allow(non_snake_case)]
 
@@ -19,7 +19,4 @@ hooks!(undeclared {
         inner::end_booking(cache.addr(), Placement::take(&mut *result, tokens as usize));
         result
     };
-    fn _ZN14llama_kv_cache12apply_ubatchERKNS_9slot_infoERK12llama_ubatch(
-        cache: *mut c_void, cells: *const c_void, ubatch: *const c_void,
-    ) = |real| if inner::should_enter_tokens() { real() };
 });

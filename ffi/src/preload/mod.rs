@@ -36,6 +36,7 @@ mod adapters;
 mod batches;
 #[cfg(target_arch = "x86_64")]
 mod booking;
+mod cells;
 mod inner;
 mod lifetime;
 mod memory;

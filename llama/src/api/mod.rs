@@ -2,6 +2,7 @@
 
 mod batch;
 mod batch_builder;
+mod cell_table;
 mod context;
 mod decoding;
 mod graph;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 
 pub use batch::{Batch, EMBEDDED, Embedding, Entry};
 pub use batch_builder::BatchBuilder;
+pub use cell_table::{CellTable, Entering, Record, UsedCells};
 pub use context::{Context, Position, Positions, SeqId};
 pub use graph::{Graph, Tensor, TensorId};
 pub use placement::Placement;

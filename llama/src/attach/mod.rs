@@ -3,6 +3,7 @@
 mod anatomy;
 mod back_end;
 mod booking_test;
+mod defrag_test;
 mod label;
 mod root;
 mod self_test;
@@ -19,7 +20,7 @@ use kvkeep_engine::{Key, KvCache, MemoryKind, memory_kind};
 pub use self::anatomy::{Anatomy, masked_value};
 use self::back_end::Route;
 pub use self::signature::attention_mask;
-use crate::api::{Context, Entry, Position, SeqId, TensorId};
+use crate::api::{CellTable, Context, Entry, Position, SeqId, TensorId};
 use crate::model::{self, Model};
 use crate::process::Process;
 use crate::reserve::FULL;
@@ -44,6 +45,8 @@ pub struct Attachment {
     pub calls_ggml: bool,
     /// Whether a booking may take the place of a ghost.
     pub can_book: bool,
+    /// The table of the paged cells, if those can be moved.
+    pub table: Option<CellTable>,
     pub streams: Streams,
     /// See [`Anatomy::shift_scales_keys`].
     pub shift_scales_keys: bool,
@@ -128,6 +131,15 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     if !can_book && !has_unpaged {
         log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
     }
+    let table = (!anatomy.planes.is_empty()).then(|| {
+        let unpaged = unpaged.as_ref().map_or(&[][..], |unpaged| &unpaged.tensors);
+        defrag_test::table(&probe, &cache, anatomy.streams, unpaged)
+    });
+    if matches!(table, Some(None)) && process.config.defrag_thold >= 0.0 {
+        log::info!(
+            "this llama.cpp keeps its cells in an unknown way, so they are not defragmented"
+        );
+    }
     let first_plane = anatomy.planes.first().map(|plane| (plane.tensor, plane.row_bytes));
     Ok(Attachment {
         context,
@@ -136,6 +148,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         cache,
         calls_ggml,
         can_book,
+        table: table.flatten(),
         streams: anatomy.streams,
         shift_scales_keys: anatomy.shift_scales_keys,
         first_plane,

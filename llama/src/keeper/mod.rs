@@ -2,6 +2,7 @@
 
 mod debts;
 mod deferral;
+mod defrag;
 mod edits;
 mod outputs;
 mod sharing;
@@ -124,6 +125,7 @@ impl Keeper {
                 return FATAL;
             }
         }
+        self.defragment_before(&batch);
         self.correct_positions(&mut batch);
         let prompts = self.take_turn(&batch, setting);
         let status = match self.debts.terms {

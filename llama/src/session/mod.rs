@@ -6,6 +6,7 @@
 
 mod checkpoints;
 mod decode;
+mod defrag;
 mod footing;
 mod leases;
 mod locate;
@@ -34,6 +35,8 @@ use parking_lot::{Condvar, Mutex};
 
 pub use self::checkpoints::{PROMPT_TAIL, Route};
 pub use self::decode::{Decode, Skipped};
+pub use self::defrag::Occasion;
+use self::defrag::Passes;
 use self::leases::Leases;
 pub use self::origins::{GROUP_ROWS, Setting};
 use self::partial_states::PartialReceipts;
@@ -52,6 +55,7 @@ pub struct Session {
     shared: Arc<Shared>,
     receipts: Receipts,
     partial_receipts: PartialReceipts,
+    passes: Passes,
 }
 
 /// What the host's thread and the saver share.
@@ -70,7 +74,7 @@ impl Session {
         let (changed, leases, receipts, partial_receipts) = Default::default();
         let shared = Arc::new(Shared { attachment, store, tracker, changed, leases });
         // If a thread does not start, dropping this ends the other.
-        let session = Self { shared, receipts, partial_receipts };
+        let session = Self { shared, receipts, partial_receipts, passes: Passes::default() };
         saver::spawn(&session.shared)?;
         leases::spawn(&session.shared)?;
         Ok(session)

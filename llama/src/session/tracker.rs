@@ -73,6 +73,8 @@ pub struct Tracker {
     pub(super) pace: Pace,
     /// Whether the next decode begins with a context shift.
     pub shift_pending: bool,
+    /// Whether the cells are worth another look for a defragmentation.
+    pub may_have_new_holes: bool,
     /// Not yet added to the folder's.
     pub counters: Counters,
     /// Whether the saver sleeps until it is notified.
@@ -97,6 +99,7 @@ impl Tracker {
             pace: Pace::default(),
             counters: Counters::default(),
             shift_pending: false,
+            may_have_new_holes: true,
             saver_asleep: false,
             saver_steps: 0,
             flushing: false,
@@ -125,6 +128,7 @@ impl Tracker {
 
     /// Follows an edit. True if that left work for the saver.
     pub fn apply(&mut self, edit: Edit, attachment: &Attachment) -> bool {
+        self.may_have_new_holes = true;
         match edit {
             _ if edit.is_void() => {}
             Edit::Remove(seq, at) => {
@@ -183,6 +187,7 @@ impl Tracker {
                 self.rest(seq, attachment);
             }
             self.end_prompt(seq, attachment);
+            self.may_have_new_holes = true;
         }
         self.sequence(seq).truncate(from);
     }

@@ -4,6 +4,7 @@
 
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals)]
 pub mod bindings;
+pub(crate) mod layouts;
 pub(crate) mod private;
 pub(crate) mod real;
 mod symbol;

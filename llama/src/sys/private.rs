@@ -1,5 +1,5 @@
-//! The private C++ methods that a booking calls. A mangled name fixes the types of the arguments,
-//! and no layout is assumed: every object is opaque.
+//! The private C++ methods that we call. A mangled name fixes the types of the arguments. A booking
+//! assumes no layout, and those for the table of cells are in [`super::layouts`].
 
 use std::ffi::c_void;
 
@@ -7,9 +7,9 @@ use super::Symbol;
 use super::bindings::{ggml_tensor, llama_batch, llama_context};
 
 macro_rules! methods {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $mangled:literal;)*) => {
+    ($exported:ident: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $mangled:literal;)*) => {
         /// Whether this llama.cpp exports them all.
-        pub fn are_exported() -> bool {
+        pub fn $exported() -> bool {
             [$(Symbol::new(concat!($mangled, "\0"))),*].iter().all(|name| name.address().is_some())
         }
         $(
@@ -24,7 +24,7 @@ macro_rules! methods {
     };
 }
 
-methods! {
+methods! { are_exported:
     fn decode(context: *mut llama_context, batch: *const llama_batch) -> i32
         = "_ZN13llama_context6decodeERK11llama_batch";
     fn get_status(placement: *const c_void) -> i32
@@ -35,4 +35,19 @@ methods! {
         = "_ZNK22llama_kv_cache_context16set_input_k_idxsEP11ggml_tensorPK12llama_ubatch";
     fn apply(placement: *mut c_void) -> bool = "_ZN22llama_kv_cache_context5applyEv";
     fn delete(placement: *mut c_void) = "_ZN22llama_kv_cache_contextD0Ev";
+}
+
+methods! { table_methods_are_exported:
+    fn state_write(table: *mut c_void, writer: *mut c_void, seq: i32, flags: u32)
+        = "_ZNK14llama_kv_cache11state_writeER16llama_io_write_iij";
+    fn state_write_meta(table: *mut c_void, writer: *mut c_void, cells: *const c_void, seq: i32)
+        = "_ZNK14llama_kv_cache16state_write_metaER16llama_io_write_iRKNS_13cell_ranges_tEi";
+    fn apply_ubatch(table: *mut c_void, cells: *const c_void, ubatch: *const c_void)
+        = "_ZN14llama_kv_cache12apply_ubatchERKNS_9slot_infoERK12llama_ubatch";
+    fn seq_rm(table: *mut c_void, seq: i32, from: i32, to: i32) -> bool
+        = "_ZN14llama_kv_cache6seq_rmEiii";
+    fn seq_pos_max(table: *mut c_void, seq: i32) -> i32 = "_ZNK14llama_kv_cache11seq_pos_maxEi";
+    fn get_has_shift(table: *mut c_void) -> bool = "_ZNK14llama_kv_cache13get_has_shiftEv";
+    fn get_n_stream(table: *mut c_void) -> u32 = "_ZNK14llama_kv_cache12get_n_streamEv";
+    fn max_parallel_sequences() -> usize = "llama_max_parallel_sequences";
 }

@@ -2,6 +2,7 @@
 
 mod booking;
 mod debts;
+mod defrag;
 mod embeddings;
 mod races;
 mod random_calls;

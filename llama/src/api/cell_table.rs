@@ -1,0 +1,225 @@
+//! llama.cpp's table of what each cell holds, which its C API neither shows nor lets us arrange.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr;
+
+use super::{Context, Position, SeqId};
+use crate::sys::layouts::{CellRanges, MicroBatch, SlotInfo, Vector, Writer, is_pointer};
+use crate::sys::private;
+use crate::watch::{StreamCells, Watch};
+
+/// In the place of a sequence's number: all of them.
+const ALL: i32 = -1;
+
+/// The table of a `llama_kv_cache`. Its cells are numbered within their streams.
+#[derive(Clone, Copy)]
+pub struct CellTable {
+    context: Context,
+    address: usize,
+    /// How much of [`Record::extra`] this version keeps for this model.
+    extra_words: usize,
+}
+
+/// What the table says of a used cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub cell: u32,
+    pub position: Position,
+    pub seq: SeqId,
+    /// M-RoPE's x and y, and the token. Zeros where they are not kept.
+    pub extra: [i32; 3],
+}
+
+/// llama.cpp's arguments as it enters a micro-batch into a table.
+#[derive(Clone, Copy)]
+pub struct Entering {
+    table: usize,
+    cells: *const SlotInfo<'static>,
+    batch: *const MicroBatch,
+}
+
+/// llama.cpp's list of the used cells of one stream.
+#[derive(Clone, Copy)]
+pub struct UsedCells(*const CellRanges<'static>);
+
+impl Entering {
+    /// # Safety
+    ///
+    /// These are the arguments of a call to `llama_kv_cache::apply_ubatch`, which outlasts `Self`.
+    pub unsafe fn from_raw(table: *mut c_void, cells: *const c_void, batch: *const c_void) -> Self {
+        Self { table: table.expose_provenance(), cells: cells.cast(), batch: batch.cast() }
+    }
+
+    /// The table's address, if the arguments read as tokens 0 of one sequence from `start` on. No
+    /// pointer is followed before all that is beside it has the expected values.
+    pub(crate) fn table_if_it_reads_as(self, seq: SeqId, start: Position) -> Option<usize> {
+        // SAFETY: both objects are live, and have been no smaller in any version.
+        let (slots, batch) = unsafe { (&*self.cells, &*self.batch) };
+        let count = batch.token_count as usize;
+        let arrays = [batch.tokens, batch.positions, batch.sequence_counts];
+        let is_plausible = slots.first_stream == slots.last_stream
+            && batch.tokens_per_set.checked_mul(batch.sets) == Some(batch.token_count)
+            && batch.distinct_sequences == 1
+            && batch.embeddings.is_null()
+            && arrays.into_iter().all(is_pointer)
+            && is_pointer(batch.sequences);
+        // SAFETY: each step rests on the checks before it, which a changed layout does not pass.
+        let is_as_expected = is_plausible
+            && unsafe {
+                slots.streams.elements(1)? == [slots.first_stream]
+                    && slots.cells.elements(1)?[0].elements(count)?.len() == count
+                    && arrays.map(|array| *array) == [0, start.0, 1]
+                    && is_pointer(*batch.sequences)
+                    && **batch.sequences == seq.0
+            };
+        is_as_expected.then_some(self.table)
+    }
+}
+
+impl UsedCells {
+    /// # Safety
+    ///
+    /// This is the argument of a call to `llama_kv_cache::state_write_data`, which outlasts `Self`.
+    pub unsafe fn from_raw(ranges: *const c_void) -> Self {
+        Self(ranges.cast())
+    }
+
+    pub(crate) fn read(self) -> Option<StreamCells> {
+        // SAFETY: the object is live, and its vector is checked before it is followed.
+        let (stream, ranges) = unsafe { ((*self.0).stream, (*self.0).ranges.elements(1 << 30)?) };
+        Some((stream as usize, ranges.iter().map(|&[start, end]| start..end).collect()))
+    }
+}
+
+impl CellTable {
+    /// The table at an address that [`Entering`] has given for this context, unless its records
+    /// are not understood or leave something out.
+    pub(crate) fn at(context: Context, address: usize) -> Option<Self> {
+        private::table_methods_are_exported().then_some(())?;
+        let table = Self { context, address, extra_words: 0 };
+        let (stream, used) = table.used()?.pop()?;
+        let first = used.first()?.start;
+        let words = table.words(stream, &[[first, first + 1]]);
+        let extra_words = words.len().checked_sub(2 + usize::try_from(*words.get(1)?).ok()?)?;
+        let is_known = matches!(extra_words, 2 | 3) || extra_words == 0 && !context.has_mrope();
+        is_known.then_some(Self { extra_words, ..table })
+    }
+
+    pub(crate) fn extra_words(self) -> usize {
+        self.extra_words
+    }
+
+    /// The used cells of each stream that has any. This takes about a nanosecond for each cell.
+    pub(crate) fn used(self) -> Option<Vec<StreamCells>> {
+        // SAFETY: the table lives as long as its context, and the writer outlasts the call.
+        let write =
+            || unsafe { private::state_write(self.raw(), Writer::new().as_mut_ptr(), ALL, 0) };
+        Watch::of_used_cells().during(write).1.used_cells?.into_iter().collect()
+    }
+
+    /// The records of cells that [`Self::used`] has just listed. A shared cell has one for each of
+    /// its sequences.
+    pub(crate) fn records(self, stream: usize, cells: &[Range<u32>]) -> Option<Vec<Record>> {
+        let words = self.words(stream, &Vec::from_iter(cells.iter().map(|r| [r.start, r.end])));
+        let (mut rest, mut records) = (&words[..], Vec::new());
+        for cell in cells.iter().cloned().flatten() {
+            let &[position, count] = rest.split_off(..2)? else { return None };
+            let mut extra = [0; 3];
+            extra[..self.extra_words].copy_from_slice(rest.split_off(..self.extra_words)?);
+            let seqs = rest.split_off(..usize::try_from(count).ok().filter(|count| *count > 0)?)?;
+            let position = Position(position);
+            records.extend(seqs.iter().map(|&id| Record { cell, position, seq: SeqId(id), extra }));
+        }
+        rest.is_empty().then_some(records)
+    }
+
+    /// Whether keys are still to be turned to the positions that their records have.
+    pub(crate) fn has_shift(self) -> bool {
+        // SAFETY: the table is live.
+        unsafe { private::get_has_shift(self.raw()) }
+    }
+
+    /// A table of one stream takes sequences beyond the context's own, but records omit those.
+    pub(crate) fn has_unlisted_sequences(self) -> bool {
+        // SAFETY: the table is live, and with one stream it knows every number below that limit.
+        unsafe {
+            let ids = self.context.sequences().count()..private::max_parallel_sequences();
+            private::get_n_stream(self.raw()) == 1
+                && ids.into_iter().any(|id| private::seq_pos_max(self.raw(), id as i32) >= 0)
+        }
+    }
+
+    /// Removes positions of sequences, and then enters records into cells that are free by then.
+    /// llama.cpp looks for the next free cell behind the last of them.
+    pub(crate) fn rewrite(
+        self,
+        stream: usize,
+        removed: &[(SeqId, Range<Position>)],
+        entered: &[Record],
+    ) {
+        let column = |field: fn(&Record) -> i32| Vec::from_iter(entered.iter().map(field));
+        let axes = [column(|r| r.position.0), column(|r| r.extra[1]), column(|r| r.extra[0])];
+        let positions = [axes.concat(), column(|_| 0)].concat();
+        let (tokens, sequence_counts) = (column(|r| r.extra[2]), column(|_| 1));
+        let sequences = Vec::from_iter(entered.iter().map(|record| &raw const record.seq.0));
+        let (stream, count) = (stream as u32, entered.len() as u32);
+        let batch = MicroBatch {
+            has_equal_sequences: 0,
+            token_count: count,
+            tokens_per_set: 1,
+            sets: count,
+            distinct_sequences: 0,
+            axes: if self.extra_words > 0 { 4 } else { 1 },
+            tokens: tokens.as_ptr(),
+            embeddings: ptr::null(),
+            positions: positions.as_ptr(),
+            sequence_counts: sequence_counts.as_ptr(),
+            sequences: sequences.as_ptr(),
+        };
+        let batch = Padded(batch, [0; 32]);
+        let cells = Vec::from_iter(entered.iter().map(|record| record.cell));
+        let (streams, cells) = ([stream], [Vector::of(&cells)]);
+        let (streams, cells) = (Vector::of(&streams), Vector::of(&cells));
+        let slots = SlotInfo { first_stream: stream, last_stream: stream, streams, cells };
+        let slots = Padded(slots, [0; 32]);
+        // SAFETY: the table is live, and its own arguments had these layouts. The sequences and
+        // cells come from its records, and every array has what is read for each of them.
+        unsafe {
+            for (seq, positions) in removed {
+                private::seq_rm(self.raw(), seq.0, positions.start.0, positions.end.0);
+            }
+            if count > 0 {
+                private::apply_ubatch(
+                    self.raw(),
+                    (&raw const slots).cast(),
+                    (&raw const batch).cast(),
+                );
+            }
+        }
+    }
+
+    fn words(self, stream: usize, cells: &[[u32; 2]]) -> Vec<i32> {
+        let ranges =
+            Padded(CellRanges { stream: stream as u32, ranges: Vector::of(cells) }, [0; 32]);
+        let mut writer = Writer::new();
+        // SAFETY: the table is live, and has just listed these cells in an object of this layout.
+        unsafe {
+            private::state_write_meta(
+                self.raw(),
+                writer.as_mut_ptr(),
+                (&raw const ranges).cast(),
+                ALL,
+            )
+        };
+        writer.bytes.as_chunks().0.iter().copied().map(i32::from_ne_bytes).collect()
+    }
+
+    fn raw(self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+}
+
+/// An argument, with zeros for the fields that a version has behind those that we know.
+#[repr(C)]
+struct Padded<T>(T, [usize; 32]);

@@ -1,0 +1,33 @@
+//! Defragments the live KV cache: a step before a decode, or all at once when the host asks.
+
+use std::collections::BTreeSet;
+
+use super::{Keeper, Mode};
+use crate::api::{Batch, SeqId};
+use crate::process;
+use crate::session::Occasion;
+
+impl Keeper {
+    /// Moves cells down until attention runs over as few as it can, whatever the threshold is.
+    /// Returns how many were moved. The outputs of the last batch stay as they are.
+    pub fn defragment(&mut self) -> usize {
+        let Some(held) = self.held_sequences() else { return 0 };
+        let occasion = Occasion { threshold: 0.0, incoming: &[], held: &held };
+        let step = || self.with_session(|session| session.defragment_step(occasion));
+        std::iter::from_fn(step).take_while(|moved| *moved > 0).sum()
+    }
+
+    pub(super) fn defragment_before(&mut self, batch: &Batch) {
+        let Some(held) = self.held_sequences() else { return };
+        self.with_session(|session| {
+            let threshold = process::get().map_or(-1.0, |process| process.config.defrag_thold);
+            session.defragment_if_due(Occasion { threshold, incoming: &batch.entries, held: &held })
+        });
+    }
+
+    /// Those in debt. `None` if all must stay: a draft head's context may be using the same cells.
+    fn held_sequences(&self) -> Option<BTreeSet<SeqId>> {
+        let in_debt = self.debts.texts.keys().chain(&self.debts.lost).copied();
+        self.modes.iter().all(|mode| *mode == Mode::NonCausal).then(|| in_debt.collect())
+    }
+}

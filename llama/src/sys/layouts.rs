@@ -1,0 +1,109 @@
+//! The private C++ types that a `llama_kv_cache`'s table of cells is read and changed with.
+//!
+//! None of them is handed to llama.cpp before one of llama.cpp's own was seen to have this layout.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::slice;
+
+/// A `std::vector` that is only read. libstdc++ and libc++ agree on it.
+#[repr(C)]
+pub struct Vector<'a, T> {
+    begin: *const T,
+    end: *const T,
+    capacity: *const T,
+    elements: PhantomData<&'a [T]>,
+}
+
+impl<'a, T> Vector<'a, T> {
+    pub fn of(elements: &'a [T]) -> Self {
+        let range = elements.as_ptr_range();
+        Self { begin: range.start, end: range.end, capacity: range.end, elements: PhantomData }
+    }
+
+    /// Its elements, unless its three words are not those of a vector with 1 to `most` of them.
+    ///
+    /// # Safety
+    ///
+    /// If they are, it is a live vector.
+    pub unsafe fn elements(&self, most: usize) -> Option<&'a [T]> {
+        let bytes = self.end.addr().checked_sub(self.begin.addr())?;
+        let len = bytes / size_of::<T>();
+        let is_vector = is_pointer(self.begin)
+            && self.end <= self.capacity
+            && bytes.is_multiple_of(size_of::<T>())
+            && (1..=most).contains(&len);
+        // SAFETY: the caller vouches for what looks so much like a vector.
+        is_vector.then(|| unsafe { slice::from_raw_parts(self.begin, len) })
+    }
+}
+
+/// Whether a word can be a pointer to a `T`, rather than a count or two.
+pub fn is_pointer<T>(word: *const T) -> bool {
+    word.addr() >= 1 << 16 && word.is_aligned()
+}
+
+/// `llama_kv_cache::cell_ranges_t`: some cells of one stream.
+#[repr(C)]
+pub struct CellRanges<'a> {
+    pub stream: u32,
+    /// The start and the end of each range.
+    pub ranges: Vector<'a, [u32; 2]>,
+}
+
+/// `llama_kv_cache::slot_info`: the cells that were chosen for a micro-batch.
+#[repr(C)]
+pub struct SlotInfo<'a> {
+    pub first_stream: u32,
+    pub last_stream: u32,
+    pub streams: Vector<'a, u32>,
+    /// For each of the streams.
+    pub cells: Vector<'a, Vector<'a, u32>>,
+}
+
+/// The start of a `llama_ubatch`. What follows differs between versions, and may be all zeros.
+#[repr(C)]
+pub struct MicroBatch {
+    pub has_equal_sequences: u32,
+    pub token_count: u32,
+    pub tokens_per_set: u32,
+    pub sets: u32,
+    pub distinct_sequences: u32,
+    /// How many arrays `positions` has, one behind the other: M-RoPE adds y, x and a fourth.
+    pub axes: u32,
+    pub tokens: *const i32,
+    pub embeddings: *const f32,
+    pub positions: *const i32,
+    pub sequence_counts: *const i32,
+    pub sequences: *const *const i32,
+}
+
+/// A `llama_io_write_i` that keeps all that is written to it, but for tensors.
+#[repr(C)]
+pub struct Writer {
+    methods: &'static [Method; 8],
+    pub bytes: Vec<u8>,
+}
+
+type Method = unsafe extern "C" fn(&mut Writer, *const u8, usize) -> usize;
+
+impl Writer {
+    pub fn new() -> Self {
+        unsafe extern "C" fn write(writer: &mut Writer, bytes: *const u8, len: usize) -> usize {
+            // SAFETY: llama.cpp passes the address and the size of a value.
+            writer.bytes.extend_from_slice(unsafe { slice::from_raw_parts(bytes, len) });
+            0
+        }
+        unsafe extern "C" fn ignore(_: &mut Writer, _: *const u8, _: usize) -> usize {
+            0
+        }
+        // A destructor takes the first two places.
+        static METHODS: [Method; 8] =
+            [ignore, ignore, write, ignore, ignore, ignore, ignore, ignore];
+        Self { methods: &METHODS, bytes: Vec::new() }
+    }
+
+    pub fn as_mut_ptr(&mut self) -> *mut c_void {
+        std::ptr::from_mut(self).cast()
+    }
+}
