@@ -4,22 +4,22 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kvkeep_tests::{Cache, cargo, target_dir};
+use kvkeep_tests::{Cache, cargo, compile, target_dir};
 
 use super::{NEW, Program, debts, interpreter, link, random_calls};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
-/// The standard library comes uninstrumented, and its `Arc` orders the last drop with a fence,
-/// which the sanitizer does not see.
-const SUPPRESSIONS: &str = "race:drop_slow\nrace:into_inner<*Checkpoint\n";
+/// The standard library comes uninstrumented. `last_drop.c` makes up for that in its `Arc`.
+const RUSTFLAGS: &str = "-Zsanitizer=thread -Cunsafe-allow-abi-mismatch=sanitizer \
+    -Clink-arg=-Wl,--wrap=__tsan_atomic64_fetch_sub";
 
 /// The folder of an instrumented libkvkeep. Sanitizers are not a stable feature of Rust yet.
 fn instrumented_library() -> PathBuf {
     let dir = target_dir().join("thread-sanitizer");
     let mut build = cargo("build --package kvkeep-ffi --target");
     build.arg(TARGET).arg("--target-dir").arg(&dir).env("RUSTC_BOOTSTRAP", "1");
-    build.env("RUSTFLAGS", "-Zsanitizer=thread -Cunsafe-allow-abi-mismatch=sanitizer");
+    build.env("RUSTFLAGS", RUSTFLAGS);
     assert!(build.status().unwrap().success());
     dir.join(TARGET).join("debug")
 }
@@ -38,7 +38,9 @@ fn random_calls_race_with_nothing() {
     // Linked before libllama, the library takes the place that a preload would.
     let runtime =
         format!("-Wl,--whole-archive,{},--no-whole-archive", sanitizer_runtime().display());
-    let flags = [&["-rdynamic".into(), runtime][..], &link(&instrumented_library(), "kvkeep")];
+    let last_drop = compile("last_drop", "last_drop.o", NEW, &["-c".into()]).display().to_string();
+    let library = link(&instrumented_library(), "kvkeep");
+    let flags = [&["-rdynamic".into(), last_drop, runtime][..], &library];
     let executable = interpreter("script-sanitized", NEW, &flags.concat());
 
     let plain = Program { llama: NEW, arguments: "1536 4 unified" };
@@ -46,13 +48,10 @@ fn random_calls_race_with_nothing() {
     let scripts = [20, 21, 20].map(|seed| (plain, random_calls::write(seed, plain).0));
     let with_debts = [(); 2].map(|()| (hybrid, debts::write(20, hybrid)));
     let cache = Cache::default();
-    let suppressions = cache.scratch().join("suppressions");
-    fs::write(&suppressions, SUPPRESSIONS).unwrap();
-    let options =
-        format!("halt_on_error=1 allow_addr2line=1 suppressions={}", suppressions.display());
     for (program, script) in scripts.into_iter().chain(with_debts) {
         let mut command = Command::new(&executable);
-        command.env("TSAN_OPTIONS", &options).env("KVKEEP_DIR", cache.dir());
+        command.env("TSAN_OPTIONS", "halt_on_error=1 allow_addr2line=1");
+        command.env("KVKEEP_DIR", cache.dir());
         command.envs([("KVKEEP_RAM", "1M"), ("KVKEEP_BLOCK_SIZE", "16")]);
         // A race makes the program fail.
         let outcome = program.run_as(command, &script);
