@@ -39,7 +39,7 @@ test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
 test-deps: $(patsubst %,.deps/models/uncached-%.gguf,encoder encoder-decoder pooled non-causal indexed)
 
-bench: .deps/models/conversation.gguf
+bench: .deps/models/conversation.gguf llama-next
 bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
 bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
 bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf

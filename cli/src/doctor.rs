@@ -6,6 +6,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fmt};
 
 use anyhow::{Result, anyhow, ensure};
+use kvkeep_engine::config::StoreType;
 use kvkeep_engine::{folder, kernels};
 use serde::Serialize;
 
@@ -65,6 +66,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Check::required("library", check_library(args.settings.folder.path().ok().as_deref())),
         Check::new("cpu", Status::Ok, kernels::for_host().name()),
         check_cuda(),
+        check_store(args.settings.store_type()),
         command,
         model,
     ];
@@ -102,6 +104,16 @@ fn check_cuda() -> Check {
     match kvkeep_cuda::devices() {
         Ok(names) => Check::new("cuda", Status::Ok, names.join(", ")),
         Err(why) => Check::new("cuda", Status::Note, format_args!("not used: {why}")),
+    }
+}
+
+fn check_store(store_type: StoreType) -> Check {
+    match store_type {
+        StoreType::Native => Check::new("store", Status::Ok, "native, which is lossless"),
+        StoreType::Q8_0 => {
+            let detail = "q8_0, which is lossy, for rows of f16, bf16 and f32; others stay native";
+            Check::new("store", Status::Note, detail)
+        }
     }
 }
 

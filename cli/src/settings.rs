@@ -87,6 +87,12 @@ impl Settings {
         ];
         Ok(variables.into_iter().flatten().collect())
     }
+
+    /// The type that the library will store rows as.
+    pub fn store_type(&self) -> StoreType {
+        let inherited = || parse_store_type(variable("KVKEEP_STORE_TYPE")?.to_str()?).ok();
+        self.store_type.or_else(inherited).unwrap_or_default()
+    }
 }
 
 /// Replaces llama.cpp's `-dt`, which the parser would take for `-d -t`, before a `--`.

@@ -13,6 +13,7 @@ mod load;
 mod media;
 mod pass_through;
 mod pools;
+mod q8_0;
 mod reserve;
 mod restore;
 mod router;

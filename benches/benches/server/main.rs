@@ -1,11 +1,12 @@
 //! kvkeep under the real llama-server, always as a ratio to a stock server in the same run.
 //!
-//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation]`
+//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0]`
 
 mod bookkeeping;
 mod conversation;
 mod hits;
 mod misses;
+mod q8_0;
 mod scaling;
 
 use std::time::{Duration, Instant};
@@ -16,12 +17,13 @@ use serde_json::Value;
 
 fn main() {
     let chosen = Vec::from_iter(env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let all: [(&str, fn()); 5] = [
+    let all: [(&str, fn()); 6] = [
         ("hits", hits::run),
         ("misses", misses::run),
         ("scaling", scaling::run),
         ("bookkeeping", bookkeeping::run),
         ("conversation", conversation::run),
+        ("q8_0", q8_0::run),
     ];
     for (name, run) in all {
         if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {
@@ -49,7 +51,11 @@ fn timed(server: &Server, prompt: &[Token], mut fields: Value) -> (Reply, f64) {
 
 /// The time in kvkeep's last line about a hit, which must be for this many tokens.
 fn restore_ms(server: &Server, tokens: usize) -> f64 {
-    let line = server.lines().pop().unwrap();
+    hit_ms(&server.lines().pop().unwrap(), tokens)
+}
+
+/// The same for a given line.
+fn hit_ms(line: &str, tokens: usize) -> f64 {
     assert!(line.starts_with(&format!("restored {tokens} of")), "{line}");
     line.split_once(" in ").and_then(|(_, rest)| rest.split_once(" ms")).unwrap().0.parse().unwrap()
 }

@@ -59,6 +59,20 @@ fn without_a_command_the_machine_is_checked() {
 }
 
 #[test]
+fn the_type_of_the_store_is_named() {
+    let sandbox = Sandbox::new();
+    for (command, inherited, expected) in [
+        ("doctor --json", "", "native, which is lossless"),
+        ("doctor --json", "q8_0", "q8_0, which is lossy"),
+        ("doctor --json --store-type q8_0", "native", "q8_0, which is lossy"),
+    ] {
+        let doctor = finish(sandbox.kvkeep(command).env("KVKEEP_STORE_TYPE", inherited));
+        let report = doctor.exits(0).json();
+        assert!(check(&report, "store")["detail"].as_str().unwrap().starts_with(expected));
+    }
+}
+
+#[test]
 fn an_unusable_folder_fails() {
     let sandbox = with_shared_llama();
     let mut doctor = sandbox.kvkeep("doctor --json --dir /dev/null/cache -- ./server");

@@ -16,6 +16,18 @@ pub struct Plan {
     pub pieces: Vec<Piece>,
 }
 
+impl Plan {
+    /// The plan for some of its positions.
+    pub fn within(&self, positions: Range<usize>) -> Self {
+        let cut = |piece: &Piece| {
+            let Range { start, end } = piece.positions;
+            let positions = start.max(positions.start)..end.min(positions.end);
+            (!positions.is_empty()).then_some(Piece { positions, ..*piece })
+        };
+        Self { pieces: self.pieces.iter().filter_map(cut).collect(), positions }
+    }
+}
+
 /// The part of a plan that one block supplies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {

@@ -1,6 +1,7 @@
 //! Tells the folder what a root stands for, so that `kvkeep ls` can name its blocks.
 
 use kvkeep_engine::Key;
+use kvkeep_engine::config::StoreType;
 use kvkeep_engine::folder::Label;
 
 use super::Anatomy;
@@ -8,7 +9,14 @@ use crate::api::{self, Context};
 use crate::model::Model;
 use crate::process::Process;
 
-pub fn write(root: Key, process: &Process, context: Context, model: &Model, anatomy: &Anatomy) {
+pub fn write(
+    root: Key,
+    process: &Process,
+    context: Context,
+    model: &Model,
+    anatomy: &Anatomy,
+    is_lossy: bool,
+) {
     let (folder, file) = (process.store.folder(), model.first_file());
     let Ok(identity) = file.identity(folder) else { return };
     let mut types = Vec::new();
@@ -23,7 +31,7 @@ pub fn write(root: Key, process: &Process, context: Context, model: &Model, anat
         model_path: file.path().to_string_lossy().into(),
         model_name: context.metadata(c"general.name"),
         namespace: process.config.namespace.clone(),
-        store_type: process.config.store_type.to_string(),
+        store_type: if is_lossy { StoreType::Q8_0 } else { StoreType::Native }.to_string(),
         cache_type: types.join("/"),
         llama_version: api::source_version().unwrap_or_default(),
     };

@@ -14,6 +14,7 @@ use std::env;
 use std::path::Path;
 use std::sync::Arc;
 
+use kvkeep_engine::config::StoreType;
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Key, KvCache, MemoryKind, memory_kind};
 
@@ -40,7 +41,10 @@ pub struct Attachment {
     pub model: Arc<Model>,
     /// The key of all that a row depends on, but for the tokens.
     pub root: Key,
+    /// Its payloads are as the tiers keep them, which may be lossy.
     pub cache: KvCache,
+    /// What was asked for. It may apply to some planes only, or to none.
+    store_type: StoreType,
     /// Whether copies call ggml, and so must wait until the host is outside llama.cpp.
     pub calls_ggml: bool,
     /// Whether a booking may take the place of a ghost.
@@ -66,7 +70,12 @@ impl Attachment {
             let (bytes, interval) = (unpaged.bytes, unpaged.spacing.interval);
             format!("checkpoints of {bytes} bytes, at most {interval} tokens apart")
         });
-        Vec::from_iter(rows.into_iter().chain(checkpoints)).join("; ")
+        let codec =
+            (self.store_type == StoreType::Q8_0).then(|| match self.cache.quantized_planes() {
+                0 => "stored losslessly, as q8_0 applies to no plane".into(),
+                planes => format!("{planes} planes stored as q8_0, which is lossy"),
+            });
+        Vec::from_iter([rows, checkpoints, codec].into_iter().flatten()).join("; ")
     }
 
     pub fn has_window(&self) -> bool {
@@ -120,12 +129,15 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
 
     let tensors = if has_unpaged { unpaged_test::tensors(&probe)? } else { Vec::new() };
     let (anatomy, cells) = probe.reserve(&tensors)?;
+    let store_type = process.config.store_type;
     let Route { cache, calls_ggml } =
-        self_test::choose_route(&probe, &anatomy, cells, has_unpaged)?;
+        self_test::choose_route(&probe, &anatomy, cells, has_unpaged, store_type)?;
     let examine = || unpaged_test::examine(&probe, &anatomy, tensors, cache.token_bytes());
     let unpaged = has_unpaged.then(examine).transpose()?;
-    let root = root::key(process, &model, &anatomy, unpaged.as_ref())?;
-    label::write(root, process, context, &model, &anatomy);
+    // Checkpoints were spaced by native rows, so the store's type does not change what hits.
+    let cache = cache.stored_as(store_type);
+    let root = root::key(process, &model, &anatomy, unpaged.as_ref(), cache.is_lossy())?;
+    label::write(root, process, context, &model, &anatomy, cache.is_lossy());
     // The hooks of a booking are on the methods of the plain KV cache.
     let can_book = !has_unpaged && booking_test::passes(&probe);
     if !can_book && !has_unpaged {
@@ -146,6 +158,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         model,
         root,
         cache,
+        store_type,
         calls_ggml,
         can_book,
         table: table.flatten(),

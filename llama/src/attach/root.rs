@@ -20,6 +20,7 @@ pub fn key(
     model: &Model,
     anatomy: &Anatomy,
     unpaged: Option<&Unpaged>,
+    is_lossy: bool,
 ) -> Result<Key, String> {
     let folder = process.store.folder();
     let model = model.identity(folder).map_err(|e| format!("cannot identify the model: {e}"))?;
@@ -37,7 +38,9 @@ pub fn key(
     for value in metadata_overrides(env::args_os()) {
         key.bytes(value.as_bytes());
     }
-    Ok(key.finish())
+    // All that is computed on top of lossy rows hangs from this root too: rows, checkpoints and
+    // receipts. Which planes are quantized follows from their types and sizes.
+    Ok(if is_lossy { KeyBuilder::new("q8_0").bytes(key.finish().0).finish() } else { key.finish() })
 }
 
 /// llama.cpp's commit, or the content of its library if it was built from anything else.

@@ -1,6 +1,7 @@
 //! Checks our way of moving rows against llama.cpp's own state API, on a probe's cells.
 
 use kvkeep_engine::KvCache;
+use kvkeep_engine::config::StoreType;
 use kvkeep_engine::kernels::{Cell, KernelError, Layout};
 
 use super::back_end::{self, Route};
@@ -12,12 +13,14 @@ const STATE_HEADER_BYTES: usize = 2048;
 const CELL_HEADER_BYTES: usize = 64;
 const PLANE_HEADER_BYTES: usize = 32;
 
-/// The fastest route that moves rows as llama.cpp does. `cells` are the probe's, by position.
+/// The fastest route that moves rows as llama.cpp does, and converts them to `store_type` as the
+/// reference does. Its payloads are native. `cells` are the probe's, by position.
 pub(super) fn choose_route(
     probe: &Probe,
     anatomy: &Anatomy,
     cells: Vec<Cell>,
     has_unpaged: bool,
+    store_type: StoreType,
 ) -> Result<Route, String> {
     if anatomy.planes.is_empty() {
         return Ok(Route { cache: KvCache::without_planes(), calls_ggml: false });
@@ -29,7 +32,7 @@ pub(super) fn choose_route(
     let mut placed = Vec::from_iter(cells.into_iter().zip(PROBE_START.0..));
     placed.sort_unstable();
     let (cells, positions): (Vec<Cell>, Vec<i32>) = placed.into_iter().unzip();
-    let test = SelfTest { probe, anatomy, cells: &cells };
+    let test = SelfTest { probe, anatomy, cells: &cells, store_type };
 
     let ggml = back_end::through_ggml(anatomy).map_err(|error| error.0)?;
     let failed = |error| format!("the self-test failed: {error}");
@@ -54,6 +57,7 @@ struct SelfTest<'a> {
     anatomy: &'a Anatomy,
     /// In ascending order, as a state lists them.
     cells: &'a [Cell],
+    store_type: StoreType,
 }
 
 impl SelfTest<'_> {
@@ -86,7 +90,28 @@ impl SelfTest<'_> {
         ensure(self.state_shows(cache, &pattern), "llama.cpp's state lacks the scattered rows")?;
         let mut gathered = vec![0; pattern.len()];
         cache.gather(self.cells, &mut gathered)?;
-        ensure(gathered == pattern, "the gathered rows are not those in llama.cpp's state")
+        ensure(gathered == pattern, "the gathered rows are not those in llama.cpp's state")?;
+        let stored = cache.stored_as(self.store_type);
+        if stored.is_lossy() { self.check_codec(cache, &stored, &pattern) } else { Ok(()) }
+    }
+
+    /// The cells, which hold `pattern`, are quantized and dequantized as the reference does it.
+    fn check_codec(
+        &self,
+        native: &KvCache,
+        stored: &KvCache,
+        pattern: &[u8],
+    ) -> Result<(), KernelError> {
+        let payload = |cache: &KvCache| vec![0; cache.shape(self.cells.len()).bytes()];
+        let (mut quantized, mut expected) = (payload(stored), payload(stored));
+        stored.gather(self.cells, &mut quantized)?;
+        native.convert(pattern, stored, &mut expected);
+        ensure(quantized == expected, "the gathered rows are not their q8_0")?;
+
+        let mut dequantized = payload(native);
+        stored.scatter(self.cells, &quantized, 0)?;
+        stored.convert(&quantized, native, &mut dequantized);
+        ensure(self.state_shows(native, &dequantized), "llama.cpp's state lacks the rows of q8_0")
     }
 
     /// The headers differ between versions, so each plane is looked for shortly after the last.

@@ -234,6 +234,8 @@ impl Session {
             if hit.from_tiers > 0 {
                 sequence.saved = sequence.saved.max(start + hit.from_tiers);
             }
+            sequence.lossy = sequence.lossy.max(hit.lossy);
+            sequence.saved = sequence.saved.max(sequence.lossy);
             if sequence.append(run, &cells) && sequence.len() >= MIN_TOKENS {
                 tracker.counters.tokens_restored += restored.len() as u64;
                 tracker.counters.tokens_computed += (entries.len() - restored.len()) as u64;

@@ -10,6 +10,7 @@ mod defrag;
 mod footing;
 mod leases;
 mod locate;
+mod offer;
 mod origins;
 mod outbox;
 mod partial_states;

@@ -50,6 +50,8 @@ struct Receipt {
     /// The rows by position, and those of one position as the state lists them.
     order: Vec<u32>,
     footing: Footing,
+    /// See [`Sequence::lossy`].
+    lossy: usize,
 }
 
 impl Receipt {
@@ -62,6 +64,7 @@ impl Receipt {
             origins: origins.clone(),
             order,
             footing: sequence.footing.clone(),
+            lossy: sequence.lossy,
         }
     }
 
@@ -79,6 +82,7 @@ impl Receipt {
     fn into_sequence(self, cells: Vec<Cell>) -> Sequence {
         let mut sequence = Sequence::loaded(self.prefix, self.origins, cells);
         sequence.footing = Footing { has_grown: false, ..self.footing };
+        sequence.lossy = self.lossy;
         sequence
     }
 
@@ -116,6 +120,7 @@ impl Receipt {
             origins,
             order,
             footing: Footing::default(),
+            lossy: 0,
         })
     }
 }
@@ -245,7 +250,10 @@ impl Session {
 
     fn noted_receipt(&self, path: &Path, tokens: &[Token]) -> Option<Receipt> {
         let note = self.shared.store.folder().notes("receipt").get(self.note_name(path)?)?;
-        Receipt::from_note(&note, self.shared.attachment.root, tokens)
+        let receipt = Receipt::from_note(&note, self.shared.attachment.root, tokens)?;
+        // A note does not say which rows were restored.
+        let lossy = if self.shared.attachment.cache.is_lossy() { receipt.prefix.len() } else { 0 };
+        Some(Receipt { lossy, ..receipt })
     }
 
     fn note_name(&self, path: &Path) -> Option<Key> {

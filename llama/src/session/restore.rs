@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvkeep_engine::config::StoreType;
 use kvkeep_engine::kernels::{Cell, KernelError};
 use kvkeep_engine::{Plan, Prefix, staged};
 
 use super::Session;
 use super::decode::Decode;
 use super::run::Run;
-use super::sequence::MIN_TOKENS;
+use super::sequence::{MIN_TOKENS, Sequence};
 use super::tracker::{Spill, Tracker};
 use crate::api::SeqId;
 use crate::reserve::Request;
@@ -21,8 +22,10 @@ const LIVE_COPY_BYTES: usize = 8 << 20;
 /// What was restored of a prompt.
 #[derive(Clone, Debug, Default)]
 pub struct Hit {
-    /// The tokens that came from tiers. They precede those that came from slots.
+    /// Its first tokens, as far as the tiers have them.
     pub from_tiers: usize,
+    /// The row behind the last one that was dequantized, or 0.
+    pub lossy: usize,
     tokens: usize,
     checkpoint_bytes: usize,
     sources: Vec<&'static str>,
@@ -71,8 +74,11 @@ impl Hit {
 
 /// Rows that are still with this context, and may not have reached a tier.
 enum Nearby {
-    /// Another sequence's cells for the positions.
-    Live(Vec<Cell>),
+    /// Another sequence's cells for the positions, and its [`Sequence::lossy`].
+    Live {
+        cells: Vec<Cell>,
+        lossy: usize,
+    },
     Spill(Arc<Spill>),
 }
 
@@ -80,7 +86,10 @@ enum Nearby {
 pub(super) struct Found {
     prefix: Prefix,
     pub plan: Plan,
+    /// What lies behind the plan.
     nearby: Vec<(Range<usize>, Nearby)>,
+    /// Where tiers are lossy: rows that another sequence has computed, in the place of the plan's.
+    better: Option<(Range<usize>, Nearby)>,
 }
 
 impl Found {
@@ -122,6 +131,7 @@ impl Session {
         }
         (run.hit.tokens, run.hit.time) = (run.restored.len(), began.elapsed());
         run.hit.from_tiers = run.hit.from_tiers.min(run.hit.tokens);
+        run.hit.lossy = run.hit.lossy.min(run.start + run.hit.tokens);
         Ok(())
     }
 
@@ -134,12 +144,16 @@ impl Session {
         drop(tracker);
 
         let plan = self.shared.store.plan(&prefix, start, &mut cursor);
-        let mut found = Found { prefix, plan, nearby: Vec::new() };
+        let mut found = Found { prefix, plan, nearby: Vec::new(), better: None };
 
         let mut tracker = self.shared.tracker.lock();
         tracker.sequence(seq).cursor = cursor;
         while let Some(piece) = nearby(&tracker, &spills, &found.prefix, found.end()) {
             found.nearby.push(piece);
+        }
+        if self.shared.attachment.cache.is_lossy() {
+            let planned = found.plan.positions.end;
+            found.better = live(&tracker, &found.prefix, |other| start.max(other.lossy)..planned);
         }
         found
     }
@@ -172,36 +186,75 @@ impl Session {
 
     /// Returns how many of the cells were filled.
     fn fill(&self, run: &mut Run, found: &Found, cells: &[Cell]) -> usize {
-        let Found { prefix, plan, nearby } = found;
-        let cache = &self.shared.attachment.cache;
-        let mut end = self.shared.store.restore(plan, prefix, cache, cells);
-        run.hit.from_tiers = end - run.start;
+        let Found { plan, nearby, better, .. } = found;
+        let Range { start, end: planned } = plan.positions;
+        let gap = better.as_ref().map_or(planned..planned, |(positions, _)| positions.clone());
+        let mut end = self.fill_from_tiers(run, found, cells, start..gap.start);
+        end = self.fill_nearby(run, better.as_slice(), cells, end);
+        if end == gap.end {
+            end = self.fill_from_tiers(run, found, cells, end..planned);
+        }
+        run.hit.from_tiers = end - start;
+        self.fill_nearby(run, nearby, cells, end) - start
+    }
+
+    /// Restores some of the plan's positions, and returns how far that worked.
+    fn fill_from_tiers(
+        &self,
+        run: &mut Run,
+        found: &Found,
+        cells: &[Cell],
+        positions: Range<usize>,
+    ) -> usize {
+        let (start, cache) = (positions.start, &self.shared.attachment.cache);
+        let plan = found.plan.within(positions);
+        let end =
+            self.shared.store.restore(&plan, &found.prefix, cache, &cells[start - run.start..]);
+        if cache.is_lossy() && end > start {
+            run.hit.lossy = end;
+        }
         let used = plan.pieces.iter().filter(|piece| piece.positions.start < end);
         used.for_each(|piece| run.hit.add_source(piece.tier));
+        end
+    }
 
-        for (positions, source) in nearby {
+    /// Copies the pieces that go on from `end`, and returns where they end.
+    fn fill_nearby(
+        &self,
+        run: &mut Run,
+        pieces: &[(Range<usize>, Nearby)],
+        cells: &[Cell],
+        mut end: usize,
+    ) -> usize {
+        let cache = &self.shared.attachment.cache;
+        for (positions, source) in pieces {
             if positions.start != end {
                 break;
             }
             let targets = &cells[positions.start - run.start..positions.end - run.start];
-            if let Err(error) = self.copy(source, positions.start, targets) {
+            let (copied, lossy) = match source {
+                Nearby::Live { cells, lossy } => (self.copy(cells, targets), *lossy),
+                Nearby::Spill(spill) => {
+                    let copied = cache.scatter(targets, &spill.payload, end - spill.start);
+                    (copied, if cache.is_lossy() { positions.end } else { 0 })
+                }
+            };
+            if let Err(error) = copied {
                 cache.warn("cannot restore rows, so they are computed", &error);
                 break;
+            }
+            if lossy > end {
+                run.hit.lossy = lossy.min(positions.end);
             }
             run.hit.add_source("slot");
             end = positions.end;
         }
-        end - run.start
+        end
     }
 
-    fn copy(&self, source: &Nearby, start: usize, targets: &[Cell]) -> Result<(), KernelError> {
-        let cache = &self.shared.attachment.cache;
-        let cells = match source {
-            Nearby::Spill(spill) => {
-                return cache.scatter(targets, &spill.payload, start - spill.start);
-            }
-            Nearby::Live(cells) => cells,
-        };
+    /// Copies cells to others, bit for bit whatever the tiers keep.
+    fn copy(&self, cells: &[Cell], targets: &[Cell]) -> Result<(), KernelError> {
+        let cache = self.shared.attachment.cache.stored_as(StoreType::Native);
         let step = cache.rows_within(LIVE_COPY_BYTES);
         self.shared.store.with_staging(|staging| {
             cells.chunks(step).zip(targets.chunks(step)).try_for_each(|(from, to)| {
@@ -213,6 +266,23 @@ impl Session {
     }
 }
 
+/// The live sequence that has the most rows of `prefix` among those that `wanted` gives for it.
+fn live(
+    tracker: &Tracker,
+    prefix: &Prefix,
+    wanted: impl Fn(&Sequence) -> Range<usize>,
+) -> Option<(Range<usize>, Nearby)> {
+    let offer = |sequence: &Sequence| {
+        let Range { start, end } = wanted(sequence);
+        start..end.min(sequence.prefix.shared_len(prefix))
+    };
+    let all = tracker.sequences.values().filter(|sequence| !sequence.moving);
+    let offers = all.map(|s| (offer(s), s)).filter(|(positions, _)| !positions.is_empty());
+    let (positions, sequence) = offers.max_by_key(|(positions, _)| positions.len())?;
+    let cells = sequence.cells[positions.clone()].into();
+    Some((positions, Nearby::Live { cells, lossy: sequence.lossy }))
+}
+
 /// The live sequence or spill that continues `prefix` furthest from position `from`.
 fn nearby(
     tracker: &Tracker,
@@ -220,10 +290,8 @@ fn nearby(
     prefix: &Prefix,
     from: usize,
 ) -> Option<(Range<usize>, Nearby)> {
-    let live = tracker.sequences.values().filter(|sequence| !sequence.moving);
-    let live = live.map(|s| (s.prefix.shared_len(prefix), s)).max_by_key(|(end, _)| *end);
-    if let Some((end, sequence)) = live.filter(|(end, _)| *end > from) {
-        return Some((from..end, Nearby::Live(sequence.cells[from..end].into())));
+    if let Some(piece) = live(tracker, prefix, |_| from..prefix.len()) {
+        return Some(piece);
     }
     let spills = spills.iter().filter(|spill| spill.start <= from);
     let (end, spill) =

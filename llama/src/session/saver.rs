@@ -2,20 +2,19 @@
 //! It also tends the pools.
 
 use std::mem::{self, MaybeUninit};
-use std::ops::Range;
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use kvkeep_engine::folder::Counters;
 use kvkeep_engine::tier::Tier;
-use kvkeep_engine::{KvCache, PayloadMut, Prefix};
-use parking_lot::{Mutex, RwLockWriteGuard};
+use parking_lot::Mutex;
 
 use super::Shared;
+use super::offer::Offer;
 use super::outbox::Parcel;
 use super::sequence::{IDLE, Sequence};
-use super::tracker::{Spill, Tracker, copy_out};
+use super::tracker::{Spill, Tracker};
 use crate::api::SeqId;
 use crate::process::{self, GATE, contain};
 
@@ -30,11 +29,7 @@ static SESSIONS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 enum Job {
     Count(Counters),
     Spill(Arc<Spill>),
-    Live {
-        seq: SeqId,
-        prefix: Prefix,
-        from: usize,
-    },
+    Live(Offer),
     Checkpoint(Parcel),
     /// A sequence has come to rest, and needs a checkpoint there.
     Rest(SeqId),
@@ -120,26 +115,9 @@ fn run(shared: &Shared) {
                 });
                 shared.tracker.lock().spills.pop_front();
                 // Rows before the spill that were restored may not have reached the pools yet.
-                store.promote(prefix, cache, &mut staging, || {
-                    let tracker = shared.tracker.lock();
-                    !tracker.flushing && !tracker.closed
-                });
+                store.promote(prefix, cache, &mut staging, || has_time(shared));
             }
-            Job::Live { seq, prefix, from } => {
-                let offered = from..prefix.len();
-                store.save_live(
-                    &prefix,
-                    offered,
-                    cache,
-                    &mut staging,
-                    |positions, planes, rows| {
-                        copy_live(shared, seq, &prefix, positions, planes, rows)
-                    },
-                );
-                let mut tracker = shared.tracker.lock();
-                let sequence = tracker.sequence(seq);
-                sequence.saved = sequence.saved.max(sequence.prefix.shared_len(&prefix));
-            }
+            Job::Live(offer) => offer.save(shared, &mut staging),
             Job::Checkpoint(parcel) => {
                 store.save_checkpoint(&parcel.checkpoint);
                 parcel.supersedes.iter().for_each(|id| store.remove_checkpoint(*id));
@@ -216,7 +194,8 @@ fn find_job(shared: &Shared, tracker: &mut Tracker) -> Option<Job> {
         let turn = sequence.saved + shared.attachment.cache.rows_within(TURN_BYTES);
         let mut prefix = sequence.prefix.clone();
         prefix.truncate(end.min(turn.next_multiple_of(block_size)));
-        return Some(Job::Live { seq, prefix, from: sequence.offered_from() });
+        let (from, lossy) = (sequence.offered_from(), sequence.lossy);
+        return Some(Job::Live(Offer { seq, prefix, from, lossy }));
     }
     // A checkpoint is of no use before its rows. Only a disk wears.
     let is_hurried = flushing || shared.store.folder().budget() == 0;
@@ -231,6 +210,12 @@ fn find_job(shared: &Shared, tracker: &mut Tracker) -> Option<Job> {
     tracker.sequences.values().any(abandoned).then_some(Job::Synchronize)
 }
 
+/// Whether copies between tiers are still of any use.
+pub(super) fn has_time(shared: &Shared) -> bool {
+    let tracker = shared.tracker.lock();
+    !tracker.flushing && !tracker.closed
+}
+
 fn may_rest(shared: &Shared, sequence: &Sequence) -> bool {
     shared.attachment.unpaged.is_some() && sequence.may_rest()
 }
@@ -240,43 +225,5 @@ fn rest(shared: &Shared, seq: SeqId) {
     let mut tracker = shared.tracker.lock();
     if !tracker.closed && (tracker.flushing || tracker.sequence(seq).is_resting()) {
         tracker.rest(seq, &shared.attachment);
-    }
-}
-
-/// Holding the lock keeps the host from freeing the cells. It waits for one block at most.
-fn copy_live(
-    shared: &Shared,
-    seq: SeqId,
-    prefix: &Prefix,
-    positions: Range<usize>,
-    planes: &KvCache,
-    payload: PayloadMut,
-) -> bool {
-    let gate = shared.attachment.calls_ggml.then(|| wait_for_gate(shared, seq, prefix.len()));
-    if matches!(gate, Some(None)) {
-        return false;
-    }
-    let mut tracker = shared.tracker.lock();
-    tracker.saver_steps += 1;
-    let closed = tracker.closed;
-    let sequence = tracker.sequence(seq);
-    let intact = sequence.computed.min(sequence.prefix.shared_len(prefix)) >= positions.end;
-    !closed
-        && intact
-        && !sequence.moving
-        && copy_out(&shared.attachment, planes, &sequence.cells[positions], payload)
-}
-
-/// `None` once a sequence's rows up to `end` need it no more: before a long decode the host spills
-/// them, and spills must not wait behind us.
-fn wait_for_gate(shared: &Shared, seq: SeqId, end: usize) -> Option<RwLockWriteGuard<'static, ()>> {
-    loop {
-        if let Some(gate) = GATE.try_write_for(IDLE / 2) {
-            return Some(gate);
-        }
-        let mut tracker = shared.tracker.lock();
-        if tracker.closed || tracker.sequence(seq).saved >= end {
-            return None;
-        }
     }
 }

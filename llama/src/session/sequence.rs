@@ -41,6 +41,9 @@ pub struct Sequence {
     pub computed: usize,
     /// Rows up to here have been offered to the tiers.
     pub saved: usize,
+    /// Rows up to here may have been dequantized, and must not be quantized again. They came from
+    /// a tier or a spill, so this is never above `saved`.
+    pub lossy: usize,
     /// Whether llama.cpp is going to rewrite its rows when the next decode begins.
     pub moving: bool,
     /// Whether another sequence may have some of its cells.
@@ -76,6 +79,7 @@ impl Sequence {
         Self {
             computed: prefix.len(),
             saved: prefix.len(),
+            lossy: 0,
             prompt_end: prefix.len(),
             prefix,
             origins,
@@ -173,6 +177,7 @@ impl Sequence {
         self.origins.truncate(len);
         self.open_image.clear();
         self.cells.truncate(len);
+        self.lossy = self.lossy.min(len);
         self.generating &= len > self.prompt_end;
         for mark in [&mut self.computed, &mut self.saved, &mut self.prompt_end, &mut self.answered]
         {

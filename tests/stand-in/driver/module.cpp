@@ -85,6 +85,7 @@ ENTRY cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsig
     REQUIRE(shared_bytes == 0 && !extra, NOT_SUPPORTED);
     REQUIRE(!has_fault("lost"), LAUNCH_OUT_OF_RESOURCES);
     REQUIRE(!has_fault("launch") || ++faulty_launches % 2 == 1, LAUNCH_OUT_OF_RESOURCES);
+    if (has_fault(("skip-" + function->name.substr(0, function->name.find('_'))).c_str())) return CUDA_SUCCESS;
 
     const char* first = static_cast<const char*>(arguments[0]);
     const std::vector<char> argument(first, first + kernel->argument_bytes);

@@ -20,7 +20,7 @@ pub(super) fn decode(row: &[u8], element: Element, target: Element) -> Vec<f32> 
 ///
 /// A scale is rounded, so the largest f16 would come back as infinity. On the way to f16, finite
 /// values therefore stop at that largest one.
-fn dequantize(group: Q8Group, target: Element) -> [f32; Q8_VALUES] {
+pub(super) fn dequantize(group: Q8Group, target: Element) -> [f32; Q8_VALUES] {
     let saturates = target == Element::F16 && group.scale.is_finite();
     let limit = if saturates { f16::MAX.to_f32() } else { f32::INFINITY };
     group.codes.map(|code| (f32::from(code) * group.scale.to_f32()).clamp(-limit, limit))

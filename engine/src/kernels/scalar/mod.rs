@@ -4,6 +4,7 @@ mod defrag;
 mod dequantize;
 mod paged_copy;
 mod quantize;
+mod recover;
 mod rope;
 
 use std::slice;
@@ -11,11 +12,23 @@ use std::slice;
 use self::dequantize::decode;
 use self::paged_copy::{read_cell, write_cell};
 use self::quantize::encode;
-use super::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Plane};
+use super::{Cell, Codec, Element, KernelError, Kernels, MovePlan, Part, Plane};
 
 /// The reference back end, for host memory on any processor.
 #[derive(Clone, Copy, Debug)]
 pub struct Scalar;
+
+impl Scalar {
+    /// A row in another type.
+    pub(crate) fn convert(row: &[u8], from: Element, to: Element) -> Vec<u8> {
+        encode(&decode(row, from, to), to)
+    }
+
+    /// The q8_0 that a row of floats was dequantized from.
+    pub(crate) fn recover(row: &[u8], element: Element) -> Vec<u8> {
+        recover::recover(row, element)
+    }
+}
 
 impl Kernels for Scalar {
     fn name(&self) -> &'static str {
@@ -28,8 +41,7 @@ impl Kernels for Scalar {
                 // SAFETY: the caller vouches for the plane and the cell.
                 let mut row = unsafe { read_cell(plane, cell) };
                 if plane.codec == Codec::Q8_0 {
-                    let values = decode(&row, plane.element, plane.stored_element());
-                    row = encode(&values, plane.stored_element());
+                    row = Self::convert(&row, plane.element, plane.stored_element());
                 }
                 // SAFETY: the row lies in a live payload, where nobody else uses it.
                 unsafe { slice::from_raw_parts_mut(address as *mut u8, row.len()) }

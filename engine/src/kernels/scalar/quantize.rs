@@ -24,7 +24,7 @@ pub(super) fn encode(values: &[f32], element: Element) -> Vec<u8> {
 /// A group with a NaN or an infinity gets [`f16::NAN`] as its scale, so that it cannot pass for
 /// good numbers later. Its codes are 0, as are those of a group so small that the scale has no
 /// finite inverse.
-fn quantize(values: &[f32; Q8_VALUES]) -> Q8Group {
+pub(super) fn quantize(values: &[f32; Q8_VALUES]) -> Q8Group {
     if !values.iter().all(|value| value.is_finite()) {
         return Q8Group { scale: f16::NAN, codes: [0; Q8_VALUES] };
     }

@@ -2,6 +2,8 @@
 //!
 //! Each call checks all that it was given before any back end writes a byte.
 
+mod codec;
+
 use std::ops::Range;
 use std::sync::Arc;
 
