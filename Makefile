@@ -30,7 +30,7 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
 # `cargo test` includes the other tests of `test-cuda`.
-test: need-cargo test-deps check-fatbin test-cust test-gpu-bundle
+test: need-cargo test-deps check-fatbin check-header test-cust test-gpu-bundle
 	cargo test --workspace --locked
 
 test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
@@ -95,3 +95,5 @@ $(LINTERS)/python: FORCE
 include cuda/cuda.mk
 include scripts/llama-next.mk
 include tests/gpu-bundle/bundle.mk
+include ffi/header.mk
+include rust/rust.mk

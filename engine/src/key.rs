@@ -102,22 +102,29 @@ pub struct Mark {
 /// A sequence's tokens from position 0 on, with their chain of keys.
 #[derive(Clone, Debug)]
 pub struct Prefix {
+    root: Key,
     tokens: Vec<Token>,
     /// In the order of their rows, which all have a token.
     marks: Vec<Mark>,
-    /// `links[i]` is the key of the first `i * LINK_TOKENS` tokens; `links[0]` is the root.
+    /// `links[i]` is the key of the first `i * LINK_TOKENS` tokens; `links[0]` is the root, salted.
     links: Vec<Key>,
 }
 
 impl Prefix {
     /// An empty prefix. The root stands for all but the tokens that a row depends on.
     pub fn new(root: Key) -> Self {
-        Self { tokens: Vec::new(), marks: Vec::new(), links: vec![root] }
+        Self { root, tokens: Vec::new(), marks: Vec::new(), links: vec![root] }
     }
 
-    /// The key that the chain starts from.
+    /// An empty prefix that shares no key with one of another salt, or of none.
+    pub fn salted(root: Key, salt: Key) -> Self {
+        let start = KeyBuilder::new("salted").bytes(root.0).bytes(salt.0).finish();
+        Self { links: vec![start], ..Self::new(root) }
+    }
+
+    /// The root, which does not cover the salt.
     pub fn root(&self) -> Key {
-        self.links[0]
+        self.root
     }
 
     /// The tokens.
@@ -163,7 +170,7 @@ impl Prefix {
 
     /// The key of the first `len` tokens.
     pub fn key(&self, len: usize) -> Key {
-        let Some(last) = len.checked_sub(1) else { return self.root() };
+        let Some(last) = len.checked_sub(1) else { return self.links[0] };
         let link = last / LINK_TOKENS;
         let rows = link * LINK_TOKENS..len;
         let of_tokens = self.links[link].extended(&self.tokens[rows.clone()]);
@@ -283,6 +290,20 @@ mod tests {
     #[test]
     fn prefixes_of_different_roots_share_nothing() {
         assert_eq!(prefix("a", 0..10).shared_len(&prefix("b", 0..10)), 0);
+    }
+
+    #[test]
+    fn a_salt_changes_every_key_and_keeps_the_root() {
+        let plain = prefix("model", 0..700);
+        let [a, b] = [1, 2].map(|salt| {
+            let mut salted = Prefix::salted(plain.root(), Key([salt; 32]));
+            salted.extend(plain.tokens());
+            salted
+        });
+        for other in [&b, &plain] {
+            assert!((0..=700).all(|len| a.key(len) != other.key(len)));
+            assert_eq!((a.shared_len(other), a.root()), (0, other.root()));
+        }
     }
 
     #[test]

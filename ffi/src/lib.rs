@@ -2,4 +2,5 @@
 //!
 //! It converts and forwards. Every decision is made in `kvkeep-llama`.
 
+mod api;
 mod preload;

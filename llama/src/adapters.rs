@@ -20,8 +20,7 @@ pub fn register(address: usize, opened: Vec<Option<WatchedFile>>) {
     if address != 0
         && !process::is_fork()
         && let Some(weights) = Model::of(opened)
-        && let Some(Ok(key)) =
-            process::get().map(|process| weights.identity(process.store.folder()))
+        && let Some(Ok(key)) = process::with_any(|process| weights.identity(process.store.folder()))
     {
         LORAS.lock().insert(address, key);
     }

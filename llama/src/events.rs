@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use kvkeep_engine::WatchedFile;
 use parking_lot::{ReentrantMutex, RwLock};
@@ -18,7 +19,7 @@ use crate::session::Edit;
 pub use crate::session::State;
 use crate::watch::{self, Watch};
 
-type Shared = Arc<ReentrantMutex<RefCell<Keeper>>>;
+pub(crate) type Shared = Arc<ReentrantMutex<RefCell<Keeper>>>;
 
 struct Attached {
     context: Context,
@@ -28,11 +29,18 @@ struct Attached {
 
 static KEEPERS: RwLock<Vec<Attached>> = RwLock::new(Vec::new());
 
+static HAS_SEEN_A_MODEL: AtomicBool = AtomicBool::new(false);
+
+/// Whether the host's calls reach our hooks. One that has a context has loaded a model.
+pub(crate) fn has_seen_a_model() -> bool {
+    HAS_SEEN_A_MODEL.load(Ordering::Relaxed)
+}
+
 fn find(matches: impl Fn(&Attached) -> bool) -> Option<Shared> {
     KEEPERS.read().iter().find(|attached| matches(attached)).map(|found| Arc::clone(&found.keeper))
 }
 
-fn keeper_of(context: Context) -> Shared {
+pub(crate) fn keeper_of(context: Context) -> Shared {
     find(|attached| attached.context == context).unwrap_or_else(|| {
         let keeper = Arc::new(ReentrantMutex::new(RefCell::new(Keeper::new(context))));
         let attached = Attached { context, memory: context.memory(), keeper: Arc::clone(&keeper) };
@@ -80,6 +88,7 @@ pub fn load_model<M>(real: impl FnOnce() -> *mut M) -> *mut M {
     if watch::report(|_| ()).is_some() {
         return real();
     }
+    HAS_SEEN_A_MODEL.store(true, Ordering::Relaxed);
     let (model, seen) = Watch::default().during(real);
     contain(|| model::register(model.addr(), seen.files));
     model
@@ -109,7 +118,7 @@ pub fn free_lora(address: usize) {
 /// The host is about to free a context. This returns once its rows are saved.
 pub fn free(context: Option<Context>) {
     if let Some(keeper) = find(|attached| Some(attached.context) == context) {
-        let _ = keeper.lock().try_borrow_mut().map(|mut keeper| keeper.finish());
+        let _ = keeper.lock().try_borrow_mut().map(|mut keeper| keeper.free());
         KEEPERS.write().retain(|attached| Some(attached.context) != context);
     }
 }

@@ -3,16 +3,18 @@
 //! From the bottom up: [`sys`] declares and finds its functions, `api` wraps them safely, `attach`
 //! examines a context when it is first seen, `unpaged` reads and writes its checkpoints, `defrag`
 //! moves its cells, `session` tracks, restores and saves its sequences, `keeper` decides what
-//! becomes of each call, and [`events`] is what the doors in `libkvkeep` call.
+//! becomes of each call, and [`events`] and [`requests`] are what the doors in `libkvkeep` call.
 
 mod adapters;
 mod api;
 mod attach;
 mod defrag;
+mod error;
 pub mod events;
 mod keeper;
 mod model;
 mod process;
+pub mod requests;
 mod reserve;
 mod session;
 pub mod sys;

@@ -3,12 +3,14 @@
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, Once};
+use std::sync::{Arc, LazyLock, Once, Weak};
 
 use kvkeep_cuda::CudaDriver;
 use kvkeep_engine::config::{Config, GpuBudget};
 use kvkeep_engine::{KvCache, Store};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+
+use crate::defrag;
 
 /// The host holds this shared while it is inside one of our hooks. A saver that has to call
 /// llama.cpp or ggml holds it alone. It is one for the process, since contexts share their devices.
@@ -21,8 +23,9 @@ fn watch_for_forks() {
     extern "C" fn in_child() {
         IS_FORK.store(true, Ordering::Relaxed);
     }
+    static WATCH: Once = Once::new();
     // SAFETY: the handler only stores to an atomic.
-    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
 /// Whether this process was forked from one with a store. It has no saver, but any lock that
@@ -31,13 +34,36 @@ pub fn is_fork() -> bool {
     IS_FORK.load(Ordering::Relaxed)
 }
 
-/// A process that caches.
+/// The caches that the program has opened through the API.
+static OPENED: Mutex<Vec<Weak<Process>>> = Mutex::new(Vec::new());
+
+/// A process's cache: the one that the variables describe, or one that the program has opened.
 pub struct Process {
     pub config: Config,
     pub store: Store,
 }
 
 impl Process {
+    fn open(config: Config) -> Result<Self, String> {
+        if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF) {
+            return Err("the budgets of --disk, --ram and --gpu are all 0".into());
+        }
+        watch_for_forks();
+        let store = Store::open(&config).map_err(|error| {
+            format!("cannot use the cache folder {}: {error}", config.dir.display())
+        })?;
+        Ok(Self { config, store })
+    }
+
+    /// Opens one for the API.
+    pub fn open_another(config: Config) -> Result<Arc<Self>, String> {
+        let process = Arc::new(Self::open(config)?);
+        let mut opened = OPENED.lock();
+        opened.retain(|known| known.strong_count() > 0);
+        opened.push(Arc::downgrade(&process));
+        Ok(process)
+    }
+
     /// The tiers for a context with this KV cache, unless there are none.
     pub fn store_for(
         &self,
@@ -63,22 +89,19 @@ impl Process {
 /// The process's cache, which is opened on first use. If there is none, the log says why, once.
 pub fn get() -> Option<&'static Process> {
     static PROCESS: LazyLock<Option<Process>> = LazyLock::new(|| {
-        open().inspect_err(|problem| log::warn!("{problem}; running uncached")).ok()
+        let opened = Config::from_env().map_err(|error| error.to_string()).and_then(|config| {
+            let defrag_thold = defrag::threshold_of_program().unwrap_or(config.defrag_thold);
+            Process::open(Config { defrag_thold, ..config })
+        });
+        opened.inspect_err(|problem| log::warn!("{problem}; running uncached")).ok()
     });
     PROCESS.as_ref()
 }
 
-fn open() -> Result<Process, String> {
-    let mut config = Config::from_env().map_err(|error| error.to_string())?;
-    config.defrag_thold = crate::defrag::threshold_of_program().unwrap_or(config.defrag_thold);
-    if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF) {
-        return Err("the budgets of --disk, --ram and --gpu are all 0".into());
-    }
-    watch_for_forks();
-    let store = Store::open(&config).map_err(|error| {
-        format!("cannot use the cache folder {}: {error}", config.dir.display())
-    })?;
-    Ok(Process { config, store })
+/// Runs work that needs any cache's folder. A program that has its own is not given another.
+pub fn with_any<T>(work: impl FnOnce(&Process) -> T) -> Option<T> {
+    let opened = OPENED.lock().iter().find_map(Weak::upgrade);
+    opened.as_deref().or_else(|| get()).map(work)
 }
 
 /// Runs our own code so that a panic ends here, as a line in the log.

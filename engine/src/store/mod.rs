@@ -4,6 +4,7 @@ mod checkpoints;
 mod level;
 mod plan;
 mod pools;
+mod prefetch;
 mod restore;
 mod save;
 

@@ -1,7 +1,7 @@
 //! Reading outputs. Restored tokens leave the batch, which moves the indices of those behind them.
 
 use kvkeep_llama::sys::bindings::{llama_context, llama_sampler};
-use kvkeep_llama::{Context, events};
+use kvkeep_llama::{Context, events, requests};
 
 macro_rules! getters {
     ($(fn $name:ident() -> $result:ty;)*) => {
@@ -33,5 +33,8 @@ hooks!(declared {
     };
     fn llama_get_logits(ctx: *mut llama_context) -> *mut f32
         = |real| events::kept_logits(Context::from_raw(ctx)).map_or_else(|| events::wait(real), |kept| kept.all());
-    fn llama_synchronize(ctx: *mut llama_context) = |real| events::wait(real);
+    fn llama_synchronize(ctx: *mut llama_context) = |real| {
+        requests::note_synchronized(Context::from_raw(ctx));
+        events::wait(real)
+    };
 });

@@ -71,6 +71,11 @@ impl Context {
         NonNull::new(context).map(Self)
     }
 
+    /// The pointer that it wraps.
+    pub fn as_ptr(self) -> *mut llama_context {
+        self.0.as_ptr()
+    }
+
     /// The address of its model.
     pub(crate) fn model(self) -> usize {
         // SAFETY: the context is live.
@@ -188,12 +193,20 @@ impl Context {
         self.sequences().any(|id| id == seq)
     }
 
+    /// The size of its model's vocabulary.
+    pub(crate) fn words(self) -> i32 {
+        // SAFETY: the context is live, and so is its model.
+        unsafe {
+            let model = real::llama_get_model(self.0.as_ptr());
+            real::llama_vocab_n_tokens(real::llama_model_get_vocab(model))
+        }
+    }
+
     /// A copy of the logits at an index of the last batch, if it has any there.
     pub(crate) fn logits(self, index: i32) -> Option<Vec<f32>> {
         // SAFETY: the context is live, and its logits have a value for each word.
         unsafe {
-            let vocabulary = real::llama_model_get_vocab(real::llama_get_model(self.0.as_ptr()));
-            let words = usize::try_from(real::llama_vocab_n_tokens(vocabulary)).ok()?;
+            let words = usize::try_from(self.words()).ok()?;
             let logits = NonNull::new(real::llama_get_logits_ith(self.0.as_ptr(), index))?;
             Some(NonNull::slice_from_raw_parts(logits, words).as_ref().into())
         }

@@ -41,6 +41,8 @@ pub struct Attachment {
     pub model: Arc<Model>,
     /// The key of all that a row depends on, but for the tokens.
     pub root: Key,
+    /// If it caches on request, this is that key, and `root` stands for it until a request comes.
+    pub public_root: Option<Key>,
     /// Its payloads are as the tiers keep them, which may be lossy.
     pub cache: KvCache,
     /// What was asked for. It may apply to some planes only, or to none.
@@ -76,6 +78,10 @@ impl Attachment {
                 planes => format!("{planes} planes stored as q8_0, which is lossy"),
             });
         Vec::from_iter([rows, checkpoints, codec].into_iter().flatten()).join("; ")
+    }
+
+    pub fn is_on_request(&self) -> bool {
+        self.public_root.is_some()
     }
 
     pub fn has_window(&self) -> bool {
@@ -157,6 +163,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         context,
         model,
         root,
+        public_root: None,
         cache,
         store_type,
         calls_ggml,

@@ -3,7 +3,7 @@
 //! Each sequence's first tokens may leave the batch: they are deferred, or restored, or computed
 //! ahead so as to stop for a checkpoint. What is left is then decoded as on any other model.
 
-use super::{FATAL, Keeper};
+use super::{Control, FATAL, Keeper};
 use crate::api::{Batch, Entry, SeqId};
 use crate::session::{Fork, PROMPT_TAIL, Prompt, Route, Setting, Skipped, Text};
 
@@ -77,7 +77,8 @@ impl Keeper {
         let outputs = entries.iter().filter(|entry| entry.output).count();
         let kind = self.with_session(|session| Ok(session.classify(seq, entries.len(), outputs)));
         let (ends_prompt, is_draft_step) = kind.unwrap_or_default();
-        let may_wait = self.is_output_in_vain(entries, text.len());
+        let may_defer = self.control == Control::Automatic;
+        let may_wait = may_defer && self.is_output_in_vain(entries, text.len());
         let ends_prompt = !may_wait && (ends_prompt || outputs > 0 && self.owed(seq).is_some());
         let silent = entries.iter().take_while(|entry| !entry.output && !is_draft_step);
         let silent = Vec::from_iter(silent.copied().cloned());
@@ -93,7 +94,7 @@ impl Keeper {
         // From here on, llama.cpp's sequence and the host's may differ.
         self.debts.texts.entry(seq).or_insert_with(|| text.clone());
         text.extend(&silent, causal);
-        if silent.len() == entries.len() || may_wait {
+        if may_defer && silent.len() == entries.len() || may_wait {
             let mut whole = text.clone();
             whole.extend(&Vec::from_iter(entries[silent.len()..].iter().copied().cloned()), causal);
             if self.with_session(|session| Ok(session.defer(seq, &whole, start))) == Some(true) {

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use super::{Keeper, Mode};
 use crate::api::{Batch, SeqId};
-use crate::process;
 use crate::session::Occasion;
 
 impl Keeper {
@@ -19,8 +18,8 @@ impl Keeper {
 
     pub(super) fn defragment_before(&mut self, batch: &Batch) {
         let Some(held) = self.held_sequences() else { return };
+        let threshold = self.defrag_thold;
         self.with_session(|session| {
-            let threshold = process::get().map_or(-1.0, |process| process.config.defrag_thold);
             session.defragment_if_due(Occasion { threshold, incoming: &batch.entries, held: &held })
         });
     }

@@ -5,6 +5,7 @@ mod deferral;
 mod defrag;
 mod edits;
 mod outputs;
+mod requests;
 mod sharing;
 mod states;
 
@@ -14,13 +15,14 @@ use std::mem;
 use self::debts::Debts;
 pub use self::outputs::KeptLogits;
 use self::outputs::Outputs;
+use self::requests::Control;
 pub use self::states::Scope;
 use crate::adapters::{AdapterChange, Adapters};
 use crate::api::{Batch, Context};
 use crate::attach::{self, Refusal};
 use crate::model;
-use crate::process::{self, contain};
-use crate::session::{Decode, Session, Setting, Skipped};
+use crate::process::{self, Process, contain};
+use crate::session::{self, Decode, Session, Setting, Skipped};
 use crate::watch::{Purpose, Watch};
 
 /// A setting under which a context's rows or results are not those of its tokens alone.
@@ -64,18 +66,35 @@ enum Phase {
 /// Its methods run inside the host's calls, and none of them lets a panic out.
 pub struct Keeper {
     context: Context,
+    control: Control,
     phase: Phase,
     modes: BTreeSet<Mode>,
     adapters: Adapters,
+    /// That of the cache that it is attached to.
+    defrag_thold: f64,
     debts: Debts,
     outputs: Outputs,
     logged: BTreeSet<String>,
+    /// Why it last passed something through.
+    reason: Option<String>,
 }
 
 impl Keeper {
     pub fn new(context: Context) -> Self {
-        let (modes, adapters, debts, outputs, logged) = Default::default();
-        Self { context, phase: Phase::Waiting, modes, adapters, debts, outputs, logged }
+        let (modes, adapters, debts, outputs, logged, reason) = Default::default();
+        let (control, phase) = (Control::Automatic, Phase::Waiting);
+        Self {
+            context,
+            control,
+            phase,
+            modes,
+            adapters,
+            defrag_thold: -1.0,
+            debts,
+            outputs,
+            logged,
+            reason,
+        }
     }
 
     pub fn set_mode(&mut self, mode: Mode, on: bool) {
@@ -130,9 +149,27 @@ impl Keeper {
         let prompts = self.take_turn(&batch, setting);
         let status = match self.debts.terms {
             Some(_) => self.decode_deferring(batch, &prompts, setting, real),
+            None if self.control != Control::Automatic => {
+                self.decode_as_it_is(batch, setting, real)
+            }
             None => self.decode_sharing(batch, &prompts, setting, real),
         };
         self.tell_session(|session| session.leave_batch());
+        status
+    }
+
+    /// A request may decode before the host has read this batch's outputs, and has to keep them.
+    fn decode_as_it_is(
+        &mut self,
+        batch: Batch,
+        setting: Option<Setting>,
+        real: impl FnOnce() -> i32,
+    ) -> i32 {
+        let wanted = batch.output_indices();
+        let status = self.run(batch, setting, real);
+        if status == 0 {
+            self.outputs.replace(Skipped::default(), wanted);
+        }
         status
     }
 
@@ -215,7 +252,8 @@ impl Keeper {
             let setting = self.setting_for(&batch);
             let is_causal = setting.is_some_and(|setting| setting.causal);
             if is_causal && matches!(self.phase, Phase::Waiting) && !batch.entries.is_empty() {
-                self.attach();
+                self.phase = Phase::Passing;
+                process::get().inspect(|process| self.attach(process));
             }
             (batch, setting)
         });
@@ -252,10 +290,13 @@ impl Keeper {
         None
     }
 
-    fn attach(&mut self) {
-        self.phase = Phase::Passing;
-        let Some(process) = process::get() else { return };
-        let started = attach::attach(self.context, process).and_then(|attachment| {
+    fn attach(&mut self, process: &Process) {
+        self.defrag_thold = process.config.defrag_thold;
+        let started = attach::attach(self.context, process).and_then(|mut attachment| {
+            if self.control != Control::Automatic {
+                attachment.public_root = Some(attachment.root);
+                attachment.root = session::unclaimed_root(attachment.root);
+            }
             let (summary, unpaged) = (attachment.summary(), attachment.unpaged.clone());
             let store = process.store_for(&attachment.cache, unpaged.as_ref().map(|u| u.bytes))?;
             self.debts.terms = unpaged.map(|unpaged| (attachment.root, unpaged));
@@ -305,6 +346,7 @@ impl Keeper {
 
     fn log_once(&mut self, reason: &str) {
         process::start_log();
+        self.reason = Some(reason.into());
         if !self.logged.contains(reason) {
             self.logged.insert(reason.into());
             log::info!("passing through: {reason}");

@@ -13,7 +13,8 @@ use crate::session::Skipped;
 #[derive(Default)]
 pub(super) struct Outputs {
     skipped: Skipped,
-    /// The host's indices of the entries that wanted output. Only needed where there are debts.
+    /// The host's indices of the entries that wanted output. Only needed where there are debts or
+    /// requests.
     wanted: Vec<i32>,
     kept: Option<KeptLogits>,
     /// Whether the one output was deferred with its batch, and so is not computed yet.

@@ -2,14 +2,15 @@
 
 use std::cmp::Reverse;
 
-use super::Keeper;
+use super::{Control, Keeper};
 use crate::api::{Batch, Entry, Positions};
 use crate::session::{Edit, Prompt, Setting, Skipped};
 
 impl Keeper {
     /// The prompts in a batch, the longest first, once no other process is worth waiting for.
     pub(super) fn take_turn(&mut self, batch: &Batch, setting: Option<Setting>) -> Vec<Prompt> {
-        let has_prompt = batch.entries.iter().any(|entry| !entry.output);
+        let has_prompt =
+            self.control == Control::Automatic && batch.entries.iter().any(|entry| !entry.output);
         let Some(setting) = setting.filter(|_| has_prompt) else { return Vec::new() };
         let mut prompts = match self.debts.terms {
             Some(_) => self.texts_in(batch, setting),

@@ -107,11 +107,11 @@ impl Tracker {
     }
 
     /// The trail gets the checkpoint even if it cannot be taken, so that it is not tried for ever.
-    fn checkpoint(&mut self, seq: SeqId, role: Role, attachment: &Attachment) {
+    pub fn checkpoint(&mut self, seq: SeqId, role: Role, attachment: &Attachment) {
         let Some(unpaged) = &attachment.unpaged else { return };
         let sequence = self.sequence(seq);
         let (prefix, footing) = (sequence.prefix.clone(), &mut sequence.footing);
-        let superseded = footing.trail.push(prefix.len(), role).map(|at| prefix.checkpoint_at(at));
+        let superseded = footing.trail.push(prefix.len(), role);
         let dropped_reply = footing.dropped_reply.take().filter(|_| role != Role::Rest);
         footing.rests = if role == Role::Rest { footing.rests + 1 } else { 0 };
         let trail = footing.trail.clone();
@@ -122,8 +122,13 @@ impl Tracker {
         if unpaged.read(seq, &mut state).is_none() {
             return log::warn!("cannot copy a checkpoint out, so it is not kept");
         }
+        let checkpoint = Checkpoint::new(prefix, state, &trail);
+        if attachment.is_on_request() {
+            return self.sequence(seq).withheld.keep(checkpoint, superseded);
+        }
+        let superseded = superseded.map(|at| checkpoint.prefix().checkpoint_at(at));
         self.outbox.push(Parcel {
-            checkpoint: Arc::new(Checkpoint::new(prefix, state, &trail)),
+            checkpoint: Arc::new(checkpoint),
             is_paced: role != Role::Lasting,
             supersedes: superseded.into_iter().chain(dropped_reply).collect(),
         });

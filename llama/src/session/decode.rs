@@ -241,6 +241,11 @@ impl Session {
                 tracker.counters.tokens_computed += (entries.len() - restored.len()) as u64;
                 has_news = true;
             }
+            if attachment.is_on_request() {
+                let sequence = tracker.sequence(seq);
+                sequence.withheld.rows += entries.len();
+                sequence.footing.has_grown = false;
+            }
             if !restored.is_empty() {
                 tracker.hits.entry(seq).or_default().add(hit);
             }

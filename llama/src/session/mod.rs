@@ -5,6 +5,7 @@
 //! first.
 
 mod checkpoints;
+mod claim;
 mod decode;
 mod defrag;
 mod footing;
@@ -17,6 +18,7 @@ mod partial_states;
 mod pictures;
 mod prompts;
 mod receipts;
+mod requests;
 mod restore;
 mod resume;
 mod run;
@@ -35,6 +37,7 @@ use kvkeep_engine::Store;
 use parking_lot::{Condvar, Mutex};
 
 pub use self::checkpoints::{PROMPT_TAIL, Route};
+pub use self::claim::{Salt, unclaimed_root};
 pub use self::decode::{Decode, Skipped};
 pub use self::defrag::Occasion;
 use self::defrag::Passes;
@@ -44,6 +47,7 @@ use self::partial_states::PartialReceipts;
 pub use self::prompts::{Fork, Prompt};
 use self::receipts::Receipts;
 pub use self::receipts::State;
+pub use self::requests::Prefetch;
 pub use self::resume::Full;
 pub use self::state_format::positions_in_state;
 pub use self::text::{Piece, Text};
@@ -88,8 +92,12 @@ impl Session {
 
     /// To be called before the host changes the memory.
     pub fn edit(&self, edit: Edit) {
-        if self.shared.tracker.lock().apply(edit, &self.shared.attachment) {
+        let (attachment, mut tracker) = (&self.shared.attachment, self.shared.tracker.lock());
+        if tracker.apply(edit, attachment) {
             self.shared.changed.notify_all();
+        }
+        if attachment.is_on_request() {
+            tracker.unclaim_emptied(edit, attachment.root);
         }
     }
 

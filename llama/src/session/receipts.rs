@@ -157,6 +157,10 @@ impl Session {
         }
         let mut sequence = sequence.clone();
         drop(tracker);
+        // Two tenants may have the same state, so a receipt cannot tell whose it is.
+        if attachment.is_on_request() {
+            sequence.unclaim(attachment.root);
+        }
         if !is_exact {
             sequence.footing.lower(Standing::Beyond);
         }
@@ -211,6 +215,9 @@ impl Session {
         if let (false, State::File(_, tokens)) = (is_known, state) {
             let text = tokens.iter().take(MAX_DOUBTED).take_while(|token| **token >= 0);
             (sequence.doubted, sequence.doubted_adapters) = (text.copied().collect(), adapters);
+        }
+        if self.shared.attachment.is_on_request() {
+            sequence.withheld.rows = sequence.len();
         }
         *tracker.sequence(seq) = sequence;
         is_known

@@ -102,7 +102,9 @@ impl Session {
     /// Restores what it can of each run. An error says why this context must not be cached.
     pub fn restore(&self, decode: &mut Decode) -> Result<(), String> {
         // With checkpoints, rows are only restored together with one.
-        let runs = decode.runs.iter_mut().filter(|_| self.shared.attachment.unpaged.is_none());
+        let attachment = &self.shared.attachment;
+        let is_due = attachment.unpaged.is_none() && !attachment.is_on_request();
+        let runs = decode.runs.iter_mut().filter(|_| is_due);
         runs.filter(|run| run.silent > 0 && run.start + run.entries.len() >= MIN_TOKENS)
             .try_for_each(|run| self.restore_run(run))
     }
@@ -274,7 +276,7 @@ fn live(
 ) -> Option<(Range<usize>, Nearby)> {
     let offer = |sequence: &Sequence| {
         let Range { start, end } = wanted(sequence);
-        start..end.min(sequence.prefix.shared_len(prefix))
+        start..end.min(sequence.released()).min(sequence.prefix.shared_len(prefix))
     };
     let all = tracker.sequences.values().filter(|sequence| !sequence.moving);
     let offers = all.map(|s| (offer(s), s)).filter(|(positions, _)| !positions.is_empty());

@@ -74,7 +74,25 @@ impl Session {
         let known = self.find(seq, text.prefix.clone(), start).end();
         route.branch = (known < text.len() && (known > start || was_cut)).then_some(known);
 
-        let mut reach = known;
+        if let Err(full) = self.jump_to_latest(seq, text, known)? {
+            return Ok(Err(full));
+        }
+        if route.prompt.is_some() {
+            self.confirm_trail(seq, text);
+        }
+        if let Some(branch) = route.branch {
+            self.step_back_from(seq, branch);
+        }
+        Ok(Ok(()))
+    }
+
+    /// Brings a sequence to the latest checkpoint of a text up to row `reach`, if that is further.
+    pub(super) fn jump_to_latest(
+        &self,
+        seq: SeqId,
+        text: &Text,
+        mut reach: usize,
+    ) -> Result<Result<(), Full>, String> {
         while let Some(source) = self.latest(&text.prefix, self.len_of(seq) + 1..=reach) {
             let jump = self.jump(seq, text, &source)?;
             self.fall_back(seq, text);
@@ -84,13 +102,16 @@ impl Session {
                 Jump::Failed(end) => reach = end.min(source.position() - 1),
             }
         }
-        if route.prompt.is_some() {
-            self.confirm_trail(seq, text);
-        }
-        if let Some(branch) = route.branch {
-            self.step_back_from(seq, branch);
-        }
         Ok(Ok(()))
+    }
+
+    /// The position of the latest checkpoint of a prefix among some.
+    pub(super) fn latest_position(
+        &self,
+        prefix: &Prefix,
+        positions: RangeInclusive<usize>,
+    ) -> Option<usize> {
+        self.latest(prefix, positions).map(|source| source.position())
     }
 
     /// Makes a sequence hold exactly a prefix of a text, and as long a one as needs no decode.

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::Shared;
 use super::offer::Offer;
 use super::outbox::Parcel;
+use super::requests::Prefetch;
 use super::sequence::{IDLE, Sequence};
 use super::tracker::{Spill, Tracker};
 use crate::api::SeqId;
@@ -21,7 +22,7 @@ use crate::process::{self, GATE, contain};
 /// How much of one sequence is saved before the others get their turn.
 const TURN_BYTES: usize = 128 << 20;
 /// A flush gives up when the saver makes no step for this long.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The sessions to flush at exit.
 static SESSIONS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
@@ -31,6 +32,7 @@ enum Job {
     Spill(Arc<Spill>),
     Live(Offer),
     Checkpoint(Parcel),
+    Prefetch(Prefetch),
     /// A sequence has come to rest, and needs a checkpoint there.
     Rest(SeqId),
     /// A prompt was abandoned half-way, so nobody else is going to wait for the device.
@@ -118,6 +120,7 @@ fn run(shared: &Shared) {
                 store.promote(prefix, cache, &mut staging, || has_time(shared));
             }
             Job::Live(offer) => offer.save(shared, &mut staging),
+            Job::Prefetch(prefetch) => prefetch.run(shared, &mut staging),
             Job::Checkpoint(parcel) => {
                 store.save_checkpoint(&parcel.checkpoint);
                 parcel.supersedes.iter().for_each(|id| store.remove_checkpoint(*id));
@@ -201,6 +204,9 @@ fn find_job(shared: &Shared, tracker: &mut Tracker) -> Option<Job> {
     let is_hurried = flushing || shared.store.folder().budget() == 0;
     if let Some(parcel) = tracker.outbox.take(Instant::now(), is_hurried) {
         return Some(Job::Checkpoint(parcel));
+    }
+    if let Some(prefetch) = tracker.prefetches.pop_front() {
+        return Some(Job::Prefetch(prefetch));
     }
     let rests = |s: &Sequence| may_rest(shared, s) && (flushing || s.is_resting());
     if let Some((&seq, _)) = tracker.sequences.iter().find(|(_, sequence)| rests(sequence)) {

@@ -6,6 +6,7 @@ use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Cursor, Key, Prefix, Token};
 
 use super::checkpoints::PROMPT_TAIL;
+use super::claim::Withheld;
 use super::footing::Footing;
 use super::origins::{Origins, Setting};
 use super::run::Run;
@@ -52,6 +53,7 @@ pub struct Sequence {
     pub busy: bool,
     pub cursor: Cursor,
     pub footing: Footing,
+    pub withheld: Withheld,
     /// The embeddings at its last position, batch by batch, as more of their image may follow.
     open_image: Vec<(Setting, Vec<Entry>)>,
     /// Where the latest prompt ends, so far.
@@ -89,6 +91,7 @@ impl Sequence {
             busy: false,
             cursor: Cursor::default(),
             footing: Footing::default(),
+            withheld: Withheld::default(),
             generating: false,
             answered: 0,
             batch_start: 0,
@@ -173,6 +176,7 @@ impl Sequence {
         let rounds = self.draft_rounds + usize::from(len <= self.batch_start);
         self.draft_rounds = if self.is_draft_from(len) { rounds } else { 0 };
         self.footing.cut(&self.prefix, len, self.is_draft_from(len));
+        self.withheld.truncate(self.len(), len);
         self.prefix.truncate(len);
         self.origins.truncate(len);
         self.open_image.clear();
@@ -244,8 +248,16 @@ impl Sequence {
         }
     }
 
+    /// Offers all its rows now, as a prompt that has ended. Some tier has the first `in_tiers`, but
+    /// another may lack those, so at least one counts as unsaved.
+    pub fn release(&mut self, in_tiers: usize) {
+        self.withheld.rows = 0;
+        (self.prompt_end, self.answered) = (self.len(), self.len());
+        self.saved = in_tiers.min(self.len().saturating_sub(1)).max(self.lossy);
+    }
+
     pub fn has_unsaved_rows(&self) -> bool {
-        self.saved < self.len() && self.len() >= MIN_TOKENS && !self.moving
+        self.saved < self.released() && self.released() >= MIN_TOKENS && !self.moving
     }
 
     pub fn is_idle(&self) -> bool {
@@ -258,6 +270,7 @@ impl Sequence {
         // A prompt does not wait for its last block to fill, as the next agent may need it now.
         let urgent = self.answered.min(self.computed);
         let end = if flushing || self.is_idle() { self.computed } else { whole_blocks.max(urgent) };
+        let end = end.min(self.released());
         (self.has_unsaved_rows() && end > self.saved).then_some(end)
     }
 

@@ -10,6 +10,7 @@ use kvkeep_engine::{Key, KvCache, PayloadMut, Prefix, staged};
 
 use super::footing::Standing;
 use super::outbox::Outbox;
+use super::requests::Prefetch;
 use super::restore::Hit;
 use super::sequence::Sequence;
 use super::waiting::Pace;
@@ -66,6 +67,8 @@ pub struct Tracker {
     /// The oldest first. One stays here until it is written, so that lookups see it throughout.
     pub spills: VecDeque<Arc<Spill>>,
     pub outbox: Outbox,
+    /// The oldest first.
+    pub prefetches: VecDeque<Prefetch>,
     /// What has been restored of prompts that have not ended yet.
     pub hits: BTreeMap<SeqId, Hit>,
     /// The sequences whose present prompts have waited for another process.
@@ -94,6 +97,7 @@ impl Tracker {
             outbox: Outbox::new(attachment.unpaged.as_ref().map_or(0, |unpaged| unpaged.bytes)),
             sequences: BTreeMap::new(),
             spills: VecDeque::new(),
+            prefetches: VecDeque::new(),
             hits: BTreeMap::new(),
             waiting: BTreeSet::new(),
             pace: Pace::default(),
@@ -153,6 +157,7 @@ impl Tracker {
     /// Whether anything waits for the saver, apart from live rows.
     pub fn has_work(&self) -> bool {
         !self.spills.is_empty()
+            || !self.prefetches.is_empty()
             || self.counters != Counters::default()
             || self.outbox.next_turn().is_some()
     }
@@ -275,7 +280,7 @@ impl Tracker {
         let sequence = self.sequence(seq);
         let start = sequence.saved;
         let end = sequence
-            .len()
+            .released()
             .min(start + MAX_SPILL_BYTES.saturating_sub(used) / cache.token_bytes().max(1));
 
         let mut payload = Vec::new();

@@ -1,9 +1,13 @@
 //! The settings, and how they are read from `KVKEEP_*` variables.
 
-use std::ffi::OsString;
+mod source;
+
+use std::ffi::OsStr;
 use std::path::{self, PathBuf};
 use std::{env, fmt};
 
+pub use self::source::ConfigError;
+use self::source::Source;
 use crate::memory_limit;
 
 /// The folder's budget unless one is given.
@@ -84,14 +88,6 @@ impl fmt::Display for GpuBudget {
     }
 }
 
-/// A variable holds a value that is not allowed.
-#[derive(Debug, thiserror::Error)]
-#[error("{variable}: {problem}")]
-pub struct ConfigError {
-    variable: &'static str,
-    problem: String,
-}
-
 impl Config {
     /// The default settings, for a cache in `dir`.
     pub fn new(dir: PathBuf) -> Self {
@@ -109,31 +105,43 @@ impl Config {
 
     /// Reads the `KVKEEP_*` variables. An empty one counts as unset.
     pub fn from_env() -> Result<Self, ConfigError> {
-        let no_dir = |problem: String| ConfigError { variable: "KVKEEP_DIR", problem };
-        let dir = variable("KVKEEP_DIR")
-            .map(PathBuf::from)
+        Self::from_settings(&[])
+    }
+
+    /// The same, where these settings come first. Each has its option's name, such as `block-size`.
+    pub fn from_settings(settings: &[(&str, &OsStr)]) -> Result<Self, ConfigError> {
+        let mut source = Source(settings.into());
+        let no_dir = |problem: String| ConfigError { name: "KVKEEP_DIR".into(), problem };
+        let dir = source
+            .take("KVKEEP_DIR")
+            .map(|(_, dir)| PathBuf::from(dir))
             .or_else(default_dir)
             .ok_or_else(|| no_dir("not set, and there is no home folder to default to".into()))?;
         // The host may change its working directory later.
         let defaults = Self::new(path::absolute(dir).map_err(|e| no_dir(e.to_string()))?);
-        Ok(Self {
-            disk: parsed("KVKEEP_DISK", parse_size)?.unwrap_or(defaults.disk),
-            ram: parsed("KVKEEP_RAM", parse_size)?,
-            gpu: parsed("KVKEEP_GPU", parse_gpu_budget)?.unwrap_or(defaults.gpu),
-            namespace: parsed("KVKEEP_NAMESPACE", |name| Ok(name.into()))?.unwrap_or_default(),
-            block_size: parsed("KVKEEP_BLOCK_SIZE", parse_block_size)?
+        let config = Self {
+            disk: source.parsed("KVKEEP_DISK", parse_size)?.unwrap_or(defaults.disk),
+            ram: source.parsed("KVKEEP_RAM", parse_size)?,
+            gpu: source.parsed("KVKEEP_GPU", parse_gpu_budget)?.unwrap_or(defaults.gpu),
+            namespace: source
+                .parsed("KVKEEP_NAMESPACE", |name| Ok(name.into()))?
+                .unwrap_or_default(),
+            block_size: source
+                .parsed("KVKEEP_BLOCK_SIZE", parse_block_size)?
                 .unwrap_or(defaults.block_size),
-            store_type: parsed("KVKEEP_STORE_TYPE", parse_store_type)?.unwrap_or_default(),
-            defrag_thold: parsed("KVKEEP_DEFRAG_THOLD", parse_defrag_thold)?
+            store_type: source.parsed("KVKEEP_STORE_TYPE", parse_store_type)?.unwrap_or_default(),
+            defrag_thold: source
+                .parsed("KVKEEP_DEFRAG_THOLD", parse_defrag_thold)?
                 .unwrap_or(defaults.defrag_thold),
             ..defaults
-        })
+        };
+        source.finish().map(|()| config)
     }
 }
 
 /// The user's cache folder: `$XDG_CACHE_HOME`, or else `~/.cache`.
 pub fn user_cache_dir() -> Option<PathBuf> {
-    let xdg = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    let xdg = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
     xdg.or_else(|| Some(env::home_dir()?.join(".cache")))
 }
 
@@ -181,22 +189,6 @@ pub fn parse_store_type(text: &str) -> Result<StoreType, String> {
 pub fn parse_defrag_thold(text: &str) -> Result<f64, String> {
     let share = text.trim().parse().ok().filter(|share: &f64| share.is_finite() && *share <= 1.0);
     share.ok_or_else(|| "expected a share from 0 to 1 such as 0.1, or a negative number".into())
-}
-
-fn variable(name: &str) -> Option<OsString> {
-    env::var_os(name).filter(|value| !value.is_empty())
-}
-
-fn parsed<T>(
-    name: &'static str,
-    parse: impl Fn(&str) -> Result<T, String>,
-) -> Result<Option<T>, ConfigError> {
-    let Some(value) = variable(name) else { return Ok(None) };
-    let result = value.to_str().ok_or_else(|| "expected UTF-8".into()).and_then(parse);
-    result.map(Some).map_err(|expected| ConfigError {
-        variable: name,
-        problem: format!("invalid value '{}': {expected}", value.display()),
-    })
 }
 
 #[cfg(test)]

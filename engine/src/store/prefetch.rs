@@ -1,0 +1,47 @@
+//! Brings a prefix's rows closer before they are needed.
+
+use super::{Cursor, Store};
+use crate::tier::Tier;
+use crate::{Checkpoint, KvCache, Prefix};
+
+impl Store {
+    /// Copies the blocks of a prefix to the pools and marks them as used, while `go_on` says so.
+    pub fn refresh(
+        &self,
+        prefix: &Prefix,
+        cache: &KvCache,
+        staging: &mut Vec<u8>,
+        go_on: impl Fn() -> bool,
+    ) {
+        // This also walks the slowest tier, and offers it nothing.
+        self.save(prefix, prefix.len()..prefix.len(), cache, staging, |_, _| false);
+        self.promote(prefix, cache, staging, go_on);
+    }
+
+    /// Reads the files of a prefix that no pool has, so that the system keeps them in memory. With
+    /// checkpoints that includes the latest, which also goes to the RAM pool.
+    pub fn read_ahead(
+        &self,
+        prefix: &Prefix,
+        has_checkpoints: bool,
+        staging: &mut Vec<u8>,
+        go_on: impl Fn() -> bool,
+    ) {
+        let plan = self.plan(prefix, 0, &mut Cursor::default());
+        let in_folder = plan.pieces.iter().filter(|piece| piece.tier == self.folder().name());
+        for piece in in_folder.take_while(|_| go_on()) {
+            if let Some(block) = self.folder().open(piece.block) {
+                block.read(0..block.shape().pages(), staging);
+            }
+        }
+        if has_checkpoints
+            && go_on()
+            && let Some(found) = self.find_checkpoint(prefix, 1..=plan.positions.end)
+            && let Some(payload) = found.read(staging).filter(|_| found.is_slow)
+        {
+            let mut prefix = prefix.clone();
+            prefix.truncate(found.position);
+            self.save_checkpoint(&Checkpoint::from_payload(prefix, payload.into()));
+        }
+    }
+}

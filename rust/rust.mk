@@ -1,0 +1,25 @@
+# The Rust API on the llama-cpp-2 crate, which compiles llama.cpp once more and needs libclang for
+# its bindings. Paths are relative to the repository's root.
+
+LIBCLANG := .deps/libclang
+# Apart from `target`, so that llama.cpp is built once for the linter and the test together.
+RUST_API_TARGET := $(CURDIR)/.deps/rust-api
+
+# libclang comes without the compiler's own headers, such as stdbool.h.
+rust_api_cargo = $(with_build_tools) env LIBCLANG_PATH="$(realpath $(LIBCLANG))/lib" \
+	BINDGEN_EXTRA_CLANG_ARGS="-isystem $$(cc -print-file-name=include)" \
+	"CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/llama-quick.cmake" \
+	CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_OPT_LEVEL=0 \
+	CARGO_TARGET_DIR="$(RUST_API_TARGET)" \
+	cargo $(1) --locked --package kvkeep-api --features llama-cpp-2 --examples
+
+.PHONY: lint-rust-api rust-example libclang
+
+rust-example: libclang $(BUILD_TOOLS)
+	$(call rust_api_cargo,build)
+
+lint-rust-api: libclang $(BUILD_TOOLS)
+	$(call rust_api_cargo,clippy) --lib -- -D warnings
+
+libclang:
+	@scripts/conda-env.sh $(LIBCLANG) 'libclang=18'
