@@ -6,6 +6,7 @@ mod api;
 mod checkpoints;
 mod cold;
 mod cuda;
+mod defrag;
 mod doctor;
 mod faults;
 mod keys;

@@ -1,9 +1,10 @@
 //! kvkeep under the real llama-server, always as a ratio to a stock server in the same run.
 //!
-//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0]`
+//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0|defrag]`
 
 mod bookkeeping;
 mod conversation;
+mod defrag;
 mod hits;
 mod misses;
 mod q8_0;
@@ -17,13 +18,14 @@ use serde_json::Value;
 
 fn main() {
     let chosen = Vec::from_iter(env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let all: [(&str, fn()); 6] = [
+    let all: [(&str, fn()); 7] = [
         ("hits", hits::run),
         ("misses", misses::run),
         ("scaling", scaling::run),
         ("bookkeeping", bookkeeping::run),
         ("conversation", conversation::run),
         ("q8_0", q8_0::run),
+        ("defrag", defrag::run),
     ];
     for (name, run) in all {
         if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {

@@ -1,5 +1,6 @@
 //! The kernels through ggml's tensor calls, for memory that our own cannot reach.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 use std::sync::Arc;
 
@@ -189,23 +190,43 @@ impl Kernels for TensorCalls {
         })
     }
 
-    /// Gathers all of a plane's sources, and then scatters them.
+    /// Gathers all of a plane's sources, and then scatters them. Sequences that were generated
+    /// together lie in alternate cells, so short gaps are read and written along with the moves.
     unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result {
-        let mut moves = plan.moves().to_vec();
-        moves.sort_unstable_by_key(|one| one.to);
-        let (sources, targets): (Vec<_>, Vec<_>) = moves.iter().map(|m| (m.from, m.to)).unzip();
-        let mut buffer = Vec::new();
+        let source_of = BTreeMap::from_iter(plan.moves().iter().map(|one| (one.to, one.from)));
+        let written = without_short_gaps(source_of.keys().copied());
+        let sources = Vec::from_iter(written.iter().map(|to| *source_of.get(to).unwrap_or(to)));
+        let read = without_short_gaps(BTreeSet::from_iter(sources.iter().copied()));
+        let rows = Vec::from_iter(sources.iter().map(|from| read.partition_point(|c| c < from)));
+        let (mut gathered, mut arranged) = (Vec::new(), Vec::new());
         planes.iter().try_for_each(|&Plane { address, cells, row_bytes, layout, .. }| {
             let plane = [Plane::opaque(address, cells, row_bytes, 0, layout)];
-            let shape = Shape { rows: moves.len(), token_bytes: row_bytes };
-            let address = reserve(&mut buffer, shape.bytes())?.as_mut_ptr() as usize;
-            let part =
-                |cells| Part { address, place: kernels::Place::Heap, shape, first_row: 0, cells };
-            // SAFETY: the caller vouches for the plane and the cells, and the payload is ours.
-            unsafe {
-                self.gather(&plane, &[part(&sources)])?;
-                self.scatter(&plane, &[part(&targets)], 0)
+            let part = |payload: &mut [u8], cells| {
+                let shape = Shape { rows: payload.len() / row_bytes, token_bytes: row_bytes };
+                let address = payload.as_mut_ptr() as usize;
+                Part { address, place: kernels::Place::Heap, shape, first_row: 0, cells }
+            };
+            let gathered = reserve(&mut gathered, read.len() * row_bytes)?;
+            let arranged = reserve(&mut arranged, written.len() * row_bytes)?;
+            // SAFETY: the caller vouches for the plane and the moves, between whose cells all
+            // others lie, and the payload is ours.
+            unsafe { self.gather(&plane, &[part(gathered, &read)])? };
+            for (to, row) in arranged.chunks_exact_mut(row_bytes).zip(&rows) {
+                to.copy_from_slice(&gathered[row * row_bytes..][..row_bytes]);
             }
+            // SAFETY: as above. A cell in a gap gets its own bytes, while the host is not at work.
+            unsafe { self.scatter(&plane, &[part(arranged, &written)], 0) }
         })
     }
+}
+
+/// Ascending cells, with those in each gap that is cheaper to copy than another call is to make.
+fn without_short_gaps(cells: impl IntoIterator<Item = Cell>) -> Vec<Cell> {
+    const MAX_GAP: u32 = 16;
+    let mut filled = Vec::<Cell>::new();
+    for Cell(cell) in cells {
+        let next = filled.last().map(|last| last.0 + 1).filter(|next| cell - next <= MAX_GAP);
+        filled.extend((next.unwrap_or(cell)..=cell).map(Cell));
+    }
+    filled
 }

@@ -140,6 +140,13 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         self_test::choose_route(&probe, &anatomy, cells, has_unpaged, store_type)?;
     let examine = || unpaged_test::examine(&probe, &anatomy, tensors, cache.token_bytes());
     let unpaged = has_unpaged.then(examine).transpose()?;
+    let table = (!anatomy.planes.is_empty()).then(|| {
+        let unpaged = unpaged.as_ref().map_or(&[][..], |unpaged| &unpaged.tensors);
+        defrag_test::table(&probe, &cache, anatomy.streams, unpaged)
+    });
+    if matches!(table, Some(None)) && process.config.defrag_thold >= 0.0 {
+        log::info!("moving cells failed its self-test, so the KV cache is not defragmented");
+    }
     // Checkpoints were spaced by native rows, so the store's type does not change what hits.
     let cache = cache.stored_as(store_type);
     let root = root::key(process, &model, &anatomy, unpaged.as_ref(), cache.is_lossy())?;
@@ -148,15 +155,6 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     let can_book = !has_unpaged && booking_test::passes(&probe);
     if !can_book && !has_unpaged {
         log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
-    }
-    let table = (!anatomy.planes.is_empty()).then(|| {
-        let unpaged = unpaged.as_ref().map_or(&[][..], |unpaged| &unpaged.tensors);
-        defrag_test::table(&probe, &cache, anatomy.streams, unpaged)
-    });
-    if matches!(table, Some(None)) && process.config.defrag_thold >= 0.0 {
-        log::info!(
-            "this llama.cpp keeps its cells in an unknown way, so they are not defragmented"
-        );
     }
     let first_plane = anatomy.planes.first().map(|plane| (plane.tensor, plane.row_bytes));
     Ok(Attachment {

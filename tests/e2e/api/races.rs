@@ -6,7 +6,7 @@ use std::process::Command;
 
 use kvkeep_tests::{Cache, cargo, compile, target_dir};
 
-use super::{NEW, Program, debts, interpreter, link, random_calls};
+use super::{NEW, Program, debts, defrag, interpreter, link, random_calls};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
@@ -48,13 +48,20 @@ fn random_calls_race_with_nothing() {
     let scripts = [20, 21, 20].map(|seed| (plain, random_calls::write(seed, plain).0));
     let with_debts = [(); 2].map(|()| (hybrid, debts::write(20, hybrid)));
     let cache = Cache::default();
-    for (program, script) in scripts.into_iter().chain(with_debts) {
+    let run = |program: Program, script: &str| {
         let mut command = Command::new(&executable);
         command.env("TSAN_OPTIONS", "halt_on_error=1 allow_addr2line=1");
         command.env("KVKEEP_DIR", cache.dir());
         command.envs([("KVKEEP_RAM", "1M"), ("KVKEEP_BLOCK_SIZE", "16")]);
         // A race makes the program fail.
-        let outcome = program.run_as(command, &script);
+        program.run_as(command, script)
+    };
+    for (program, script) in scripts.into_iter().chain(with_debts) {
+        let outcome = run(program, &script);
         assert!(outcome.logged("restored") > 10, "{:?}", outcome.lines);
     }
+    // Cells move while the saver is at work on them.
+    let program = Program { llama: NEW, arguments: "2560 4 unified" };
+    let churn = defrag::churn::write(1, 100, program, 0.1);
+    assert_eq!(run(program, &churn.script).logged("defragmented"), churn.passes.len());
 }

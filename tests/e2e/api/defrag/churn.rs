@@ -5,13 +5,13 @@ use std::fmt::Write;
 use fastrand::Rng;
 use kvkeep_tests::{Token, words};
 
-use super::super::{Program, batch};
+use super::super::Program;
 use super::append;
 
 const SEQS: usize = 4;
 const MAX_LEN: usize = 420;
-/// The interpreter's micro-batch.
-const MAX_BATCH: usize = 96;
+/// On Mesa's driver for the CPU, stock llama.cpp's Vulkan miscomputes some larger batches.
+const MAX_BATCH: usize = 64;
 
 /// A program, and what must come of it.
 #[derive(Default)]
@@ -68,7 +68,8 @@ impl Model {
     }
 
     fn decode(&mut self, seq: usize) {
-        let tokens = words(self.random.u64(..), self.random.usize(1..=MAX_BATCH));
+        let count = if self.random.u8(..8) == 0 { 1 } else { self.random.usize(40..=MAX_BATCH) };
+        let tokens = words(self.random.u64(..), count);
         let (start, target) = (self.seqs[seq].len(), self.stream_of(seq));
         if self.threshold >= 0.0 && !std::mem::take(&mut self.is_shifting) {
             self.defragment(target, tokens.len());
@@ -125,7 +126,8 @@ pub fn write(seed: u64, steps: usize, program: Program, threshold: f64) -> Churn
     // Each sequence shows at the end that it still has all its rows.
     (0..SEQS).for_each(|seq| model.decode(seq));
     let ask = |tokens: &Vec<Token>| {
-        format!("clear 0 0 0 0\n{}", batch("decode", 0, &tokens[..tokens.len().min(512)]))
+        let batches = (0..).step_by(MAX_BATCH).zip(tokens.chunks(MAX_BATCH));
+        String::from_iter(batches.map(|(start, batch)| append(0, start, batch))) + "clear 0 0 0 0\n"
     };
     Churn { later: model.seqs.iter().map(ask).collect(), ..model.churn }
 }

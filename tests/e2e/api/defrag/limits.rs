@@ -2,7 +2,7 @@
 
 use kvkeep_tests::words;
 
-use super::{NEW, OLD, Program, Setup, UNIFIED, append, strand};
+use super::{BackEnd, NEW, OLD, Program, Setup, UNIFIED, append, strand};
 
 #[test]
 fn nothing_moves_if_attention_would_run_as_far_as_before() {
@@ -72,4 +72,16 @@ fn rows_are_restored_and_saved_from_where_they_have_moved() {
     let script = script + &append(3, 101, &[300]);
     let seen = Setup { options: "--disk 1K", ..Setup::of(UNIFIED) }.check(&script);
     assert_eq!((seen.passes(), seen.outcome.logged("99 of 100 tokens from slot")), (vec![100], 1));
+}
+
+#[test]
+fn a_table_or_a_kernel_that_fails_the_self_test_is_not_relied_on() {
+    let script = strand(300, 50) + &append(0, 50, &[300]);
+    for (back_end, fault) in
+        [(BackEnd::Cpu, ("OTHER_TABLE", "1")), (BackEnd::Cuda, ("STAND_IN_FAULT", "skip-defrag"))]
+    {
+        let seen = Setup { back_end, variables: &[fault], ..Setup::of(UNIFIED) }.check(&script);
+        let lines = ["not defragmented", "caching in"].map(|text| seen.outcome.logged(text));
+        assert_eq!((seen.passes().len(), lines), (0, [1, 1]), "{fault:?}");
+    }
 }

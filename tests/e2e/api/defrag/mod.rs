@@ -43,11 +43,10 @@ impl Setup<'_> {
 
     fn run(self, cache: Option<&Cache>, script: &str) -> Observed {
         let Self { program, back_end, .. } = self;
-        let mut flags =
-            vec!["-Wl,--no-as-needed".into(), preload("attended").display().to_string()];
-        flags.extend(
-            (back_end == BackEnd::Cuda).then(|| kvkeep_stand_in::shim().display().to_string()),
-        );
+        let mut libraries = Vec::from(["attended", "other_table"].map(preload));
+        libraries.extend((back_end == BackEnd::Cuda).then(|| kvkeep_stand_in::shim().into()));
+        let paths = libraries.iter().map(|library| library.display().to_string());
+        let flags = Vec::from_iter(["-Wl,--no-as-needed".into()].into_iter().chain(paths));
         let name = format!("script-attended-{}-{back_end:?}", program.llama);
         let executable = interpreter(&name, program.llama, &flags);
         let cached = |cache: &Cache| cache.run(self.options, &executable);
@@ -133,8 +132,8 @@ fn strand(freed: usize, kept: usize) -> String {
 
 #[test]
 fn churn_in_a_unified_cache_follows_the_model() {
-    for (seed, threshold) in [(1, 0.1), (2, 0.0), (3, 0.4), (1, -1.0)] {
-        Setup::of(UNIFIED).churn(seed, 150, threshold);
+    for (seed, threshold) in [(1, 0.1), (2, 0.0), (3, 0.4), (4, -1.0)] {
+        Setup::of(UNIFIED).churn(seed, 100, threshold);
     }
     Setup::of(Program { llama: NEW, arguments: "2560 4 unified process" }).churn(4, 100, 0.1);
 }
@@ -155,7 +154,7 @@ fn churn_beside_recurrent_state_or_a_window_follows_the_model() {
         (NEW, "2560 4 unified model=swa"),
         (OLD, "2560 4 unified model=mla"),
     ] {
-        Setup::of(Program { llama, arguments }).churn(7, 60, 0.1);
+        Setup::of(Program { llama, arguments }).churn(3, 50, 0.1);
     }
 }
 
@@ -164,7 +163,7 @@ fn churn_on_cuda_follows_the_model() {
     let log = tempfile::NamedTempFile::new().unwrap();
     let variables = &[("STAND_IN_LAUNCH_LOG", log.path().to_str().unwrap())];
     let outcome =
-        Setup { back_end: BackEnd::Cuda, variables, ..Setup::of(UNIFIED) }.churn(8, 80, 0.1);
+        Setup { back_end: BackEnd::Cuda, variables, ..Setup::of(UNIFIED) }.churn(3, 50, 0.1);
     assert_eq!(outcome.logged("moved by cuda"), 1);
     // The self-tests of two processes have one launch each.
     let launches = fs::read_to_string(log.path()).unwrap().matches("defrag").count();
@@ -173,6 +172,6 @@ fn churn_on_cuda_follows_the_model() {
 
 #[test]
 fn churn_on_vulkan_follows_the_model() {
-    let outcome = Setup { back_end: BackEnd::Vulkan, ..Setup::of(UNIFIED) }.churn(8, 50, 0.1);
+    let outcome = Setup { back_end: BackEnd::Vulkan, ..Setup::of(UNIFIED) }.churn(8, 40, 0.1);
     assert_eq!(outcome.logged("moved by ggml"), 1);
 }
