@@ -40,6 +40,19 @@ fn options_become_variables() {
 }
 
 #[test]
+fn the_threshold_has_llama_cpps_short_flag_but_only_before_the_command() {
+    let sandbox = Sandbox::new();
+    for flag in ["-dt -1", "-dt=-1", "--defrag-thold -1"] {
+        let run =
+            finish(&mut sandbox.kvkeep(&format!("run {flag} -- printenv KVKEEP_DEFRAG_THOLD")));
+        assert_eq!(run.exits(0).stdout, "-1\n", "{flag}");
+    }
+    assert_eq!(finish(&mut sandbox.kvkeep("run -- echo -dt 1")).exits(0).stdout, "-dt 1\n");
+    let refused = finish(&mut sandbox.kvkeep("doctor -dt 2")).exits(2);
+    assert!(refused.stderr.contains("expected a share from 0 to 1"), "{}", refused.stderr);
+}
+
+#[test]
 fn variables_pass_through_unless_an_option_overrides_them() {
     let sandbox = Sandbox::new();
     let mut command = sandbox.kvkeep(&format!("run --disk 5 -- {PRINT_SETTINGS}"));

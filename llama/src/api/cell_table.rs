@@ -110,7 +110,7 @@ impl CellTable {
         self.extra_words
     }
 
-    /// The used cells of each stream that has any. This takes about a nanosecond for each cell.
+    /// The used cells of each stream that has any. This is one scan of the table.
     pub(crate) fn used(self) -> Option<Vec<StreamCells>> {
         // SAFETY: the table lives as long as its context, and the writer outlasts the call.
         let write =

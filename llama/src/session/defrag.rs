@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::{Duration, Instant};
 
-use kvkeep_engine::kernels::Move;
+use kvkeep_engine::kernels::{KernelError, Move};
 
 use super::Session;
 use super::tracker::Tracker;
@@ -45,6 +45,21 @@ pub struct Occasion<'a> {
     pub held: &'a BTreeSet<SeqId>,
 }
 
+enum Failure {
+    /// llama.cpp and the tracker are as they were.
+    Harmless(KernelError),
+    /// The cells are not where the tracker has them.
+    Lost,
+}
+
+/// A context's cells, while the saver is kept away from them.
+struct Cells<'a> {
+    attachment: &'a Attachment,
+    table: CellTable,
+    tracker: &'a mut Tracker,
+    occasion: Occasion<'a>,
+}
+
 impl Session {
     /// Makes one step, if cells were freed since the last look and a pass is due or under way.
     pub fn defragment_if_due(&mut self, occasion: Occasion<'_>) -> Result<usize, String> {
@@ -54,123 +69,117 @@ impl Session {
 
     /// Returns how many cells one step has moved. An error says why this context must not be cached.
     pub fn defragment_step(&mut self, occasion: Occasion<'_>) -> Result<usize, String> {
-        let attachment = &self.shared.attachment;
-        let Some(table) = attachment.table.filter(|_| !self.passes.has_failed) else {
-            return Ok(0);
-        };
+        let (attachment, passes) = (&self.shared.attachment, &mut self.passes);
+        let Some(table) = attachment.table.filter(|_| !passes.has_failed) else { return Ok(0) };
         // The saver reads cells only under this lock.
-        let mut tracker = self.shared.tracker.lock();
+        let tracker = &mut *self.shared.tracker.lock();
         if tracker.closed || tracker.sequences.values().any(|s| s.moving) || table.has_shift() {
             return Ok(0);
         }
         // A debt may give cells back at any time, and holds the others only for now.
         tracker.may_have_new_holes = !occasion.held.is_empty();
-        let mut open = mem::take(&mut self.passes.open);
-        let mut moved = 0;
-        for (stream, used) in table.used().ok_or(NOT_UNDERSTOOD)? {
-            let occupancy = Occupancy { stream, used, size: attachment.streams.cells };
-            let is_due = open.contains_key(&stream) || occupancy.exceeds(occasion.threshold);
-            if !is_due || !occupancy.can_gain(0) {
-                continue;
+        match (Cells { attachment, table, tracker, occasion }).advance(&mut passes.open) {
+            Ok(moved) => Ok(moved),
+            Err(Failure::Harmless(error)) => {
+                attachment.cache.warn("the KV cache is no longer defragmented", &error);
+                passes.has_failed = true;
+                Ok(0)
             }
-            let mut pass = open.remove(&stream).unwrap_or_else(|| Pass::of(&occupancy));
-            if moved > 0 {
-                // It is this stream's turn at the next step.
-                tracker.may_have_new_holes = true;
-                self.passes.open.extend((pass.steps > 0).then_some((stream, pass)));
-                continue;
-            }
-            let stream = Stream { attachment, table, occupancy };
-            match stream.step(&mut tracker, occasion, &mut pass)? {
-                Progress::None => pass.log(Some(&stream.occupancy)),
-                Progress::Some(cells) => {
-                    (moved, tracker.may_have_new_holes) = (cells, true);
-                    self.passes.open.insert(stream.occupancy.stream, pass);
-                }
-                Progress::All(cells, after) => {
-                    moved = cells;
-                    pass.log(Some(&after));
-                }
-                Progress::Failed => {
-                    self.passes.has_failed = true;
-                    break;
-                }
+            Err(Failure::Lost) => {
+                tracker.closed = true;
+                Err(NOT_UNDERSTOOD.into())
             }
         }
-        // The host has freed what these were still to move.
-        open.values().for_each(|pass| pass.log(None));
-        Ok(moved)
     }
 }
 
-/// A stream that is due.
-struct Stream<'a> {
-    attachment: &'a Attachment,
-    table: CellTable,
-    occupancy: Occupancy,
-}
+impl Cells<'_> {
+    /// Makes a step in the first stream that has one, and returns its number of cells.
+    fn advance(&mut self, open: &mut BTreeMap<usize, Pass>) -> Result<usize, Failure> {
+        let (mut earlier, mut moved) = (mem::take(open), 0);
+        for occupancy in self.occupancies().ok_or_else(Failure::not_understood)? {
+            let stream = occupancy.stream;
+            let is_due =
+                earlier.contains_key(&stream) || occupancy.exceeds(self.occasion.threshold);
+            if !is_due || !occupancy.can_gain(0) {
+                continue;
+            }
+            if moved > 0 {
+                self.tracker.may_have_new_holes = true;
+                open.extend(earlier.remove_entry(&stream));
+                continue;
+            }
+            let began = Instant::now();
+            let Some((step, is_last)) = self.plan(&occupancy)? else { continue };
+            let after = self.make(&step, &occupancy)?;
+            let mut pass = earlier.remove(&stream).unwrap_or_else(|| Pass::of(&occupancy));
+            moved = step.moves.len();
+            pass.add(moved, began.elapsed());
+            if is_last {
+                pass.log(Some(&after));
+            } else {
+                self.tracker.may_have_new_holes = true;
+                open.insert(stream, pass);
+            }
+        }
+        // The host has freed or filled what these were still to work on.
+        earlier.values().for_each(|pass| pass.log(None));
+        Ok(moved)
+    }
 
-/// How many of the stranded cells a step has moved.
-enum Progress {
-    None,
-    Some(usize),
-    All(usize, Occupancy),
-    Failed,
-}
-
-impl Stream<'_> {
-    fn step(
-        &self,
-        tracker: &mut Tracker,
-        Occasion { incoming, held, .. }: Occasion<'_>,
-        pass: &mut Pass,
-    ) -> Result<Progress, &'static str> {
-        let Self { attachment, table, occupancy } = self;
-        let Attachment { cache, streams, .. } = attachment;
-        let is_here = |seq: SeqId| streams.count == 1 || seq.0 as usize == occupancy.stream;
+    /// The next step that leads to a gain, and whether it is the last.
+    fn plan(&mut self, occupancy: &Occupancy) -> Result<Option<(Step, bool)>, Failure> {
+        let Self { attachment, table, occasion: Occasion { incoming, held, .. }, .. } = *self;
+        let stream = occupancy.stream;
+        let is_here =
+            |entry: &&Entry| attachment.streams.count == 1 || entry.seq.0 == stream as i32;
         // Each micro-batch attends up to the highest cell so far, so the first one gains the most.
-        let incoming = incoming.iter().filter(|entry| is_here(entry.seq)).count();
+        let incoming = incoming.iter().filter(is_here).count();
         let incoming = incoming.min(attachment.context.micro_batch_size());
-        // If the batch fails, or has fewer cells than entries, holes are left.
-        tracker.may_have_new_holes |= !occupancy.can_gain(incoming);
-        let began = Instant::now();
-        let records = |cells| table.records(occupancy.stream, cells).ok_or(NOT_UNDERSTOOD);
-        let top = occupancy.top();
-        if !occupancy.can_gain(incoming)
-            || table.has_unlisted_sequences()
-            || Occupancy::is_pinned(&records(&top)?, held)
+        if !occupancy.can_gain(incoming) {
+            // If the batch fails, it leaves the holes.
+            self.tracker.may_have_new_holes = true;
+            return Ok(None);
+        }
+        let records =
+            |cells: &[_]| table.records(stream, cells).ok_or_else(Failure::not_understood);
+        // A few records tell that, which spares reading all of them at each step of a draft.
+        if table.has_unlisted_sequences() || Occupancy::is_pinned(&records(&occupancy.top())?, held)
         {
-            return Ok(Progress::None);
+            return Ok(None);
         }
         let records = records(&occupancy.used)?;
         let stranded = occupancy.stranded(&records, held, incoming);
         let bytes = if attachment.calls_ggml { STEP_BYTES_THROUGH_GGML } else { STEP_BYTES };
-        let left = stranded.len().saturating_sub(cache.rows_within(bytes).min(STEP_CELLS));
-        if stranded.is_empty() {
-            return Ok(Progress::None);
-        }
+        let left =
+            stranded.len().saturating_sub(attachment.cache.rows_within(bytes).min(STEP_CELLS));
+        let moves = Vec::from_iter(stranded[left..].iter().copied().zip(occupancy.holes()));
+        Ok((!moves.is_empty()).then(|| (Step::new(stream, &records, moves), left == 0)))
+    }
 
-        tracker.synchronize(attachment);
-        let moves = stranded[left..].iter().copied().zip(occupancy.holes()).collect();
-        let step = Step::new(occupancy.stream, &records, moves);
-        let moves = match step.make(*table, cache, *streams) {
-            Ok(moves) => moves,
-            Err(error) => {
-                cache.warn("cannot move cells, so this context is not defragmented", &error);
-                return Ok(Progress::Failed);
-            }
+    /// Returns the stream's cells as llama.cpp has them afterwards.
+    fn make(&mut self, step: &Step, before: &Occupancy) -> Result<Occupancy, Failure> {
+        let Attachment { cache, streams, .. } = self.attachment;
+        self.tracker.synchronize(self.attachment);
+        let moves = step.make(self.table, cache, *streams).map_err(Failure::Harmless)?;
+        self.tracker.follow(&moves);
+        let is_as_planned = |after: &Occupancy| {
+            (after.stream, after.count()) == (before.stream, before.count())
+                && step.moves.iter().all(|(from, _)| *from as usize >= after.span())
         };
-        tracker.follow(&moves);
-        let found = table.used().into_iter().flatten().find(|(at, _)| *at == occupancy.stream);
-        let after = found.map(|(stream, used)| Occupancy { stream, used, size: occupancy.size });
-        let after = after.filter(|after| {
-            after.count() == occupancy.count() && after.span() <= stranded[left] as usize
-        });
-        let after = after.ok_or(NOT_UNDERSTOOD)?;
-        pass.cells += moves.len();
-        pass.steps += 1;
-        pass.time += began.elapsed();
-        Ok(if left > 0 { Progress::Some(moves.len()) } else { Progress::All(moves.len(), after) })
+        self.occupancies().into_iter().flatten().find(is_as_planned).ok_or(Failure::Lost)
+    }
+
+    fn occupancies(&self) -> Option<Vec<Occupancy>> {
+        let size = self.attachment.streams.cells;
+        let streams = self.table.used()?.into_iter();
+        Some(streams.map(|(stream, used)| Occupancy { stream, used, size }).collect())
+    }
+}
+
+impl Failure {
+    fn not_understood() -> Self {
+        Self::Harmless(KernelError(NOT_UNDERSTOOD.into()))
     }
 }
 
@@ -190,20 +199,19 @@ impl Pass {
         Self { attended_before: occupancy.attended(), cells: 0, steps: 0, time: Duration::ZERO }
     }
 
+    fn add(&mut self, cells: usize, time: Duration) {
+        self.cells += cells;
+        self.steps += 1;
+        self.time += time;
+    }
+
     fn log(&self, after: Option<&Occupancy>) {
-        let Self { attended_before, cells, steps, time } = self;
-        let gain = after.map_or_else(String::new, |after| {
-            format!(
-                ", so attention runs over {} cells instead of {attended_before}",
-                after.attended()
-            )
+        let Self { attended_before: before, cells, steps, time } = self;
+        let ms = time.as_secs_f64() * 1e3;
+        let steps = if *steps > 1 { format!(" over {steps} steps") } else { String::new() };
+        let gain = after.map(Occupancy::attended).map_or_else(String::new, |after| {
+            format!(", so attention runs over {after} cells instead of {before}")
         });
-        let pauses = if *steps > 1 { format!(" over {steps} steps") } else { String::new() };
-        if *steps > 0 {
-            let ms = time.as_secs_f64() * 1e3;
-            log::info!(
-                "defragmented the KV cache: moved {cells} cells in {ms:.1} ms{pauses}{gain}"
-            );
-        }
+        log::info!("defragmented the KV cache: moved {cells} cells in {ms:.1} ms{steps}{gain}");
     }
 }
