@@ -93,7 +93,9 @@ $(LINTERS)/python: FORCE
 	$(PYTHON) scripts/random_model.py $* $@
 
 include cuda/cuda.mk
+include install/install.mk
 include scripts/llama-next.mk
 include tests/gpu-bundle/bundle.mk
 include ffi/header.mk
 include rust/rust.mk
+include tests/ways/ways.mk

@@ -15,7 +15,7 @@ if [ $# -lt 2 ]; then
     exit 2
 fi
 [ -f "$1/include/llama.h" ] || fail "$1 is not a llama.cpp source tree"
-source=$(cd "$1" && pwd)
+source=$(cd "$1" && pwd -P)
 mkdir -p "$(dirname "$2")"
 prefix=$(cd "$(dirname "$2")" && pwd)/$(basename "$2")
 build=$prefix.build

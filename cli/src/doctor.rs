@@ -123,6 +123,7 @@ fn check_command(program: Option<&(&OsStr, Verdict)>) -> Check {
     };
     let (status, finding) = match verdict {
         Verdict::Reachable { libllama } => (Status::Ok, format!("uses {}", libllama.display())),
+        Verdict::BuiltIn { .. } => (Status::Ok, "has kvkeep built in".into()),
         Verdict::Unreachable(obstacle) => (Status::Failed, obstacle.to_string()),
         Verdict::CannotStart(why) => (Status::Failed, why.clone()),
         Verdict::Unknown(why) => (Status::Note, format!("cannot tell: {why}")),
@@ -132,9 +133,10 @@ fn check_command(program: Option<&(&OsStr, Verdict)>) -> Check {
 
 fn check_model(program: Option<&(&OsStr, Verdict)>, arguments: &[OsString]) -> Check {
     let verdict = match program.map(|(name, verdict)| (program::find(name), verdict)) {
-        Some((Some(path), Verdict::Reachable { libllama })) => {
-            model::examine(&path, libllama, arguments)
-        }
+        Some((
+            Some(path),
+            Verdict::Reachable { libllama } | Verdict::BuiltIn { libllama: Some(libllama) },
+        )) => model::examine(&path, libllama, arguments),
         _ => Err(anyhow!("that takes a command that links libllama")),
     };
     let (status, detail) = match verdict {

@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod library;
+mod manuals;
 mod model;
 mod os;
 mod output;
@@ -32,6 +33,9 @@ enum Cli {
     /// Open a model for `doctor`
     #[command(hide = true)]
     Probe(model::probe::Args),
+    /// Write the man pages and completions for `make install`
+    #[command(hide = true)]
+    Manuals(manuals::Args),
 }
 
 /// An option or variable is wrong in a way that the parser cannot see.
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
         Cli::Stats(args) => stats::main(args),
         Cli::Doctor(args) => doctor::main(args),
         Cli::Bench(benchmark) => bench::main(benchmark),
+        Cli::Manuals(args) => manuals::main(args),
         Cli::Probe(args) => model::probe::main(args),
     };
     result.unwrap_or_else(|error| {

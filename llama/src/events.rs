@@ -158,6 +158,11 @@ pub fn wait<T>(real: impl FnOnce() -> T) -> T {
     hook(None, |_| real())
 }
 
+/// The host has an older llama.cpp do now what it would do at the start of the next decode.
+pub fn update(real: impl FnOnce()) {
+    Watch::default().during(|| wait(real));
+}
+
 /// The host turns a mode on or off.
 pub fn set_mode<T>(context: Option<Context>, mode: Mode, on: bool, real: impl FnOnce() -> T) -> T {
     tell(context, |keeper| keeper.set_mode(mode, on), real)
@@ -274,6 +279,11 @@ pub mod inner {
         watch::report(|watch| watch.set_trial(memory, false));
         let cells = placement.and_then(Placement::take_cells);
         watch::report(|watch| watch.booked = cells);
+    }
+
+    /// An older version is about to defragment its cache. False if we may know rows by their cells.
+    pub fn may_move_cells() -> bool {
+        watch::report(|watch| watch.stopped_defrag = true).is_none()
     }
 
     /// It fetches bytes of a graph's result.

@@ -45,6 +45,8 @@ pub struct Watch {
     pub fetched_results: bool,
     /// Whether the host looks into graphs as they run.
     pub has_eval_callback: bool,
+    /// Whether an older llama.cpp was kept from moving cells.
+    pub stopped_defrag: bool,
     records_writes: bool,
     /// The tensors that were written.
     pub touched: Vec<TensorId>,

@@ -4,11 +4,13 @@
 
 mod cache;
 mod paths;
+mod prefix;
 mod reply;
 mod server;
 
 pub use cache::Cache;
-pub use paths::{cargo, compile, dependency, model, preload, target_dir};
+pub use paths::{cargo, compile, dependency, model, preload, root, target_dir};
+pub use prefix::{build_dir, cmake, installed, make, succeed};
 pub use reply::Reply;
 pub use server::{Launch, Server, wait_until};
 

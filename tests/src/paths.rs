@@ -6,7 +6,8 @@ use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 use std::{env, fs};
 
-fn root() -> &'static Path {
+/// The repository's root.
+pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
@@ -20,13 +21,17 @@ pub fn target_dir() -> PathBuf {
 pub fn cargo(arguments: &str) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(root()).args(["--quiet", "--locked"]).args(arguments.split(' '));
-    // Build scripts watch what Cargo tells a test about its package, and would run again.
+    without_package(cargo)
+}
+
+/// Build scripts watch what Cargo tells a test about its package, and would run again.
+pub(crate) fn without_package(mut command: Command) -> Command {
     for (name, _) in env::vars() {
         if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
-            cargo.env_remove(name);
+            command.env_remove(name);
         }
     }
-    cargo
+    command
 }
 
 /// The release build of the command.

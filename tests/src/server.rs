@@ -22,6 +22,8 @@ const DEFAULTS: &str = "-c 4096 -t 1 --threads-http 16 --cache-ram 0 --fit off";
 /// How to start a server.
 #[derive(Clone)]
 pub struct Launch {
+    /// The folder in `.deps` that has the server.
+    llama: &'static str,
     model: Option<PathBuf>,
     arguments: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
@@ -51,7 +53,12 @@ impl Launch {
     /// A server with its own defaults, whose tokens are not counted.
     pub fn bare(model: &Path) -> Self {
         let (arguments, variables, preloads) = Default::default();
-        Self { model: Some(model.into()), arguments, variables, preloads }
+        Self { llama: "llama", model: Some(model.into()), arguments, variables, preloads }
+    }
+
+    /// With the server of another build in `.deps`.
+    pub fn llama(self, llama: &'static str) -> Self {
+        Self { llama, ..self }
     }
 
     /// With another model.
@@ -108,7 +115,7 @@ impl Launch {
     /// Starts it with a command of the caller's, which gets the server's path.
     pub fn start(&self, command: impl Fn(&Path) -> Command) -> Server {
         loop {
-            let mut server = self.spawn(command(&dependency("llama/bin/llama-server")));
+            let mut server = self.spawn(command(&dependency(self.llama).join("bin/llama-server")));
             // Another test may have taken the port, so the answer has to come from our process.
             let ours = |server: &Server| server.log().contains("server is listening");
             server.wait_until("start", |server| ours(server) || server.has_exited());

@@ -9,7 +9,9 @@ use anyhow::{Context, Result};
 use memchr::memmem;
 use object::elf::{FileHeader64, Machine};
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use object::{Endianness, FileKind, Object, ObjectSection, ObjectSymbol, ReadCache, ReadRef};
+use object::{
+    Endianness, FileKind, Object, ObjectSection, ObjectSymbol, ReadCache, ReadRef, RelocationTarget,
+};
 
 use crate::library;
 
@@ -63,10 +65,27 @@ impl Elf {
         Ok(symbols.any(|symbol| symbol.is_definition() && symbol.name() == Ok(name)))
     }
 
-    /// Whether the file expects another one to supply the function `name`.
+    /// Whether the file leaves it to the loader where its calls of the function `name` go.
     pub fn imports(&self, name: &str) -> Result<bool> {
         let file = self.parse()?;
-        Ok(file.dynamic_symbols().any(|symbol| symbol.is_undefined() && symbol.name() == Ok(name)))
+        let Some(symbol) = file.dynamic_symbols().find(|symbol| symbol.name() == Ok(name)) else {
+            return Ok(false);
+        };
+        let target = RelocationTarget::Symbol(symbol.index());
+        let mut relocations = file.dynamic_relocations().into_iter().flatten();
+        Ok(symbol.is_undefined() || relocations.any(|(_, it)| it.target() == target))
+    }
+
+    /// Whether the file has the note that comes with kvkeep's code.
+    pub fn has_kvkeep(&self) -> Result<bool> {
+        let file = self.parse()?;
+        for segment in file.elf_program_headers() {
+            let mut notes = segment.notes(file.endian(), &self.0)?.into_iter().flatten();
+            if notes.any(|note| note.is_ok_and(|note| note.name() == b"kvkeep")) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether one of the file's C string constants ends in `text`.

@@ -1,4 +1,4 @@
-//! Tells, without starting a program, whether a preload reaches the llama.cpp in it.
+//! Tells, without starting a program, whether kvkeep reaches the llama.cpp in it.
 
 mod elf;
 mod loader;
@@ -14,17 +14,25 @@ use rustix::fs::{Access, access};
 use self::elf::Elf;
 use self::loader::Libraries;
 
-/// A function that every libllama exports.
+/// A function that every libllama exports, as does libkvkeep.
 const LLAMA_FUNCTION: &str = "llama_decode";
+/// One that libkvkeep does not.
+const UNHOOKED_FUNCTION: &str = "llama_print_system_info";
 /// A function of ggml that libllama calls, and that libkvkeep must come between.
 const GGML_FUNCTION: &str = "ggml_backend_sched_graph_compute_async";
+/// The function of ggml by which llama.cpp writes its KV cache, since about b6070.
+const ROWS_FUNCTION: &str = "ggml_set_rows";
 /// A name in libllama's log messages and in no other part of llama.cpp. It survives stripping.
 const LLAMA_STRING: &str = "llama_model_loader";
+
+const BUILD_IN: &str = "or with -DCMAKE_PROJECT_llama.cpp_INCLUDE=PREFIX/share/kvkeep/llama.cmake";
 
 /// What a preload will do for a program.
 pub enum Verdict {
     /// The program calls llama.cpp through this shared library.
     Reachable { libllama: PathBuf },
+    /// The program caches with or without a preload. Its llama.cpp may be a shared library.
+    BuiltIn { libllama: Option<PathBuf> },
     /// The program runs, but uncached.
     Unreachable(Obstacle),
     /// The program does not run at all, for this reason.
@@ -38,16 +46,20 @@ pub enum Verdict {
 pub enum Obstacle {
     #[error(
         "it is statically linked, so it loads no preload (programs that it starts still can); \
-         build llama.cpp with -DBUILD_SHARED_LIBS=ON"
+         build llama.cpp with -DBUILD_SHARED_LIBS=ON, {BUILD_IN}"
     )]
     FullyStatic,
-    #[error("llama.cpp is linked into it statically; rebuild it with -DBUILD_SHARED_LIBS=ON")]
+    #[error(
+        "llama.cpp is linked into it statically; rebuild it with -DBUILD_SHARED_LIBS=ON, {BUILD_IN}"
+    )]
     StaticLlama,
     #[error(
         "ggml is linked statically into {}; rebuild it with -DBUILD_SHARED_LIBS=ON",
         libllama.display()
     )]
     StaticGgml { libllama: PathBuf },
+    #[error("{} is too old: kvkeep needs b6191 or later", libllama.display())]
+    TooOld { libllama: PathBuf },
     #[error("it {0}, so the loader ignores LD_PRELOAD; run a plain copy of it")]
     Privileged(&'static str),
     #[error("it is built for another architecture than {}", env::consts::ARCH)]
@@ -88,45 +100,65 @@ fn examine_file(path: &Path) -> Result<Verdict> {
         elf::Kind::NotElf => return Ok(wrapper("it is a script")),
     };
     let Some(loader) = program.interpreter()? else {
-        return Ok(Verdict::Unreachable(Obstacle::FullyStatic));
+        return static_verdict(&program, Obstacle::FullyStatic);
     };
     if !loader::is_glibc(&loader) {
         return Ok(Verdict::Unreachable(Obstacle::OtherLibc { loader }));
     }
-    if let Some(privilege) = loader::privilege(path)? {
-        return Ok(Verdict::Unreachable(Obstacle::Privileged(privilege)));
-    }
-    match loader::libraries(&loader, path)? {
-        Libraries::Found(libraries) => examine_linkage(&program, libraries),
-        Libraries::Missing(complaint) => Ok(Verdict::CannotStart(complaint)),
-    }
+    let verdict = match loader::libraries(&loader, path)? {
+        Libraries::Found(libraries) => examine_linkage(&program, libraries)?,
+        Libraries::Missing(complaint) => return Ok(Verdict::CannotStart(complaint)),
+    };
+    Ok(match (loader::privilege(path)?, verdict) {
+        (None, verdict) | (_, verdict @ Verdict::BuiltIn { .. }) => verdict,
+        (Some(privilege), _) => Verdict::Unreachable(Obstacle::Privileged(privilege)),
+    })
+}
+
+/// For a file that has llama.cpp inside it, where only the linker can have placed the hooks.
+fn static_verdict(file: &Elf, obstacle: Obstacle) -> Result<Verdict> {
+    Ok(match file.has_kvkeep()? {
+        true => Verdict::BuiltIn { libllama: None },
+        false => Verdict::Unreachable(obstacle),
+    })
 }
 
 /// Follows the loader, which takes a symbol from the program first, then from each library in turn.
 fn examine_linkage(program: &Elf, libraries: Vec<PathBuf>) -> Result<Verdict> {
     if program.defines(LLAMA_FUNCTION)? {
-        return Ok(Verdict::Unreachable(Obstacle::StaticLlama));
+        return static_verdict(program, Obstacle::StaticLlama);
     }
+    let (mut has_kvkeep, mut llama) = (program.has_kvkeep()?, None);
     for path in libraries {
         let elf::Kind::Native(library) = elf::open(&path)? else { continue };
         let context = || format!("cannot read {}", path.display());
-        if library.defines(LLAMA_FUNCTION).with_context(context)? {
-            return Ok(if library.imports(GGML_FUNCTION).with_context(context)? {
-                Verdict::Reachable { libllama: path }
-            } else {
-                Verdict::Unreachable(Obstacle::StaticGgml { libllama: path })
-            });
+        let has_hooks = library.has_kvkeep().with_context(context)?;
+        has_kvkeep |= has_hooks;
+        let sign = if has_hooks { UNHOOKED_FUNCTION } else { LLAMA_FUNCTION };
+        if llama.is_none() && library.defines(sign).with_context(context)? {
+            llama = Some((library, path));
         }
     }
-    if program.has_c_string(LLAMA_STRING)? {
-        return Ok(Verdict::Unreachable(Obstacle::StaticLlama));
-    }
-    Ok(wrapper("it does not link llama.cpp"))
+    let Some((library, libllama)) = llama else {
+        return match program.has_c_string(LLAMA_STRING)? {
+            true => static_verdict(program, Obstacle::StaticLlama),
+            false => Ok(wrapper("it does not link llama.cpp")),
+        };
+    };
+    Ok(if !library.imports(GGML_FUNCTION)? {
+        static_verdict(&library, Obstacle::StaticGgml { libllama })?
+    } else if library.defines(UNHOOKED_FUNCTION)? && !library.imports(ROWS_FUNCTION)? {
+        Verdict::Unreachable(Obstacle::TooOld { libllama })
+    } else if has_kvkeep {
+        Verdict::BuiltIn { libllama: Some(libllama) }
+    } else {
+        Verdict::Reachable { libllama }
+    })
 }
 
 fn wrapper(what: &str) -> Verdict {
     Verdict::Unknown(format!(
-        "{what}; programs that it starts inherit the preload, but a libllama that it opens with \
-         dlopen is out of reach"
+        "{what}; a libllama that it opens itself is cached, and programs that it starts inherit \
+         the preload"
     ))
 }

@@ -135,9 +135,11 @@ fn the_real_libllama_has_the_string_that_betrays_a_stripped_server() {
 }
 
 #[test]
-fn ggml_inside_libllama_is_out_of_reach() {
+fn ggml_inside_libllama_is_out_of_reach_if_the_loader_has_no_say_in_its_calls() {
     let sandbox = with_shared_llama();
     sandbox.compile("libllama.so", &[GGML, LLAMA].concat(), SHARED);
+    assert_verdict(&sandbox, "./server", Some(true), "libllama.so");
+    sandbox.compile("libllama.so", &[GGML, LLAMA].concat(), &format!("{SHARED} -Wl,-Bsymbolic"));
     assert_verdict(&sandbox, "./server", Some(false), "ggml is linked statically");
 }
 

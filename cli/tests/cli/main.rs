@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod doctor_model;
 mod library;
+mod loading;
 mod run;
 mod sandbox;
 mod setup;

@@ -54,4 +54,8 @@ hooks!(undeclared {
     fn _ZNK14llama_kv_cache17set_input_kq_maskEP11ggml_tensorPK12llama_ubatchb(
         cache: *const c_void, mask: *mut ggml_tensor, batch: *const c_void, causal: bool,
     ) = |real| if inner::should_fill_mask() { real() };
+    // Its caller, for builds in which that call is inlined, or hidden from `ld --wrap`.
+    fn _ZNK22llama_kv_cache_context17set_input_kq_maskEP11ggml_tensorPK12llama_ubatchb(
+        placement: *const c_void, mask: *mut ggml_tensor, batch: *const c_void, causal: bool,
+    ) = |real| if inner::should_fill_mask() { real() };
 });

@@ -4,7 +4,7 @@ use kvkeep_llama::sys::bindings::llama_memory_t;
 use kvkeep_llama::{Edit, Positions, SeqId, events};
 
 /// An edit that llama.cpp never refuses.
-fn edit(memory: llama_memory_t, edit: Edit, real: impl FnOnce()) {
+pub fn edit(memory: llama_memory_t, edit: Edit, real: impl FnOnce()) {
     events::edit(memory.addr(), edit, || {
         real();
         true

@@ -1,4 +1,6 @@
-//! The door for `LD_PRELOAD`: functions of llama.cpp and ggml, defined again.
+//! The hooks: functions of llama.cpp and ggml, defined again.
+//!
+//! `libkvkeep.so` exports them under the real names. `libkvkeep.a` has them for `ld --wrap`.
 //!
 //! # Safety
 //!
@@ -21,15 +23,31 @@ macro_rules! hooks {
     };
     (undeclared { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?
         = |$real:ident $(with $again:ident)?| $body:expr;)* }) => {$(
+        register!($name);
+
         #[unsafe(no_mangle)]
         #[allow(unsafe_op_in_unsafe_fn)]
         unsafe extern "C-unwind" fn $name($($argument: $type),*) $(-> $result)? {
             let $real = |$($again)?| {
                 kvkeep_llama::call_real!(stringify!($name), ($($argument: $type),*) $(-> $result)?)
             };
-            $body
+            if kvkeep_llama::sys::routing::is_active(super::table::all()) { $body } else { $real($($again)?) }
         }
     )*};
+}
+
+/// Enters a hook into the [`table`].
+macro_rules! register {
+    ($name:ident) => {
+        const _: () = {
+            use kvkeep_llama::sys::{c_name, routing::Hook};
+            #[used]
+            // SAFETY: the section holds nothing but such entries.
+            #[unsafe(link_section = "kvkeep_hooks")]
+            static HOOK: Hook =
+                Hook { name: c_name(concat!(stringify!($name), "\0")), function: $name as _ };
+        };
+    };
 }
 
 mod adapters;
@@ -37,12 +55,15 @@ mod batches;
 #[cfg(target_arch = "x86_64")]
 mod booking;
 mod cells;
+mod dlsym;
 mod inner;
 mod lifetime;
 mod memory;
 mod modes;
+mod older;
 mod outputs;
 mod states;
+mod table;
 
 /// Stands for a struct of parameters that is passed by value. Its fields change between versions,
 /// so none is read; forwarding more bytes of the caller's stack than it has does no harm.

@@ -28,6 +28,13 @@ impl Context {
         })
     }
 
+    /// Has the next decode defragment the cache, if this is one of the older versions that can.
+    pub(crate) fn ask_for_own_defrag(self) -> bool {
+        // SAFETY: the context is live. Where the function is gone, nothing is called.
+        unsafe { private::schedule_defrag(self.0.as_ptr()) };
+        private::can_schedule_defrag() || private::plans_defrag()
+    }
+
     fn process(self, entries: &[Entry]) -> i32 {
         // SAFETY: the context is live, and the batch until it is freed. llama.cpp copies as many
         // values as it is told, and a position with at most three coordinates.

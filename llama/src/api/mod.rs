@@ -23,17 +23,18 @@ pub use tensor_calls::TensorCalls;
 
 use crate::sys::{self, real};
 
-/// The commit and version of the llama.cpp in this process, if they identify its source.
+/// The commit and version of the llama.cpp in this process, if they identify its source, or else
+/// the checksum that its build recorded.
 pub fn source_version() -> Option<String> {
     // SAFETY: both take no arguments, and return a static string, or null if they are missing.
     let (commit, version) = unsafe { (text(real::ggml_commit()), text(real::ggml_version())) };
     let is_commit = commit.len() >= 7 && commit.bytes().all(|digit| digit.is_ascii_hexdigit());
-    is_commit.then(|| format!("{version} {commit}"))
+    is_commit.then(|| format!("{version} {commit}")).or_else(sys::build::checksum)
 }
 
 /// The file that llama.cpp was loaded from.
 pub fn library() -> Option<PathBuf> {
-    sys::library_of(real::address_of("llama_decode")?.as_ptr())
+    sys::build::file()
 }
 
 /// The name of a C++ object's class, unless llama.cpp was built without RTTI.

@@ -210,12 +210,17 @@ impl Probe {
     /// Reserves some cells, and returns them by position with what the graph showed.
     fn reserve(&self, unpaged: &[TensorId]) -> Result<(Anatomy, Vec<Cell>), Refusal> {
         let watch = || Watch::new(Purpose::Probe).ignoring(unpaged);
+        let moves_cells = self.context.ask_for_own_defrag();
         let first = self.first_ghost(watch())?;
         let anatomy =
             first.anatomy.ok_or("the graphs of this llama.cpp cannot be seen or read")??;
         let (_, more) = self.ghost(self.context.next_position(self.seq), SELF_TEST_TOKENS, watch());
         if first.has_eval_callback || more.has_eval_callback {
             return Err("the program inspects graphs as they run".into());
+        }
+        // It never does so with several streams.
+        if moves_cells && !first.stopped_defrag && anatomy.streams.count == 1 {
+            return Err("this llama.cpp moves cells by itself, out of our sight".into());
         }
         if first.fetched_results {
             return Err("the context computes embeddings or hidden states".into());

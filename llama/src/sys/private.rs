@@ -3,14 +3,13 @@
 
 use std::ffi::c_void;
 
-use super::Symbol;
 use super::bindings::{ggml_tensor, llama_batch, llama_context};
 
 macro_rules! methods {
     ($exported:ident: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $mangled:literal;)*) => {
         /// Whether this llama.cpp exports them all.
         pub fn $exported() -> bool {
-            [$(Symbol::new(concat!($mangled, "\0"))),*].iter().all(|name| name.address().is_some())
+            [$(crate::symbol!($mangled)),*].iter().all(|name| name.address().is_some())
         }
         $(
             /// # Safety
@@ -50,4 +49,13 @@ methods! { table_methods_are_exported:
     fn get_has_shift(table: *mut c_void) -> bool = "_ZNK14llama_kv_cache13get_has_shiftEv";
     fn get_n_stream(table: *mut c_void) -> u32 = "_ZNK14llama_kv_cache12get_n_streamEv";
     fn max_parallel_sequences() -> usize = "llama_max_parallel_sequences";
+}
+
+methods! { can_schedule_defrag:
+    fn schedule_defrag(context: *mut llama_context) = "llama_kv_self_defrag";
+}
+
+/// Whether this is one of the few versions that lost that call, and still defragment.
+pub fn plans_defrag() -> bool {
+    crate::symbol!("_ZNK14llama_kv_cache14defrag_prepareEi").address().is_some()
 }

@@ -3,14 +3,12 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::NonNull;
 
-use super::Symbol;
 use super::bindings::{self, *};
 
 macro_rules! declared {
     ($list:ident { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?;)* }) => {
         static $list: &[(&str, fn() -> Option<NonNull<c_void>>)] = &[$((stringify!($name), || {
-            static SYMBOL: Symbol = Symbol::new(concat!(stringify!($name), "\0"));
-            SYMBOL.address()
+            crate::symbol!(stringify!($name)).address()
         })),*];
         $(
             // The compiler checks the signature against the header's.

@@ -1,66 +1,113 @@
 //! Finds the real function behind a name that we may define ourselves.
 
-use std::ffi::{CStr, CString, OsStr, c_int, c_void};
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// A function of llama.cpp or ggml, looked up when it is first needed.
+use super::loader::{self, Global, Loaded};
+
+/// No function lies at either of these addresses.
+const MISSING: usize = 0;
+const UNKNOWN: usize = 1;
+
+/// A function of llama.cpp or ggml, looked up when it is first needed. See [`symbol!`].
 pub struct Symbol {
     name: &'static CStr,
-    address: AtomicPtr<c_void>,
+    linked: fn() -> usize,
+    address: AtomicUsize,
 }
 
 impl Symbol {
-    /// The function whose name is `name`, which ends in a zero byte.
-    pub const fn new(name: &'static str) -> Self {
-        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
-            panic!("a symbol's name ends in its only zero byte")
-        };
-        Self { name, address: AtomicPtr::new(ptr::null_mut()) }
+    /// The function whose name is `name`, which ends in a zero byte. In a static link, `linked`
+    /// returns its address.
+    pub const fn new(name: &'static str, linked: fn() -> usize) -> Self {
+        Self { name: c_name(name), linked, address: AtomicUsize::new(UNKNOWN) }
     }
 
-    /// Its address, if a loaded library other than ours has it.
+    /// Its address, if this llama.cpp has it.
     pub fn address(&self) -> Option<NonNull<c_void>> {
-        NonNull::new(self.address.load(Ordering::Relaxed)).or_else(|| {
-            // SAFETY: the name is a C string.
-            let next = NonNull::new(unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) });
-            let address = next.or_else(|| self.in_private_libraries())?;
-            self.address.store(address.as_ptr(), Ordering::Relaxed);
-            Some(address)
-        })
+        let known = self.address.load(Ordering::Relaxed);
+        NonNull::new(if known == UNKNOWN { self.find() } else { known } as *mut c_void)
     }
 
-    /// A library that was opened with `RTLD_LOCAL` calls our hooks, but `RTLD_NEXT` cannot see it.
-    fn in_private_libraries(&self) -> Option<NonNull<c_void>> {
-        let ours = library_of(ptr::from_ref(self).cast());
-        loaded_libraries().iter().find_map(|library| {
-            // SAFETY: both names are C strings, and `RTLD_NOLOAD` runs no code. The handle of the
-            // library that has the function stays open, so that its address stays valid.
-            unsafe {
-                let handle = libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-                let handle = NonNull::new(handle)?.as_ptr();
-                let found = NonNull::new(libc::dlsym(handle, self.name.as_ptr()))
-                    .filter(|address| library_of(address.as_ptr()) != ours);
-                if found.is_none() {
-                    libc::dlclose(handle);
-                }
-                found
+    fn find(&self) -> usize {
+        let address = if is_linked_statically() {
+            (self.linked)()
+        } else {
+            let global = Global::of(self.name);
+            if !Loaded::pin_llama() {
+                // One that is loaded later may bring a ggml of its own.
+                return Loaded::with(|all| all.any(self.name, global)).flatten().unwrap_or(MISSING);
             }
-        })
+            Loaded::with(|all| all.real(self.name, global)).flatten().unwrap_or(MISSING)
+        };
+        self.address.store(address, Ordering::Relaxed);
+        address
     }
 }
 
+/// A name that ends in a zero byte, as a C string.
+pub const fn c_name(name: &str) -> &CStr {
+    match CStr::from_bytes_with_nul(name.as_bytes()) {
+        Ok(name) => name,
+        Err(_) => panic!("a symbol's name ends in its only zero byte"),
+    }
+}
+
+/// Whether llama.cpp is in the same file as we are. The linker has then placed the hooks.
+pub(crate) fn is_linked_statically() -> bool {
+    let address = crate::linked!("llama_print_system_info")();
+    address != MISSING && loader::is_beside_us(address)
+}
+
+/// A function that returns the address of the weak symbol `__real_NAME`, or 0.
+///
+/// In `libkvkeep.so` it is always 0. In `libkvkeep.a` it is what `ld --wrap` makes of that name,
+/// and where we have no hook, `install/archive.sh` has taken the prefix off.
+#[macro_export]
+macro_rules! linked {
+    ($name:expr) => {
+        || {
+            let address: usize;
+            // SAFETY: this reads an entry of the global offset table.
+            #[allow(unused_unsafe)]
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                ::std::arch::asm!(
+                    concat!(".weak __real_", $name),
+                    concat!("mov {0}, [rip + __real_", $name, "@GOTPCREL]"),
+                    out(reg) address,
+                );
+                #[cfg(target_arch = "aarch64")]
+                ::std::arch::asm!(
+                    concat!(".weak __real_", $name),
+                    concat!("adrp {0}, :got:__real_", $name),
+                    concat!("ldr {0}, [{0}, :got_lo12:__real_", $name, "]"),
+                    out(reg) address,
+                );
+            }
+            address
+        }
+    };
+}
+
+/// The `&'static` [`Symbol`] of this name.
+#[macro_export]
+macro_rules! symbol {
+    ($name:expr) => {{
+        static SYMBOL: $crate::sys::Symbol =
+            $crate::sys::Symbol::new(concat!($name, "\0"), $crate::linked!($name));
+        &SYMBOL
+    }};
+}
+
 /// Calls the real function of this name and signature. If there is none, the result is zero: only
-/// a program that looked our hook up by name, without llama.cpp, can get that far.
+/// a program that was linked to our hook, without such a llama.cpp, can get that far.
 #[macro_export]
 macro_rules! call_real {
     ($name:expr, ($($argument:ident: $type:ty),*) $(-> $result:ty)?) => {{
-        static SYMBOL: $crate::sys::Symbol = $crate::sys::Symbol::new(concat!($name, "\0"));
         type Function = unsafe extern "C-unwind" fn($($type),*) $(-> $result)?;
-        match SYMBOL.address() {
+        match $crate::symbol!($name).address() {
             Some(address) => {
                 ::std::mem::transmute::<*mut ::std::ffi::c_void, Function>(address.as_ptr())(
                     $($argument),*
@@ -69,31 +116,4 @@ macro_rules! call_real {
             None => ::std::mem::zeroed(),
         }
     }};
-}
-
-/// The file that an address was loaded from.
-pub(crate) fn library_of(address: *const c_void) -> Option<PathBuf> {
-    let mut info = MaybeUninit::<libc::Dl_info>::uninit();
-    // SAFETY: `dladdr` takes any address, and on success fills in a name that is a C string.
-    let name = unsafe {
-        let found = libc::dladdr(address, info.as_mut_ptr()) != 0;
-        found.then(|| CStr::from_ptr(info.assume_init().dli_fname))?
-    };
-    Some(OsStr::from_bytes(name.to_bytes()).into())
-}
-
-fn loaded_libraries() -> Vec<CString> {
-    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, list: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a record with a C string, and our own pointer back.
-        let (name, list) =
-            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *list.cast::<Vec<CString>>()) };
-        if !name.is_empty() {
-            list.push(name.into());
-        }
-        0
-    }
-    let mut list = Vec::<CString>::new();
-    // SAFETY: `add` expects this very list, which outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut list).cast()) };
-    list
 }

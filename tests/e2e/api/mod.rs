@@ -7,6 +7,7 @@ mod embeddings;
 mod races;
 mod random_calls;
 mod sharing;
+mod ways;
 mod windows;
 
 use std::fs::{self, File};

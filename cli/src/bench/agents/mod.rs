@@ -77,5 +77,8 @@ fn check(args: &Args) -> Result<()> {
         Verdict::CannotStart(why) => bail!("cannot run {server}: {why}; give --llama-server"),
         Verdict::Unreachable(obstacle) => bail!("kvkeep cannot attach to {server}: {obstacle}"),
         Verdict::Reachable { .. } | Verdict::Unknown(_) => Ok(()),
+        Verdict::BuiltIn { .. } => {
+            bail!("the server has kvkeep built in, so it cannot be the baseline")
+        }
     }
 }

@@ -1,0 +1,168 @@
+//! Sees to it that our llama.cpp's calls reach the hooks, and that no other copy's do.
+//!
+//! The loader gives every caller the first function of a name. That is right for a preload and one
+//! llama.cpp. It misses the hooks when kvkeep is linked behind llama.cpp, and it hands them the
+//! calls of a second ggml, which they would forward to the first. Both are put right here, in the
+//! callers' tables of addresses. No code is changed.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::slot::Slot;
+use super::{Global, IN_GGML, IN_LLAMA, Loaded, any_object, history, is_libkvkeep};
+use crate::process;
+use crate::sys::symbol;
+
+/// A function that we define again.
+pub struct Hook {
+    /// The real function's name.
+    pub name: &'static CStr,
+    /// The hook.
+    pub function: *const c_void,
+}
+
+// SAFETY: the pointer is to code.
+unsafe impl Sync for Hook {}
+
+/// Whether there is a llama.cpp, we lead, and all its calls reach us.
+static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
+/// How many files had ever been loaded when the routes were last checked.
+static CHECKED: AtomicU64 = AtomicU64::new(0);
+/// It is only locked inside [`Loaded::with`].
+static PROGRESS: Mutex<Progress> =
+    Mutex::new(Progress { routed: 0, premise: (0, None), has_failed: false });
+
+struct Progress {
+    /// How many of the loaded files are done.
+    routed: usize,
+    /// What that count rests on: the number of files ever unloaded, and which is our libllama.
+    premise: (u64, Option<usize>),
+    has_failed: bool,
+}
+
+/// Whether hooks are to do more than forward.
+#[inline]
+pub fn is_active(hooks: &[Hook]) -> bool {
+    IS_ACTIVE.load(Ordering::Relaxed) || {
+        update(hooks);
+        IS_ACTIVE.load(Ordering::Relaxed)
+    }
+}
+
+/// Routes the calls of the files that have been loaded since the last time. In a process without
+/// ggml this only reads, and does not allocate.
+pub fn update(hooks: &[Hook]) {
+    loop {
+        let (loads, unloads) = history();
+        if CHECKED.load(Ordering::Acquire) == loads {
+            return;
+        }
+        if symbol::is_linked_statically() {
+            IS_ACTIVE.store(true, Ordering::Relaxed);
+        } else if any_object(|it| it.exports(IN_GGML).or_else(|| it.exports(IN_LLAMA)).is_some()) {
+            // These calls also wait for any thread that is still relocating one of those files.
+            let names = hooks.iter().map(|hook| (hook.name, (hook, Global::of(hook.name))));
+            let names = BTreeMap::from_iter(names);
+            let route = |loaded: &Loaded<'_>| {
+                (history().0 == loads).then(|| loaded.route(&names, unloads)).is_some()
+            };
+            if Loaded::with(route) == Some(false) {
+                continue;
+            }
+        }
+        CHECKED.store(loads, Ordering::Release);
+    }
+}
+
+/// What to give the code at `caller` for which `dlsym` has found `found` under a hook's name.
+/// `None` if that is a hook with nothing behind it.
+pub fn answer(hook: &Hook, found: usize, caller: usize) -> Option<usize> {
+    let global = Global::of(hook.name);
+    Loaded::with(|loaded| {
+        if loaded.is_hook(found) {
+            let real = match loaded.llama() {
+                Some(_) => loaded.real(hook.name, global),
+                None => loaded.any(hook.name, global),
+            };
+            return real.map(|_| found);
+        }
+        let is_llamas = loaded.llama().and_then(|it| loaded.own(it, hook.name)) == Some(found);
+        // A library that hooks the same function is looking for the real one.
+        let wraps = loaded.holder(caller).is_some_and(|it| it.exports(hook.name).is_some())
+            && loaded.real(hook.name, global) != Some(found);
+        let is_hooked = IS_ACTIVE.load(Ordering::Relaxed) && is_llamas && !wraps;
+        Some(if is_hooked { hook.function.addr() } else { found })
+    })?
+}
+
+impl Loaded<'_> {
+    fn route(&self, names: &BTreeMap<&CStr, (&Hook, Global)>, unloads: u64) {
+        let mut progress = PROGRESS.lock();
+        let premise = (unloads, self.llama());
+        let new = if progress.premise == premise { progress.routed } else { 0 }..self.0.len();
+        (progress.routed, progress.premise) = (new.end, premise);
+        let caches = self.llama().is_some() && (IS_ACTIVE.load(Ordering::Relaxed) || self.leads());
+
+        for (index, &object) in self.0.iter().enumerate().skip(new.start) {
+            if is_libkvkeep(object) {
+                continue;
+            }
+            if caches && Some(index) > self.llama() && object.exports(IN_LLAMA).is_some() {
+                warn(format_args!("{:?} is a second llama.cpp, and runs uncached", object.path));
+            }
+            for slot in Slot::all(object, |name| names.contains_key(name)) {
+                let (hook, global) = names[slot.name];
+                let Some(function) = self.correction(index, &slot, hook, global, caches) else {
+                    continue;
+                };
+                // SAFETY: it is a hook, which is never unloaded, or what the loader would choose
+                // without us. We are inside `Loaded::with`.
+                if !unsafe { slot.point_to(function) } && !progress.has_failed {
+                    warn(format_args!(
+                        "cannot hook the calls of {:?}; running uncached",
+                        object.path
+                    ));
+                    progress.has_failed = true;
+                }
+            }
+        }
+        // Once a context may be tracked, the hooks must go on seeing its calls.
+        IS_ACTIVE.fetch_or(caches && !progress.has_failed, Ordering::Relaxed);
+    }
+
+    /// Where a slot of the file at `index` has to point, if not where it does.
+    fn correction(
+        &self,
+        index: usize,
+        slot: &Slot<'_>,
+        hook: &Hook,
+        global: Global,
+        caches: bool,
+    ) -> Option<usize> {
+        let (ours, target) = (hook.function.addr(), slot.target());
+        let (real, own) = (self.real(hook.name, global), self.own(index, hook.name));
+        if hook.name == c"dlsym" {
+            // It belongs to no copy. A preload has it anyway, behind any that stand before it.
+            let bypasses_us = target.is_none_or(|target| Some(target) == real);
+            return (caches && !self.is_in_front() && bypasses_us).then_some(ours);
+        }
+        if own.is_some() && own != self.llama().and_then(|llama| self.own(llama, hook.name)) {
+            // The file belongs to another copy.
+            let natural = self.next(global).or(own);
+            return natural.filter(|_| natural != real && target.unwrap_or(global.first) == ours);
+        }
+        let bypasses_us = match target {
+            Some(target) => Some(target) == real || target != ours && self.is_hook(target),
+            None => !self.is_in_front() || global.first == ours || Some(global.first) == real,
+        };
+        (caches && real.is_some() && bypasses_us).then_some(ours)
+    }
+}
+
+fn warn(message: std::fmt::Arguments<'_>) {
+    process::start_log();
+    log::warn!("{message}");
+}

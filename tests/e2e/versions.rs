@@ -1,0 +1,60 @@
+//! The preload on conda-forge's older servers.
+
+use kvkeep_tests::{Cache, Launch, Server, model, preload, then, words};
+use serde_json::json;
+
+use crate::assert_restores_like_a_warm_slot;
+
+/// Those servers lack some options of the usual launch.
+fn old_launch(llama: &'static str) -> Launch {
+    Launch::bare(&model("plain")).llama(llama).args("-c 4096 -t 1").preload(&preload("count"))
+}
+
+#[test]
+fn b8606_restores() {
+    assert_restores_like_a_warm_slot(&Launch::new("plain").llama("llama-8606"), 700);
+}
+
+#[test]
+fn b6191_restores() {
+    assert_restores_like_a_warm_slot(&old_launch("llama-python"), 700);
+}
+
+/// That version would move the second slot's rows down, and the third takes them from its cells.
+#[test]
+fn b6191_does_not_move_cells_under_us() {
+    let launch = old_launch("llama-python").args("-c 12288 -np 3 --kv-unified --defrag-thold 0.1");
+    let prefix = words(2, 300);
+    let requests = [
+        (0, words(1, 2200)),
+        (1, then(&prefix, 3, 5)),
+        (0, words(4, 20)),
+        (0, words(5, 2200)),
+        (2, then(&prefix, 6, 9)),
+    ];
+    let last = |server: &Server| {
+        let complete =
+            |(slot, prompt): &(_, Vec<_>)| server.complete_with(prompt, json!({"id_slot": slot}));
+        Vec::from_iter(requests.iter().map(complete)).pop().unwrap()
+    };
+    let cache = Cache::default();
+    let server = launch.cached_with(&cache, "--disk 0 --ram 64K");
+    let reply = last(&server);
+    assert_eq!((reply.computed, server.logged("from slot")), (9, 1));
+    reply.assert_close_to(&last(&launch.stock()));
+}
+
+#[test]
+fn b5649_passes_through_and_says_why() {
+    let (launch, cache, prompt) = (old_launch("llama-5649"), Cache::default(), words(1, 300));
+    let control = launch.stock().complete(&prompt);
+    for _ in 0..2 {
+        let server = launch.cached(&cache);
+        let reply = server.complete(&prompt);
+        assert_eq!(reply.computed, 300 + 2, "with the tokens of the probe");
+        reply.assert_equals(&control);
+        // The command says so, and then the library.
+        assert_eq!([server.logged("too old"), server.logged("this llama.cpp")], [1, 1]);
+        server.stop();
+    }
+}
