@@ -26,6 +26,9 @@ fn the_pools_work_on_a_real_gpu() {
     pool_checks::kernels_reach_both_kinds_of_memory(0);
     assert_a_capture_survives(pool_checks::grow_and_drop_both_pools);
     pool_checks::memory_follows_the_pool();
+    pool_checks::compaction_on_the_gpu(0);
+    pool_checks::compaction_in_pinned_memory();
+    pool_checks::memory_returns_after_a_pass();
 }
 
 /// Captures a graph as llama.cpp does, while another thread runs `work`.

@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "llama.h"
 
@@ -33,7 +32,7 @@ int main(int argc, char **argv) {
     struct llama_context_params params = llama_context_default_params();
     params.flash_attn_type = atoi(argv[6]);
     params.n_ctx = params.n_batch = CELLS;
-    params.n_threads = params.n_threads_batch = sysconf(_SC_NPROCESSORS_ONLN);
+    params.n_threads = params.n_threads_batch = 1;
     struct llama_context *ctx = model ? llama_init_from_model(model, params) : NULL;
     FILE *file = fopen(argv[2], "r");
     if (!ctx || !file) return 2;

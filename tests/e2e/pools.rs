@@ -154,6 +154,34 @@ fn an_idle_server_yields_a_crowded_gpu_and_takes_it_again_later() {
 }
 
 #[test]
+fn pools_with_holes_are_compacted_unless_the_threshold_is_negative() {
+    for (budgets, tier, threshold) in [
+        ("--gpu 4MiB --ram 0", "gpu", "0.01"),
+        ("--ram 4MiB", "ram", "0.01"),
+        ("--ram 4MiB", "ram", "-1"),
+    ] {
+        let (gpus, cache) = (Gpus::new(), Cache::default());
+        let options = format!("{budgets} --defrag-thold {threshold}");
+        let (mut server, reader) =
+            (gpus.launch().cached_with(&cache, &options), Reader::new(&gpus.launch()));
+        // Blocks of other sizes displace these, and leave holes below the document.
+        let crowd = |seed: u64| _ = server.complete(&words(seed, 100 + seed as usize * 37 % 150));
+        (100..110).for_each(crowd);
+        reader.introduce(&server);
+        for seed in 110..125 {
+            crowd(seed);
+            reader.ask(&server);
+        }
+        let passes = |server: &Server| server.logged(&format!("compacted the {tier} pool"));
+        if threshold != "-1" {
+            server.wait_until("compact its pool", |server| passes(server) > 0);
+        }
+        reader.assert_comes_from(&server, tier);
+        assert_eq!((passes(&server) == 0, server.logged("warning")), (threshold == "-1", 0));
+    }
+}
+
+#[test]
 fn a_gpu_that_refuses_memory_fails_no_request() {
     let (gpus, cache) = (Gpus::new(), Cache::default());
     gpus.start_fault("no-access");

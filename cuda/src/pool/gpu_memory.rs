@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvkeep_engine::config::GpuBudget;
-use kvkeep_engine::kernels::{KernelError, Place};
+use kvkeep_engine::kernels::{KernelError, Kernels, Place};
 use kvkeep_engine::pool::{Backing, Page};
 use parking_lot::Mutex;
 
@@ -121,6 +121,10 @@ unsafe impl Backing for GpuMemory {
     /// A driver that cannot tell what is free gets everything back.
     fn allowance(&self, committed: usize) -> Option<usize> {
         Some(self.in_context(Usage::of).map_or(0, |usage| allowance(self.budget, usage, committed)))
+    }
+
+    fn kernels(&self) -> io::Result<Arc<dyn Kernels>> {
+        crate::kernels(self.gpu).map_err(io::Error::other)
     }
 
     unsafe fn write(&self, address: usize, bytes: &[u8]) -> io::Result<()> {

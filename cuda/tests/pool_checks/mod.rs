@@ -10,6 +10,7 @@ use kvkeep_cuda::CudaDriver;
 use kvkeep_engine::config::GpuBudget;
 use kvkeep_engine::kernels::{Cell, Layout, Place, Plane};
 use kvkeep_engine::pool::{AHEAD_BYTES, Backing, Driver, Extent, Pool};
+use kvkeep_engine::tier::Tier;
 use kvkeep_engine::{KvCache, PlaneGroup, Rows};
 
 use crate::device::in_context;
@@ -33,6 +34,40 @@ pub fn churn_in_pinned_memory() {
     for (seed, bytes) in [(2, 300_000), (3, 41 * MIB)] {
         churn::run(CudaDriver.pinned(0, bytes).unwrap(), seed);
     }
+}
+
+pub fn compaction_on_the_gpu(gpu: usize) {
+    churn::compaction::run(|| on_gpu(gpu, 6 * MIB));
+}
+
+/// Blocks also move from one granule to another, and slide across the border between two.
+pub fn compaction_in_pinned_memory() {
+    churn::compaction::run(|| CudaDriver.pinned(0, MIB).unwrap());
+    let pool = Pool::new("ram", CudaDriver.pinned(0, 96 * MIB).unwrap());
+    let mut noise = vec![0; 40 * MIB];
+    fastrand::Rng::with_seed(1).fill(&mut noise);
+    let payloads = [&noise[..MIB], &noise[..], &noise[..30 * MIB], &noise[7..3 * MIB]];
+    (0..).zip(payloads).for_each(|(number, payload)| _ = churn::put(&pool, number, payload));
+    [0, 2].into_iter().for_each(|number| pool.remove(churn::id(number)).unwrap());
+    assert_eq!((pool.compact(), pool.committed()), (32 * MIB, 64 * MIB));
+    for number in [1, 3] {
+        let block = pool.get(churn::id(number as u64)).unwrap();
+        assert!(churn::holds(&block, payloads[number]), "block {number}");
+    }
+}
+
+/// The driver's own count shows that a pass gives pages back.
+pub fn memory_returns_after_a_pass() {
+    kvkeep_cuda::kernels(0).unwrap();
+    let pool = Pool::new("gpu", on_gpu(0, 256 * MIB)).compacted_at(0.1);
+    churn::put(&pool, 0, &vec![1; 100 * MIB]);
+    churn::put(&pool, 1, &[2; 5000]);
+    pool.remove(churn::id(0)).unwrap();
+    let before = free_bytes(0);
+    churn::compaction::settle(&pool);
+    // A real driver's page tables blur the count a little.
+    assert!((free_bytes(0) - before).abs_diff(100 * MIB) <= 16 * MIB);
+    assert!(churn::holds(&pool.get(churn::id(1)).unwrap(), &[2; 5000]));
 }
 
 /// The driver's own count shows that a pool maps what it needs, and gives it back.

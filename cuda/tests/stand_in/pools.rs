@@ -33,6 +33,26 @@ fn churn_in_pinned_memory_keeps_to_the_model() {
 }
 
 #[test]
+fn a_gpus_pool_is_compacted_by_its_kernel_with_and_without_virtual_memory() {
+    Child::new().check(|| {
+        for fault in ["", "no-vmm"] {
+            set_fault(fault);
+            pool_checks::compaction_on_the_gpu(1);
+        }
+    });
+}
+
+#[test]
+fn pinned_memory_is_compacted_across_its_pieces() {
+    Child::new().check(pool_checks::compaction_in_pinned_memory);
+}
+
+#[test]
+fn a_pass_gives_the_driver_its_pages_back() {
+    Child::new().check(pool_checks::memory_returns_after_a_pass);
+}
+
+#[test]
 fn a_gpus_memory_is_mapped_as_needed_and_given_back() {
     Child::new().check(pool_checks::memory_follows_the_pool);
 }

@@ -1,36 +1,44 @@
 //! Hands out extents of a backing, and keeps the pages below them committed.
 
-use std::ops::Range;
+use std::io;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
-use std::{io, slice};
 
 use parking_lot::Mutex;
 
-use super::holes::Holes;
-use super::{Backing, Page};
-use crate::kernels::Place;
-use crate::{Payload, PayloadMut, staged};
+use super::holes::{Holes, Usage};
+use super::{Backing, Extent, Page};
+use crate::kernels::{Cell, Layout, MAX_MOVES, Move, MovePlan, Place, Plane};
 
-/// Extents start at multiples of this, so that kernels can use their widest accesses.
-const ALIGNMENT: usize = 256;
+/// The least grain lets kernels use their widest accesses. The largest wastes little of a block.
+const GRAINS: RangeInclusive<usize> = 256..=64 << 10;
 
 /// A backing in use. Its committed pages are the first ones, and reach at least to the top.
 pub(super) struct Arena {
     pub backing: Box<dyn Backing>,
+    /// Extents start and end at multiples of this. It is the row that the defragmentation kernel
+    /// moves, and grows with the backing, so that planning moves costs little beside making them.
+    grain: usize,
     /// Held while the backing is called, which may take long.
     pages: Mutex<Vec<Page>>,
     /// Held briefly, as the host's thread takes it when it drops an extent.
-    holes: Mutex<Holes>,
+    pub holes: Mutex<Holes>,
 }
 
 impl Arena {
     pub fn new(backing: Box<dyn Backing>) -> Arc<Self> {
-        Arc::new(Self { backing, pages: Mutex::default(), holes: Mutex::new(Holes::new()) })
+        let grain = (backing.bytes() / MAX_MOVES).next_power_of_two();
+        let grain = grain.clamp(*GRAINS.start(), *GRAINS.end());
+        Arc::new(Self { backing, grain, pages: Mutex::default(), holes: Mutex::new(Holes::new()) })
     }
 
     /// Where the highest extent ends.
     pub fn top(&self) -> usize {
-        self.holes.lock().top()
+        self.usage().top
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.holes.lock().usage()
     }
 
     pub fn committed(&self) -> usize {
@@ -46,17 +54,38 @@ impl Arena {
     /// The lowest free extent of this size, unless that ends above `limit`.
     pub fn allocate(self: &Arc<Self>, bytes: usize, limit: usize) -> io::Result<Option<Extent>> {
         let mut pages = self.pages.lock();
-        let size = bytes.max(1).next_multiple_of(ALIGNMENT);
+        let size = bytes.max(1).next_multiple_of(self.grain);
         let Some(range) = self.holes.lock().take(size, limit) else { return Ok(None) };
         self.commit(&mut pages, range.end)
             .inspect_err(|_| self.holes.lock().free(range.clone()))?;
+        drop(pages);
+        Ok(Some(Extent::new(self, range, bytes)))
+    }
 
-        let page_bytes = self.backing.page_bytes();
+    /// The address of a committed range, and its place. It counts as pinned only if all of it is.
+    pub fn locate(&self, range: &Range<usize>) -> (usize, Place) {
+        let (pages, page_bytes) = (self.pages.lock(), self.backing.page_bytes());
         let below = &pages[range.start / page_bytes..range.end.div_ceil(page_bytes)];
-        let address = below[0].address + range.start % page_bytes;
-        // It counts as pinned only if all of it is.
         let place = below.iter().fold(below[0].place, |place, page| place.min(page.place));
-        Ok(Some(Extent { arena: Arc::clone(self), range, address, bytes, place }))
+        (below[0].address + range.start % page_bytes, place)
+    }
+
+    /// Has the defragmentation kernel move bytes to a lower address. No DMA takes part, so pinned
+    /// pieces may be crossed.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges are whole grains of committed memory. Nobody writes the source, and nobody else
+    /// uses the target.
+    pub unsafe fn move_down(&self, from: usize, to: usize, bytes: usize) -> io::Result<()> {
+        let (distance, grains) = ((from - to) / self.grain, bytes / self.grain);
+        let plane = Plane::opaque(to, distance + grains, self.grain, 0, Layout::Rows);
+        plane.check().map_err(io::Error::other)?;
+        let one = |grain| Move { from: Cell((distance + grain) as u32), to: Cell(grain as u32) };
+        let plan =
+            MovePlan::new(&Vec::from_iter((0..grains).map(one))).map_err(io::Error::other)?;
+        // SAFETY: the kernel touches only the cells of the plan, which the caller vouches for.
+        unsafe { self.backing.kernels()?.defrag(&[plane], &plan) }.map_err(io::Error::other)
     }
 
     /// Commits the pages below `end`.
@@ -88,76 +117,5 @@ impl Arena {
 impl Drop for Arena {
     fn drop(&mut self) {
         self.shrink(0);
-    }
-}
-
-/// Contiguous, committed bytes of a backing, which are owned like a `Box`.
-pub struct Extent {
-    arena: Arc<Arena>,
-    range: Range<usize>,
-    address: usize,
-    bytes: usize,
-    place: Place,
-}
-
-impl Extent {
-    /// The first bytes of a backing, for use outside a pool.
-    pub fn alone(backing: Box<dyn Backing>, bytes: usize) -> io::Result<Self> {
-        let limit = backing.bytes();
-        Arena::new(backing).allocate(bytes, limit)?.ok_or(io::ErrorKind::OutOfMemory.into())
-    }
-
-    /// Where it starts: a multiple of 256.
-    pub fn address(&self) -> usize {
-        self.address
-    }
-
-    /// What kind of memory it is.
-    pub fn place(&self) -> Place {
-        self.place
-    }
-
-    /// Its bytes, for a scatter.
-    pub fn payload(&self) -> Payload<'_> {
-        // SAFETY: the bytes are ours, and the result borrows them.
-        unsafe { Payload::at(self.address, self.bytes, self.place) }
-    }
-
-    /// Its bytes, for a gather.
-    pub fn payload_mut(&mut self) -> PayloadMut<'_> {
-        // SAFETY: the bytes are ours, and the result borrows them alone.
-        unsafe { PayloadMut::at(self.address, self.bytes, self.place) }
-    }
-
-    /// Replaces all its bytes.
-    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        assert_eq!(bytes.len(), self.bytes);
-        // SAFETY: they go to bytes that are ours.
-        unsafe { self.arena.backing.write(self.address, bytes) }
-    }
-
-    /// Some of its bytes. Those on a GPU are copied to `staging`.
-    pub fn read<'a>(&'a self, part: Range<usize>, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
-        assert!(part.start <= part.end && part.end <= self.bytes);
-        let start = self.address + part.start;
-        if !matches!(self.place, Place::Gpu(_)) {
-            // SAFETY: the bytes are ours and in host memory, and the result borrows them.
-            return Some(unsafe { slice::from_raw_parts(start as *const u8, part.len()) });
-        }
-        let copy = staged(staging, part.len())?;
-        // SAFETY: they come from bytes that are ours.
-        unsafe { self.arena.backing.read(start, copy) }.ok()?;
-        Some(copy)
-    }
-
-    /// Where it ends in the address space.
-    pub(super) fn end(&self) -> usize {
-        self.range.end
-    }
-}
-
-impl Drop for Extent {
-    fn drop(&mut self) {
-        self.arena.holes.lock().free(self.range.clone());
     }
 }

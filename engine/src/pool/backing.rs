@@ -1,10 +1,11 @@
 //! The trait of the memory that a pool lives in.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::{io, ptr};
 
 use crate::config::GpuBudget;
-use crate::kernels::Place;
+use crate::kernels::{self, Kernels, Place};
 
 /// Reserved address space, which takes memory only where a page is committed.
 ///
@@ -35,6 +36,11 @@ pub unsafe trait Backing: Send + Sync {
     /// Where others need the same memory: how much may be committed now, given how much is.
     fn allowance(&self, _committed: usize) -> Option<usize> {
         None
+    }
+
+    /// The back end that reaches its memory.
+    fn kernels(&self) -> io::Result<Arc<dyn Kernels>> {
+        Ok(kernels::for_host())
     }
 
     /// Copies bytes in.

@@ -20,6 +20,10 @@ impl Index {
         self.blocks.get(&id).map(|(block, _)| Arc::clone(block))
     }
 
+    pub fn blocks(&self) -> impl Iterator<Item = (BlockId, &Arc<PoolBlock>)> {
+        self.blocks.iter().map(|(id, (block, _))| (*id, block))
+    }
+
     pub fn insert(&mut self, id: BlockId, block: Arc<PoolBlock>, used: SystemTime) -> Put {
         if self.blocks.contains_key(&id) {
             return Put::Taken;
@@ -43,7 +47,7 @@ impl Index {
 
     /// Drops the blocks that end above an offset.
     pub fn evict_above(&mut self, limit: usize) {
-        self.blocks.retain(|_, (block, _)| block.extent.end() <= limit);
+        self.blocks.retain(|_, (block, _)| block.range().end <= limit);
         self.next_to_go.retain(|(_, _, id)| self.blocks.contains_key(id));
     }
 

@@ -5,50 +5,58 @@
 
 mod arena;
 mod backing;
+mod block;
+mod compaction;
+mod extent;
 mod holes;
 mod host;
 mod index;
 mod sizing;
 
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
 
 use self::arena::Arena;
-pub use self::arena::Extent;
 pub use self::backing::{Backing, Driver, Page};
+pub use self::block::OpenPoolBlock;
+use self::block::PoolBlock;
+pub use self::compaction::STEP_BYTES;
+pub use self::extent::Extent;
 pub use self::host::HostMemory;
 use self::index::Index;
 use self::sizing::Sizing;
 pub use self::sizing::{AHEAD_BYTES, LATE};
 use crate::tier::{Block, OpenBlock, Put, Tier, Visit};
-use crate::{BlockId, Shape, Token};
+use crate::{BlockId, Token};
 
 /// A pool. Its budget is the size of its backing's address space.
 ///
-/// Looking a block up and reading it never wait for the driver: they take only the index's lock,
-/// which nobody holds while a page is committed or released.
+/// Looking a block up and reading it never wait for a page to be committed or released. A lookup
+/// waits only for its own block, should that be sliding.
 pub struct Pool {
     name: &'static str,
+    /// See [`Config::defrag_thold`](crate::config::Config::defrag_thold).
+    defrag_thold: f64,
     arena: Arc<Arena>,
     index: Mutex<Index>,
-    /// Held by whoever makes room or changes the size.
+    /// Held by whoever makes room, changes the size or moves blocks.
     sizing: Mutex<Sizing>,
 }
 
-/// A block in a pool. Its extent comes free when both the index and all readers have let go of it.
-pub struct PoolBlock {
-    tokens: Vec<Token>,
-    extent: Extent,
-}
-
 impl Pool {
-    /// An empty pool, with its name in logs.
+    /// An empty pool, with its name in logs. It moves no block of its own accord.
     pub fn new(name: &'static str, backing: Box<dyn Backing>) -> Self {
-        Self { name, arena: Arena::new(backing), index: Mutex::default(), sizing: Mutex::default() }
+        let (index, sizing) = Default::default();
+        Self { name, defrag_thold: -1.0, arena: Arena::new(backing), index, sizing }
+    }
+
+    /// The same, but compacted once holes are more than this share of its span, unless that is
+    /// negative.
+    pub fn compacted_at(self, defrag_thold: f64) -> Self {
+        Self { defrag_thold, ..self }
     }
 
     /// How much memory it takes at present.
@@ -57,8 +65,9 @@ impl Pool {
     }
 
     /// As [`Tier::open`].
-    pub fn get(&self, id: BlockId) -> Option<Arc<PoolBlock>> {
-        self.index.lock().get(id)
+    pub fn get(&self, id: BlockId) -> Option<OpenPoolBlock> {
+        let block = self.index.lock().get(id)?;
+        block.open()
     }
 
     /// As [`Tier::put`], for a payload of `bytes` that `fill` writes in place. `None` if it cannot.
@@ -75,13 +84,14 @@ impl Pool {
         }
         let Some(mut extent) = self.make_room(bytes, visit) else { return Some(Put::Full) };
         fill(&mut extent).then(|| {
-            let block = Arc::new(PoolBlock { tokens: tokens.into(), extent });
+            let block = Arc::new(PoolBlock::new(tokens, extent));
             self.index.lock().insert(id, block, visit.time)
         })
     }
 
     fn make_room(&self, bytes: usize, visit: &Visit) -> Option<Extent> {
         let sizing = &mut *self.sizing.lock();
+        sizing.is_settled = false;
         let (limit, _) = self.fit(sizing);
         if bytes > limit {
             return None;
@@ -96,13 +106,6 @@ impl Pool {
                 }
             }
         }
-    }
-}
-
-impl PoolBlock {
-    /// Its payload.
-    pub fn extent(&self) -> &Extent {
-        &self.extent
     }
 }
 
@@ -139,20 +142,5 @@ impl Tier for Pool {
 
     fn as_pool(&self) -> Option<&Pool> {
         Some(self)
-    }
-}
-
-impl OpenBlock for Arc<PoolBlock> {
-    fn tokens(&self) -> &[Token] {
-        &self.tokens
-    }
-
-    fn shape(&self) -> Shape {
-        let rows = self.tokens.len();
-        Shape { rows, token_bytes: self.extent.payload().bytes / rows }
-    }
-
-    fn read<'a>(&'a self, pages: Range<usize>, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
-        self.extent.read(self.shape().page_bytes(pages), staging)
     }
 }

@@ -4,12 +4,14 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::Pool;
+use super::compaction::{Pass, Progress};
+use super::holes::Usage;
 
 /// How much is committed above the highest block, so that a save seldom waits for the driver.
 pub const AHEAD_BYTES: usize = 64 << 20;
 /// How long spare pages are kept, and how long a pool does not grow after it was refused memory.
 pub const LATE: Duration = Duration::from_secs(10);
-/// How often a pool looks whether others need its memory.
+/// How often a pool looks whether others need its memory, or a reader has left a pass's way.
 const WATCH: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -19,18 +21,30 @@ pub(super) struct Sizing {
     /// When the pages that are spare are given back.
     release_at: Option<Instant>,
     was_refused: bool,
+    pub pass: Option<Pass>,
+    /// What the last pass that failed has left. None is tried on the same again.
+    pub failed_at: Option<Usage>,
+    /// Whether no block has come since a pass gave pages back, so that none are committed ahead.
+    pub is_settled: bool,
 }
 
 impl Pool {
-    /// Commits pages ahead of need, and gives back those that have long been spare or that others
-    /// need. This may wait for the driver. Returns when to do it again, if no block comes sooner.
+    /// Takes a step of compaction if one is due, commits pages ahead of need, and gives back those
+    /// that have long been spare or that others need. This may wait for the driver. Returns when to
+    /// do it again, if no block comes sooner.
     pub fn tend(&self, now: Instant) -> Option<Instant> {
         let sizing = &mut *self.sizing.lock();
         sizing.setback.take_if(|(_, end)| *end <= now);
         let (limit, is_contested) = self.fit(sizing);
+        let next_step = match self.defragment(sizing) {
+            Progress::More => Some(now),
+            Progress::Paused => Some(now + WATCH),
+            Progress::Done => None,
+        };
         // An empty pool takes nothing, as the host may still be loading its other models.
         let top = self.arena.top();
-        let wanted = if top == 0 { 0 } else { limit.min(top + AHEAD_BYTES) };
+        let is_growing = top > 0 && !sizing.is_settled && sizing.pass.is_none();
+        let wanted = limit.min(if is_growing { top + AHEAD_BYTES } else { top });
         if let Err(error) = self.arena.grow(wanted) {
             self.back_off(sizing, now, &error);
         }
@@ -41,7 +55,7 @@ impl Pool {
         sizing.release_at = has_spare.then(|| sizing.release_at.unwrap_or(now + LATE));
 
         let setback_end = sizing.setback.map(|(_, end)| end);
-        [is_contested.then(|| now + WATCH), sizing.release_at, setback_end]
+        [next_step, is_contested.then(|| now + WATCH), sizing.release_at, setback_end]
             .into_iter()
             .flatten()
             .min()
@@ -55,7 +69,7 @@ impl Pool {
         let limits = allowance.into_iter().chain(sizing.setback.map(|(limit, _)| limit));
         let limit = self.arena.whole_pages(limits.min().unwrap_or(usize::MAX));
         if self.arena.top() > limit {
-            self.index.lock().evict_above(limit);
+            self.retreat(limit);
         }
         self.arena.shrink(limit);
         (limit, allowance.is_some())

@@ -22,7 +22,7 @@ use self::pools::Pools;
 use crate::KvCache;
 use crate::config::{self, Config, GpuBudget};
 use crate::folder::{Counters, Folder};
-use crate::pool::Driver;
+use crate::pool::{Driver, Pool};
 use crate::tier::Tier;
 
 /// A process's tiers, or one context's view of them.
@@ -49,7 +49,7 @@ impl Store {
         let common = Common {
             config: config.clone(),
             folder: Arc::new(Folder::open(&config.dir, config.disk)?),
-            pools: Mutex::new(Pools::new(config.ram.unwrap_or(0))),
+            pools: Mutex::new(Pools::new(config)),
             staging: Mutex::default(),
             reported: Mutex::default(),
         };
@@ -78,13 +78,14 @@ impl Store {
         self.levels().iter().map(Level::name).collect()
     }
 
-    /// Calls [`Pool::tend`](crate::pool::Pool::tend) on each pool, and returns when that is due
-    /// again.
+    /// Calls [`Pool::tend`] on each pool, and returns when that is due again.
     pub fn tend(&self, now: Instant) -> Option<Instant> {
-        // With the lock held, no call to the driver comes after `leave_gpus` has returned.
-        let (gpu, ram) = (self.gpu.read(), self.common.pools.lock().ram.clone());
-        let pools = gpu.iter().flat_map(Level::pools).chain(ram.as_deref());
-        pools.filter_map(|pool| pool.tend(now)).min()
+        self.each_pool(|pool| pool.tend(now)).into_iter().flatten().min()
+    }
+
+    /// Calls [`Pool::compact`] on each pool, and returns how many bytes they gave back.
+    pub fn compact(&self) -> usize {
+        self.each_pool(Pool::compact).into_iter().sum()
     }
 
     /// The folder.
@@ -123,6 +124,12 @@ impl Store {
         let result = work(&mut buffer);
         self.common.staging.lock().push(buffer);
         result
+    }
+
+    fn each_pool<T>(&self, work: impl Fn(&Pool) -> T) -> Vec<T> {
+        // With the lock held, no call to the driver comes after `leave_gpus` has returned.
+        let (gpu, ram) = (self.gpu.read(), self.common.pools.lock().ram.clone());
+        gpu.iter().flat_map(Level::pools).chain(ram.as_deref()).map(work).collect()
     }
 
     /// The tiers, the fastest first.

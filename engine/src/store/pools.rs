@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::level::{Level, Share};
 use crate::KvCache;
-use crate::config::{self, GpuBudget};
+use crate::config::{self, Config, GpuBudget};
 use crate::kernels::Place;
 use crate::pool::{Backing, Driver, HostMemory, Pool};
 use crate::tier::Tier;
@@ -14,6 +14,7 @@ use crate::tier::Tier;
 pub(super) struct Pools {
     pub ram: Option<Arc<Pool>>,
     is_pinned: bool,
+    defrag_thold: f64,
     /// The GPU tier's pool on each device. It lasts only while a context uses it: a host that
     /// unloads its model wants the GPU's memory back.
     on_devices: BTreeMap<Place, Weak<Pool>>,
@@ -21,15 +22,18 @@ pub(super) struct Pools {
 
 impl Pools {
     /// The pools of a process without a GPU.
-    pub fn new(ram: u64) -> Self {
-        let ram = (ram > 0).then(|| open("ram", host_memory(ram))).flatten();
-        Self { ram, is_pinned: false, on_devices: BTreeMap::new() }
+    pub fn new(&Config { ram, defrag_thold, .. }: &Config) -> Self {
+        let mut pools =
+            Self { ram: None, is_pinned: false, defrag_thold, on_devices: BTreeMap::new() };
+        pools.ram = ram.filter(|ram| *ram > 0).and_then(|ram| pools.open("ram", host_memory(ram)));
+        pools
     }
 
     /// Puts a pinned RAM pool in the place of the plain one, unless that has been done.
     pub fn pin(&mut self, bytes: u64, gpu: usize, driver: &dyn Driver) {
         if bytes > 0 && !std::mem::replace(&mut self.is_pinned, true) {
-            self.ram = open_and_log("ram", driver.pinned(gpu, bytes as usize)).or(self.ram.take());
+            let pinned = self.open_and_log("ram", driver.pinned(gpu, bytes as usize));
+            self.ram = pinned.or(self.ram.take());
         }
     }
 
@@ -65,27 +69,32 @@ impl Pools {
         place: Place,
         backing: impl FnOnce() -> io::Result<Box<dyn Backing>>,
     ) -> Option<Arc<Pool>> {
-        let known = self.on_devices.entry(place).or_default();
-        let pool = known.upgrade().or_else(|| open_and_log("gpu", backing()))?;
-        *known = Arc::downgrade(&pool);
+        let known = self.on_devices.get(&place).and_then(Weak::upgrade);
+        let pool = known.or_else(|| self.open_and_log("gpu", backing()))?;
+        self.on_devices.insert(place, Arc::downgrade(&pool));
         Some(pool)
+    }
+
+    fn open(&self, name: &'static str, backing: io::Result<Box<dyn Backing>>) -> Option<Arc<Pool>> {
+        let backing =
+            backing.inspect_err(|why| log::warn!("there is no {name} pool: {why}")).ok()?;
+        Some(Arc::new(Pool::new(name, backing).compacted_at(self.defrag_thold)))
+    }
+
+    /// With a GPU, a pool's size depends on the machine, and may be far less than was asked for.
+    fn open_and_log(
+        &self,
+        name: &'static str,
+        backing: io::Result<Box<dyn Backing>>,
+    ) -> Option<Arc<Pool>> {
+        if let Ok(backing) = &backing {
+            let room = backing.allowance(0).unwrap_or(usize::MAX).min(backing.bytes());
+            log::info!("the {name} pool has room for {room} bytes");
+        }
+        self.open(name, backing)
     }
 }
 
 fn host_memory(bytes: u64) -> io::Result<Box<dyn Backing>> {
     Ok(Box::new(HostMemory::new(bytes as usize)?))
-}
-
-fn open(name: &'static str, backing: io::Result<Box<dyn Backing>>) -> Option<Arc<Pool>> {
-    let backing = backing.inspect_err(|why| log::warn!("there is no {name} pool: {why}")).ok()?;
-    Some(Arc::new(Pool::new(name, backing)))
-}
-
-/// With a GPU, a pool's size depends on the machine, and may be far less than was asked for.
-fn open_and_log(name: &'static str, backing: io::Result<Box<dyn Backing>>) -> Option<Arc<Pool>> {
-    if let Ok(backing) = &backing {
-        let room = backing.allowance(0).unwrap_or(usize::MAX).min(backing.bytes());
-        log::info!("the {name} pool has room for {room} bytes");
-    }
-    open(name, backing)
 }

@@ -1,12 +1,10 @@
 //! Runs a plan. Blocks in pools are scattered from where they lie, all at once. Those in the folder
 //! are read into staging and verified first.
 
-use std::sync::Arc;
-
 use super::level::{Level, Share};
 use super::{Piece, Plan, Store};
 use crate::kernels::Cell;
-use crate::pool::PoolBlock;
+use crate::pool::OpenPoolBlock;
 use crate::tier::{OpenBlock, Tier};
 use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel};
 
@@ -32,7 +30,7 @@ struct Restore<'a> {
 /// The blocks for one scatter, which all hold the same planes.
 struct Batch<'a> {
     planes: &'a KvCache,
-    blocks: Vec<(&'a Piece, Arc<PoolBlock>)>,
+    blocks: Vec<(&'a Piece, OpenPoolBlock)>,
 }
 
 impl Store {
@@ -85,7 +83,7 @@ impl Restore<'_> {
         &self,
         levels: &'a [Level],
         piece: &Piece,
-    ) -> Option<Vec<(&'a Share, Arc<PoolBlock>)>> {
+    ) -> Option<Vec<(&'a Share, OpenPoolBlock)>> {
         let open = |share: &'a Share| {
             let block = share.tier.as_pool()?.get(share.id(piece.block))?;
             self.supplies(&block, piece, share.of(self.cache)).then_some((share, block))

@@ -1,5 +1,7 @@
 //! Seeded churn in a pool, against a simple model. Every backing runs it.
 
+pub mod compaction;
+
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use kvkeep_engine::pool::{Backing, Pool};

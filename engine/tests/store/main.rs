@@ -3,6 +3,7 @@
 mod checkpoints;
 #[path = "../churn/mod.rs"]
 mod churn;
+mod compaction;
 mod devices;
 mod folder;
 mod identity;

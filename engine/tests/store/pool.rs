@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvkeep_engine::kernels::Place;
+use kvkeep_engine::kernels::{self, Kernels, Place};
 use kvkeep_engine::pool::{AHEAD_BYTES, Backing, HostMemory, LATE, Page, Pool};
 use kvkeep_engine::tier::{Put, Tier};
 use parking_lot::Mutex;
 
 use crate::churn::{self, holds, id, put};
 
-const MIB: usize = 1 << 20;
+pub const MIB: usize = 1 << 20;
 
 /// Host memory that passes for any kind, under conditions that a test sets.
 pub struct Pretence {
@@ -22,14 +22,19 @@ pub struct Pretence {
 
 pub struct Conditions {
     place: Place,
-    allowance: Option<usize>,
+    pub allowance: Option<usize>,
+    pub has_kernels: bool,
     /// Commits fail from this offset on.
     exhausted_at: usize,
 }
 
 pub fn pretence(bytes: usize, place: Place) -> (Box<dyn Backing>, Arc<Mutex<Conditions>>) {
-    let conditions =
-        Arc::new(Mutex::new(Conditions { place, allowance: None, exhausted_at: bytes }));
+    let conditions = Arc::new(Mutex::new(Conditions {
+        place,
+        allowance: None,
+        has_kernels: true,
+        exhausted_at: bytes,
+    }));
     let host = HostMemory::new(bytes).unwrap();
     (Box::new(Pretence { host, conditions: conditions.clone() }), conditions)
 }
@@ -60,21 +65,29 @@ unsafe impl Backing for Pretence {
     fn allowance(&self, _: usize) -> Option<usize> {
         self.conditions.lock().allowance
     }
+
+    fn kernels(&self) -> io::Result<Arc<dyn Kernels>> {
+        self.conditions
+            .lock()
+            .has_kernels
+            .then(kernels::for_host)
+            .ok_or(io::ErrorKind::Other.into())
+    }
 }
 
 /// A pool with `count` blocks of 1 MiB, each full of its number.
-fn filled(budget: usize, count: u64) -> (Pool, Arc<Mutex<Conditions>>) {
+pub fn filled(budget: usize, count: u64) -> (Pool, Arc<Mutex<Conditions>>) {
     let (backing, conditions) = pretence(budget, Place::Pinned);
     let pool = Pool::new("test", backing);
     (0..count).for_each(|number| assert_eq!(put(&pool, number, &payload(number)), Put::Stored));
     (pool, conditions)
 }
 
-fn payload(number: u64) -> Vec<u8> {
+pub fn payload(number: u64) -> Vec<u8> {
     vec![number as u8; MIB]
 }
 
-fn kept(pool: &Pool) -> Vec<u64> {
+pub fn kept(pool: &Pool) -> Vec<u64> {
     let is_kept = |&n: &u64| pool.get(id(n)).is_some_and(|block| holds(&block, &payload(n)));
     (0..100).filter(is_kept).collect()
 }

@@ -25,6 +25,8 @@ class Case:
     timed: bool = False
     # The pools that it is also restored from. If there are any, stock's state API is timed too.
     pools: tuple[str, ...] = ()
+    # Whether it is also stored as q8_0, and restored from that.
+    lossy: bool = False
 
     @property
     def has_checkpoints(self) -> bool:
@@ -39,6 +41,7 @@ class Case:
             "unified" if self.unified else "per-sequence",
             self.kv_type,
             "" if self.gpu_layers == ALL_LAYERS else "partial-offload",
+            "lossy" if self.lossy else "",
             f"timed-{self.prompt_tokens + REPLY_TOKENS}" if self.timed else "",
         ]
         return "/".join(filter(None, words))
@@ -93,4 +96,5 @@ def all_cases(quick: bool, on_gpu: bool) -> list[Case]:
         for model in CHECKPOINT_MODELS
         for call, flash in [("llama_process", True), ("llama_decode", False)]
     ]
-    return offloaded + partly_offloaded + checkpointed + timed
+    lossy = [replace(base, lossy=True), replace(partial, flash=False, lossy=True)]
+    return offloaded + partly_offloaded + checkpointed + lossy + timed

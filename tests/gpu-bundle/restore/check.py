@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import dense_model
+import lossy
 import pool
 import random_model
 import times
@@ -51,6 +52,8 @@ def check(case: Case, args: argparse.Namespace, rows: list[times.Row]) -> bool:
     done = trial.run(case, args.kvkeep, args.decoder, model, args.work)
     print(f"  {evidence(done)}")
     if not passes(done.problems(on_gpu=args.device == "cuda")):
+        return False
+    if case.lossy and not passes(lossy.problems(done, args.kvkeep, args.work)):
         return False
     if case.timed:
         rows += times.of_trial(done)
