@@ -83,8 +83,8 @@ impl Pool {
                 let hole = best_fit(&self.arena.holes.lock(), &range, limit);
                 match hole.map(|start| self.relocate(*id, block, start, &mut moved)) {
                     None if evict() => {}
-                    Some(Ok(_)) => _ = above.pop(),
-                    None | Some(Err(_)) => break,
+                    None | Some(Ok(_)) => _ = above.pop(),
+                    Some(Err(_)) => break,
                 }
             }
         }
