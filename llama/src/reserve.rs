@@ -50,7 +50,9 @@ impl Request<'_> {
         let ghosted =
             if self.is_text() { ghosted.min(self.entries.len()) } else { self.entries.len() };
         let (first, rest) = self.entries.split_at(ghosted);
-        let pieces = first.chunks(self.context.batch_size()).chain(rest.chunks(BOOKING_TOKENS));
+        // llama.cpp aborts on a batch that is larger than the context's.
+        let size = self.context.batch_size();
+        let pieces = first.chunks(size).chain(rest.chunks(size.min(BOOKING_TOKENS)));
         let mut cells = Vec::with_capacity(self.entries.len());
         for entries in pieces {
             let piece = Self { entries, ..self };
