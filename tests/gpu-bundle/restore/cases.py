@@ -96,5 +96,6 @@ def all_cases(quick: bool, on_gpu: bool) -> list[Case]:
         for model in CHECKPOINT_MODELS
         for call, flash in [("llama_process", True), ("llama_decode", False)]
     ]
-    lossy = [replace(base, lossy=True), replace(partial, flash=False, lossy=True)]
+    small = Case("plain", prompt_tokens=601, batch=256, threads=1, lossy=True)
+    lossy = [small, replace(small, flash=False, gpu_layers=2)]
     return offloaded + partly_offloaded + checkpointed + lossy + timed

@@ -8,8 +8,8 @@ import process
 from conversation import Conversation
 from trial import FIRST_TURN, SECOND_TURN, Trial
 
-# The most by which quantized rows may change a log-probability.
-ERROR = 0.04
+# The most by which quantized rows may change a log-probability, beside the control's wrong rows.
+ERROR = 0.1
 # The most that they may take of f16's bytes.
 SHARE = 0.55
 
@@ -26,7 +26,7 @@ def problems(trial: Trial, kvkeep: Path, work: Path) -> Iterator[str]:
     difference = trial.difference(second, *SECOND_TURN)
     print(f"  stored as q8_0, it differs from stock by {difference:.3g}")
     # This fails for NaN too.
-    if not 0 < difference <= min(ERROR, trial.difference(trial.control, *SECOND_TURN) / 2):
+    if not 0 < difference <= ERROR * trial.difference(trial.control, *SECOND_TURN):
         yield "that is not the error of q8_0"
     if trial.difference(first, *FIRST_TURN) != 0:
         yield "storing rows as q8_0 changed those that were live"
