@@ -11,6 +11,7 @@ mod program;
 mod run;
 mod settings;
 mod stats;
+mod unpin;
 
 use std::env;
 use std::process::ExitCode;
@@ -25,6 +26,8 @@ enum Cli {
     Run(run::Args),
     /// Show what the cache holds, and what it has saved
     Stats(stats::Args),
+    /// Undo all pins, so that their blocks can be dropped again
+    Unpin(unpin::Args),
     /// Tell whether the cache will attach to a program, and if not, why
     Doctor(doctor::Args),
     /// Measure the cache on real servers
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse_from(settings::spell_out(env::args_os())) {
         Cli::Run(args) => run::main(args),
         Cli::Stats(args) => stats::main(args),
+        Cli::Unpin(args) => unpin::main(args),
         Cli::Doctor(args) => doctor::main(args),
         Cli::Bench(benchmark) => bench::main(benchmark),
         Cli::Manuals(args) => manuals::main(args),

@@ -6,8 +6,8 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
 use kvkeep_engine::config::{
-    self, GpuBudget, StoreType, parse_block_size, parse_defrag_thold, parse_gpu_budget, parse_size,
-    parse_store_type,
+    self, GpuBudget, StoreType, parse_block_size, parse_defrag_thold, parse_expiry,
+    parse_gpu_budget, parse_pin, parse_size, parse_store_type,
 };
 
 use crate::UsageError;
@@ -66,6 +66,14 @@ pub struct Settings {
     /// Compact the pools and a unified KV cache once this share of them is holes; negative never does. Also -dt [default: 0.1] [env: KVKEEP_DEFRAG_THOLD]
     #[arg(long, value_name = "F", value_parser = parse_defrag_thold, allow_hyphen_values = true)]
     pub defrag_thold: Option<f64>,
+
+    /// Never serve, and delete, what has not been used for this long, such as 12h or 7d [default: never] [env: KVKEEP_EXPIRE]
+    #[arg(long, value_name = "AGE", value_parser = checked_expiry, allow_hyphen_values = true)]
+    pub expire: Option<String>,
+
+    /// Pin what this process sees, or only the first TOKENS of each prompt, until `kvkeep unpin`; pins get up to half the budget [env: KVKEEP_PIN]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_pin, num_args = 0..=1, default_missing_value = "all")]
+    pub pin: Option<usize>,
 }
 
 impl Settings {
@@ -84,6 +92,8 @@ impl Settings {
             setting("KVKEEP_BLOCK_SIZE", &self.block_size, parse_block_size)?,
             setting("KVKEEP_STORE_TYPE", &self.store_type, parse_store_type)?,
             setting("KVKEEP_DEFRAG_THOLD", &self.defrag_thold, parse_defrag_thold)?,
+            setting("KVKEEP_EXPIRE", &self.expire, checked_expiry)?,
+            setting("KVKEEP_PIN", &self.pin, parse_pin)?,
         ];
         Ok(variables.into_iter().flatten().collect())
     }
@@ -103,6 +113,11 @@ pub fn spell_out(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Ite
         let rest = rest.filter(|rest| *is_ours && (rest.is_empty() || rest.starts_with('=')));
         Some(rest.map(|rest| format!("--defrag-thold{rest}").into()).unwrap_or(argument))
     })
+}
+
+/// An age goes to the library as it was typed.
+fn checked_expiry(text: &str) -> Result<String, String> {
+    parse_expiry(text).map(|_| text.into())
 }
 
 /// The variable to set for `option`. Without the option, an inherited value must pass `parse`.

@@ -30,13 +30,14 @@ struct Report {
     disk_bytes: u64,
     blocks: u64,
     checkpoints: u64,
+    pins: u64,
 }
 
 /// Prints the report.
 pub fn main(args: Args) -> Result<ExitCode> {
     let path = args.folder.path()?;
     let dir = path.display().to_string();
-    let Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints } =
+    let Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints, pins } =
         folder::stats(&path).with_context(|| format!("cannot read the cache folder {dir}"))?;
     args.format.print(&Report {
         dir,
@@ -46,6 +47,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         disk_bytes,
         blocks,
         checkpoints,
+        pins,
     })?;
     Ok(ExitCode::SUCCESS)
 }
@@ -59,6 +61,9 @@ impl fmt::Display for Report {
         writeln!(f, "size             {mebibytes:.1} MiB in {} blocks", self.blocks)?;
         if self.checkpoints > 0 {
             writeln!(f, "checkpoints      {}", self.checkpoints)?;
+        }
+        if self.pins > 0 {
+            writeln!(f, "pins             {}", self.pins)?;
         }
         writeln!(f, "hits             {}", self.hits)?;
         writeln!(f, "tokens restored  {} ({percent:.1}% of prompt tokens)", self.tokens_restored)?;

@@ -15,6 +15,7 @@ macro_rules! require {
 mod checkpoint;
 mod checksum;
 pub mod config;
+pub mod eviction;
 pub mod folder;
 mod identity;
 pub mod kernels;

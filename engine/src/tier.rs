@@ -1,12 +1,14 @@
 //! The trait of the places that keep blocks.
 
-use std::collections::HashSet;
+use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::time::SystemTime;
 
+use crate::eviction::Path;
 use crate::pool::Pool;
-use crate::{BlockId, Key, Shape, Token};
+use crate::{BlockId, Key, Prefix, Shape, Token};
 
 /// A place that keeps blocks within a budget.
 ///
@@ -15,9 +17,9 @@ use crate::{BlockId, Key, Shape, Token};
 /// that tree, with one token and a payload that is not rows.
 ///
 /// A tier may be used from several threads. Blocks never change. A block comes back exactly as it
-/// was put, or not at all. To make room, a tier drops the blocks with the oldest visit first, and
-/// among those the ones that start latest: a child then goes before its parent. Only a pool
-/// that has to give memory back drops whichever blocks lie in it.
+/// was put, or not at all. To make room, a tier drops blocks in the order of the
+/// [policy](crate::eviction). A child goes before its parent, provided that each visit passes the
+/// blocks along its prefix in order, from the first on.
 pub trait Tier: Send + Sync {
     /// The tier's name in logs.
     fn name(&self) -> &'static str;
@@ -28,10 +30,15 @@ pub trait Tier: Send + Sync {
     /// The block of this name, if there is one. This does not count as a use.
     fn open(&self, id: BlockId) -> Option<Box<dyn OpenBlock>>;
 
-    /// Records that a block was used at `time`.
-    fn touch(&self, id: BlockId, time: SystemTime);
+    /// How many tokens of the block of this name are the prefix's. This does not count as a use.
+    fn matching(&self, id: BlockId, prefix: &Prefix) -> Option<usize> {
+        Some(prefix.matching(id.start, self.open(id)?.tokens()))
+    }
 
-    /// Keeps a block, as used at the visit's time. It never drops one on the visit's path.
+    /// Puts a block on a visit's path, which counts as a use.
+    fn touch(&self, id: BlockId, visit: &Visit);
+
+    /// Keeps a block, and puts it on the visit's path. It never drops one that is on that path.
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put>;
 
     /// Drops a block, if it has it.
@@ -76,19 +83,25 @@ impl Block<'_> {
     }
 }
 
-/// One walk from the root of a tier's tree along a prefix.
+/// One walk along a prefix, from the root of the tree of each tier that it enters.
 #[derive(Debug)]
 pub struct Visit {
-    /// When it began. All blocks on the path count as used then.
+    /// When it began by the wall clock, which only expiry goes by.
     pub time: SystemTime,
-    /// The blocks passed so far.
-    pub path: HashSet<BlockId>,
+    /// By the tier's address.
+    paths: RefCell<BTreeMap<usize, Path>>,
 }
 
 impl Visit {
     /// A visit that begins at `time`.
     pub fn at(time: SystemTime) -> Self {
-        Self { time, path: HashSet::new() }
+        Self { time, paths: RefCell::default() }
+    }
+
+    /// The blocks that it has passed in a tier.
+    pub(crate) fn path_in(&self, tier: &impl Tier) -> RefMut<'_, Path> {
+        let address = std::ptr::from_ref(tier).addr();
+        RefMut::map(self.paths.borrow_mut(), |paths| paths.entry(address).or_default())
     }
 }
 
@@ -99,6 +112,6 @@ pub enum Put {
     Stored,
     /// Another block has its name. That one has the same first token, and may differ after it.
     Taken,
-    /// It does not fit beside the visit's path.
+    /// It does not fit beside the visit's path, or its parent has gone meanwhile.
     Full,
 }

@@ -13,7 +13,7 @@ fn a_folder_that_does_not_exist_is_empty_and_is_not_made() {
     let dir = sandbox.path("home/.cache/kvkeep");
     let zeros = json!({
         "dir": dir, "tokens_restored": 0, "tokens_computed": 0, "hits": 0, "disk_bytes": 0,
-        "blocks": 0, "checkpoints": 0,
+        "blocks": 0, "checkpoints": 0, "pins": 0,
     });
     assert_eq!(finish(&mut sandbox.kvkeep("stats --json")).exits(0).json(), zeros);
     assert!(!dir.exists());

@@ -4,6 +4,7 @@ mod source;
 
 use std::ffi::OsStr;
 use std::path::{self, PathBuf};
+use std::time::Duration;
 use std::{env, fmt};
 
 pub use self::source::ConfigError;
@@ -42,6 +43,10 @@ pub struct Config {
     /// Cells and pools are compacted once holes are more than this share of their span. A negative
     /// one means never.
     pub defrag_thold: f64,
+    /// Blocks that have not been used for this long are never served, and are deleted.
+    pub expire: Option<Duration>,
+    /// This many tokens at the start of each saved prefix are pinned.
+    pub pin: usize,
 }
 
 /// How rows are encoded in the tiers.
@@ -100,6 +105,8 @@ impl Config {
             block_size: DEFAULT_BLOCK_SIZE,
             store_type: StoreType::Native,
             defrag_thold: DEFAULT_DEFRAG_THOLD,
+            expire: None,
+            pin: 0,
         }
     }
 
@@ -133,6 +140,8 @@ impl Config {
             defrag_thold: source
                 .parsed("KVKEEP_DEFRAG_THOLD", parse_defrag_thold)?
                 .unwrap_or(defaults.defrag_thold),
+            expire: source.parsed("KVKEEP_EXPIRE", parse_expiry)?.flatten(),
+            pin: source.parsed("KVKEEP_PIN", parse_pin)?.unwrap_or(defaults.pin),
             ..defaults
         };
         source.finish().map(|()| config)
@@ -191,6 +200,29 @@ pub fn parse_defrag_thold(text: &str) -> Result<f64, String> {
     share.ok_or_else(|| "expected a share from 0 to 1 such as 0.1, or a negative number".into())
 }
 
+/// Reads a length of time, which has to have a unit.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text.trim())
+        .map_err(|_| "expected a time with its unit, such as 90s, 30m, 12h, 7d or 2w".into())
+}
+
+/// Reads an age of at least a second, or `never`, which 0 stands for too.
+pub fn parse_expiry(text: &str) -> Result<Option<Duration>, String> {
+    if text.trim() == "0" || text.trim().eq_ignore_ascii_case("never") {
+        return Ok(None);
+    }
+    let age = parse_duration(text).ok().filter(|age| age.as_secs() > 0);
+    age.map(Some)
+        .ok_or_else(|| "expected an age from 1s on such as 30m, 12h or 7d, or never".into())
+}
+
+/// Reads a number of tokens, or `all`.
+pub fn parse_pin(text: &str) -> Result<usize, String> {
+    let all = text.trim().eq_ignore_ascii_case("all").then_some(usize::MAX);
+    all.or_else(|| text.trim().parse().ok())
+        .ok_or_else(|| "expected a number of tokens, or all".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -232,6 +264,18 @@ mod tests {
         }
         for text in ["", "85", "85%", "1.5", "-0.5", "1MiB", "NaN", "inf"] {
             assert!(parse_gpu_budget(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_expiry_is_a_time_with_its_unit_or_never() {
+        for (text, seconds) in [("7d", 604_800), (" 1h 30m ", 5400), ("1.5 hours", 5400), ("1s", 1)]
+        {
+            assert_eq!(parse_expiry(text), Ok(Some(Duration::from_secs(seconds))), "{text}");
+        }
+        assert_eq!(["0", "Never"].map(parse_expiry), [Ok(None), Ok(None)]);
+        for text in ["", "7", "-1d", "5ms", "soon", "99999999999999999999d"] {
+            assert!(parse_expiry(text).is_err(), "{text}");
         }
     }
 

@@ -1,78 +1,250 @@
-//! Keeps the folder within its budget, by dropping the blocks that were used longest ago.
+//! Keeps the folder within its budget, and the disk from filling up.
 //!
-//! Everything here runs under the ledger's lock.
+//! Files are dropped under the ledger's lock, a few at a time. They are chosen outside it, by a
+//! [`Survey`] of this process's own.
 
-use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::SystemTime;
 
-use super::layout::{self, Layout, Listed};
-use super::ledger::Ledger;
-use crate::tier::Visit;
+use super::Folder;
+use super::block_file::BlockFile;
+use super::damage::{self, Unusable};
+use super::layout::{self, SECTOR_BYTES, charge};
+use super::ledger::{self, Locked};
+use super::stamp;
+use super::sums::Totals;
+use super::survey::{STEP_FILES, Survey, Victim, Victims};
+use crate::BlockId;
+use crate::eviction::{self, History, WINDOW};
 
-/// The unit in which file systems allocate.
-const SECTOR_BYTES: u64 = 4096;
-/// The subfolders and the ledger.
-const FIXED_FILES: u64 = 4;
+/// The subfolders that are always there.
+const SUBFOLDERS: u64 = 3;
 const NOTE_KINDS: u64 = super::notes::KINDS.len() as u64;
-/// We leave this much of a file system free, or a twentieth of a small one.
+/// We always leave this much of a file system free, or a twentieth of a small one.
 const HEADROOM_BYTES: u64 = 256 << 20;
+/// The most files that are dropped before others get the lock.
+const ROUND_FILES: usize = 128;
+/// While a long survey looks for victims, the folder may exceed its budget by one part in this many.
+const OVERDRAFT_PARTS: u64 = 32;
+/// Others may take all victims of a survey first, so one that finds none is tried again.
+const MAX_VAIN_SURVEYS: usize = 3;
 
-pub(super) struct Budget {
-    bytes: u64,
-    /// The blocks at the last listing, with the next to go at the end. Uses only move forward in
-    /// time, so one that is unchanged is still older than all that were put or used since.
-    victims: Option<Vec<Listed>>,
+/// What a process knows of the next files to go.
+#[derive(Default)]
+pub(super) struct Evictor {
+    survey: Option<Survey>,
+    victims: Option<Victims>,
 }
 
-impl Budget {
-    pub fn new(bytes: u64) -> Self {
-        let files = FIXED_FILES + NOTE_KINDS * notes_within(bytes);
-        Self { bytes: bytes.saturating_sub(files * SECTOR_BYTES), victims: None }
-    }
+/// One call's search for room.
+struct Search<'a> {
+    folder: &'a Folder,
+    evictor: &'a mut Evictor,
+    path: &'a mut eviction::Path,
+    needed: u64,
+    /// Whether it has taken a step of a survey.
+    has_looked: bool,
+    /// The surveys that have ended since it last dropped a file, if any has.
+    vain_surveys: Option<usize>,
+    freed: u64,
+}
 
-    /// What is left for blocks.
-    pub fn bytes(&self) -> u64 {
-        self.bytes
-    }
+/// How a turn at the lock ended.
+enum Round<T> {
+    Fits(T),
+    Paused,
+    NeedsSurvey,
+}
 
-    /// Makes room for a file of `bytes` bytes and books it. False if that is not possible.
-    pub fn reserve(
-        &mut self,
-        layout: &Layout,
-        ledger: &mut Ledger,
+impl Evictor {
+    pub fn is_surveying(&self) -> bool {
+        self.survey.is_some()
+    }
+}
+
+impl Folder {
+    /// Makes room for a file of `bytes` bytes, and calls `take` under the lock once there is. Returns
+    /// what that returned, unless there is no room, and the bytes that were freed.
+    pub(super) fn make_room<T>(
+        &self,
         bytes: u64,
-        visit: &Visit,
-    ) -> io::Result<bool> {
-        let needed = charge(bytes);
-        if needed > self.bytes {
-            return Ok(false);
+        path: &mut eviction::Path,
+        take: impl Fn() -> io::Result<T>,
+    ) -> io::Result<(Option<T>, u64)> {
+        let (evictor, needed) = (&mut *self.evictor.lock(), charge(bytes));
+        if needed > self.room() {
+            return Ok((None, 0));
         }
-        // A process counts for itself once, in case files came or went without the ledger.
-        let (mut used, mut victims, mut fresh) = match (ledger.bytes, self.victims.take()) {
-            (Some(used), Some(victims)) => (used, victims, false),
-            _ => count(layout).map(|(used, victims)| (used, victims, true))?,
-        };
-        let mut spare = spare_space(layout.dir())?;
-        let fits = loop {
-            if used + needed <= self.bytes && needed <= spare {
-                break true;
-            }
-            match victims.pop() {
-                Some(victim) if visit.path.contains(&victim.id) => {}
-                Some(victim) => {
-                    let freed = evict(layout, &victim);
-                    (used, spare) = (used.saturating_sub(freed), spare.saturating_add(freed));
+        let (has_looked, vain_surveys, freed) = Default::default();
+        let mut search =
+            Search { folder: self, evictor, path, needed, has_looked, vain_surveys, freed };
+        loop {
+            match self.with_ledger(|locked| search.round(locked, &take))? {
+                Round::Fits(taken) => return Ok((Some(taken), search.freed)),
+                Round::Paused => thread::sleep(2 * ledger::POLL),
+                Round::NeedsSurvey if search.vain_surveys >= Some(MAX_VAIN_SURVEYS) => {
+                    return Ok((None, search.freed));
                 }
-                None if fresh => break false,
-                None => ((used, victims), fresh) = (count(layout)?, true),
+                Round::NeedsSurvey => {
+                    search.has_looked = true;
+                    if self.survey_step(search.evictor, search.path.began())? {
+                        *search.vain_surveys.get_or_insert(0) += 1;
+                    }
+                }
             }
-        };
-        self.victims = Some(victims);
-        ledger.bytes = Some(if fits { used + needed } else { used });
-        Ok(fits)
+        }
     }
+
+    /// Takes a survey one step on, for a visit that began at this tick. True if it has ended.
+    pub(super) fn survey_step(
+        &self,
+        evictor: &mut Evictor,
+        began: Option<i64>,
+    ) -> io::Result<bool> {
+        let mut survey = match evictor.survey.take() {
+            Some(survey) => survey,
+            None => self.with_ledger(|locked| {
+                self.sweep_drafts()?;
+                let began = began.unwrap_or(locked.ledger.policy.now());
+                Survey::start(&self.layout, locked.ledger, began, self.retention.pins())
+            })?,
+        };
+        let (expired, has_ended) = survey.step(&self.retention)?;
+        for (round, files) in expired.chunks(ROUND_FILES).enumerate() {
+            if round > 0 {
+                thread::sleep(2 * ledger::POLL);
+            }
+            self.with_ledger(|locked| {
+                let left =
+                    files.iter().filter(|it| !self.drop_file(locked, it.id, it.bytes, it.stamp));
+                left.for_each(|file| survey.totals += Totals::of(file.id, file.bytes));
+                Ok(())
+            })?;
+        }
+        if has_ended {
+            self.with_ledger(|locked| {
+                locked.ledger.settle(&survey.ledger, survey.totals);
+                Ok(())
+            })?;
+            evictor.victims = Some(survey.finish(self.room()));
+        } else {
+            evictor.survey = Some(survey);
+        }
+        Ok(has_ended)
+    }
+
+    /// Removes the drafts of writers that have died. The caller holds the ledger's lock.
+    pub(super) fn sweep_drafts(&self) -> io::Result<()> {
+        for (path, _) in self.layout.list_drafts()? {
+            if layout::options().open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
+                let _ = fs::remove_file(&path);
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes a block, unless it has a new stamp by now, or a later release wrote it.
+    pub(super) fn delete(&self, id: BlockId, stamp: SystemTime) -> bool {
+        let path = self.layout.block_path(id);
+        !matches!(BlockFile::examine(&path, id), Err(Unusable::Newer))
+            && self.stamp_of(id).is_ok_and(|present| present == stamp)
+            && damage::vacate(&path).is_ok()
+    }
+
+    /// As [`Self::delete`], and tells the ledger.
+    pub(super) fn drop_file(
+        &self,
+        locked: &mut Locked,
+        id: BlockId,
+        bytes: u64,
+        stamp: SystemTime,
+    ) -> bool {
+        let is_dropped = self.delete(id, stamp);
+        if is_dropped {
+            locked.ledger.subtract(Totals::of(id, bytes));
+        }
+        is_dropped
+    }
+}
+
+impl Search<'_> {
+    fn round<T>(
+        &mut self,
+        locked: &mut Locked,
+        take: impl Fn() -> io::Result<T>,
+    ) -> io::Result<Round<T>> {
+        let (Folder { layout, retention, .. }, ledger) = (self.folder, locked.ledger);
+        let now = ledger.policy.now();
+        self.path.begin(now);
+        let used = ledger.totals.charged.saturating_add(layout.transient_bytes()?);
+        let over_budget = used.saturating_add(self.needed).saturating_sub(self.folder.room());
+        let over_disk = disk_shortfall(layout.dir(), used, self.needed)?;
+        let mut lack = over_budget.max(over_disk);
+
+        // Each process counts a small folder once, as files may have been changed in place.
+        let victims = &mut self.evictor.victims;
+        let is_first = victims.is_none() && ledger.totals.files() < STEP_FILES;
+        if let Some(victims) =
+            victims.as_mut().filter(|it| !Arc::ptr_eq(&it.pins, &retention.pins()))
+        {
+            victims.list.clear();
+        }
+        // Blocks that have come since a survey are not due before the window has passed.
+        let is_stale = victims.as_ref().is_none_or(|it| !(0..WINDOW).contains(&(now - it.tick)));
+        let should_look = is_first || ledger.is_in_doubt() || lack > 0 && is_stale;
+        if !ledger.is_counted() || should_look && !self.has_looked {
+            return Ok(Round::NeedsSurvey);
+        }
+
+        for _ in 0..ROUND_FILES {
+            if lack == 0 {
+                return take().map(Round::Fits);
+            }
+            let Some(victim) = self.next_victim() else {
+                let may_overdraw = self.has_looked
+                    && self.evictor.is_surveying()
+                    && over_disk == 0
+                    && lack <= self.folder.budget / OVERDRAFT_PARTS;
+                return if may_overdraw { take().map(Round::Fits) } else { Ok(Round::NeedsSurvey) };
+            };
+            lack = lack.saturating_sub(self.evict(locked, &victim));
+        }
+        Ok(Round::Paused)
+    }
+
+    /// A recent block may have got a child without a new stamp, so only a survey of this very search
+    /// can tell that it is next.
+    fn next_victim(&mut self) -> Option<Victim> {
+        let is_fresh = self.vain_surveys.is_some();
+        self.evictor.victims.as_mut()?.list.pop_if(|victim| is_fresh || !victim.rank.is_recent)
+    }
+
+    /// Returns the bytes that were freed.
+    fn evict(&mut self, locked: &mut Locked, victim: &Victim) -> u64 {
+        let (folder, id) = (self.folder, victim.id);
+        if self.path.contains(id)
+            || folder.retention.is_held(id)
+            || !folder.drop_file(locked, id, victim.bytes, victim.stamp)
+        {
+            return 0;
+        }
+        let standing = stamp::standing(victim.stamp, locked.ledger.policy.now());
+        locked.ledger.policy.evict(folder.share(victim.bytes), standing);
+        locked.remember(folder.history(), id, standing);
+        self.vain_surveys = self.vain_surveys.map(|_| 0);
+        self.freed += charge(victim.bytes);
+        charge(victim.bytes)
+    }
+}
+
+/// The part of a budget that is set aside for subfolders, notes and the ledger.
+pub(super) fn overhead(budget: u64) -> u64 {
+    let ledger = ledger::size_with(History::within(budget)).next_multiple_of(SECTOR_BYTES);
+    ledger + (SUBFOLDERS + NOTE_KINDS * notes_within(budget)) * SECTOR_BYTES
 }
 
 /// How many notes of each kind a folder with this budget keeps. One without blocks has all room.
@@ -80,12 +252,7 @@ pub(super) fn notes_within(budget: u64) -> u64 {
     if budget == 0 { 256 } else { (budget >> 19).clamp(2, 256) }
 }
 
-/// Gives back what was booked for a file that was removed, or not published.
-pub(super) fn release(ledger: &mut Ledger, bytes: u64) {
-    ledger.bytes = ledger.bytes.map(|used| used.saturating_sub(charge(bytes)));
-}
-
-/// Makes a draft at its full size, so that a count includes it, and locked while its writer lives.
+/// Makes a draft at its full size, so that others count it, and locked while its writer lives.
 pub(super) fn create_draft(path: &Path, bytes: u64) -> io::Result<File> {
     let file = layout::options().write(true).create_new(true).open(path)?;
     let prepared = file.try_lock().map_err(io::Error::from).and_then(|()| file.set_len(bytes));
@@ -93,37 +260,44 @@ pub(super) fn create_draft(path: &Path, bytes: u64) -> io::Result<File> {
     Ok(file)
 }
 
-/// What a file takes on disk, with its entry in the folder.
-fn charge(bytes: u64) -> u64 {
-    if bytes == 0 { 0 } else { (bytes + 256).next_multiple_of(SECTOR_BYTES) }
-}
-
-/// The folder's size, and its blocks with the next to go at the end. Removes abandoned drafts.
-fn count(layout: &Layout) -> io::Result<(u64, Vec<Listed>)> {
-    let mut blocks = layout.list_blocks()?;
-    blocks.sort_unstable_by_key(|block| (Reverse(block.used), block.id.start));
-    let mut used = blocks.iter().map(|block| charge(block.bytes)).sum();
-    for (path, bytes) in layout.list_drafts()? {
-        let abandoned = layout::options().open(&path).is_ok_and(|file| file.try_lock().is_ok());
-        if !abandoned || fs::remove_file(&path).is_err() {
-            used += charge(bytes);
-        }
-    }
-    Ok((used, blocks))
-}
-
-/// Removes a block unless it was used since it was listed, and returns the bytes freed.
-fn evict(layout: &Layout, victim: &Listed) -> u64 {
-    let path = layout.block_path(victim.id);
-    let used = fs::symlink_metadata(&path).and_then(|metadata| metadata.modified());
-    let removed = used.is_ok_and(|used| used == victim.used) && fs::remove_file(&path).is_ok();
-    if removed { charge(victim.bytes) } else { 0 }
-}
-
-/// How much more the file system can take without being filled by us.
-fn spare_space(dir: &Path) -> io::Result<u64> {
+fn disk_shortfall(dir: &Path, used: u64, needed: u64) -> io::Result<u64> {
     let space = rustix::fs::statvfs(dir)?;
-    let (total, free) = (space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize);
+    let [total, free] =
+        [space.f_blocks, space.f_bavail].map(|it| it.saturating_mul(space.f_frsize));
+    Ok(shortfall(total, free, used, needed))
+}
+
+/// How much a folder that takes `used` bytes has to drop before it takes `needed` more.
+///
+/// It leaves a twentieth of the file system free, or as much as it takes itself if that is less, so
+/// that a disk which is nearly full still has a small cache.
+fn shortfall(total: u64, free: u64, used: u64, needed: u64) -> u64 {
+    let to_leave = |headroom: u64| headroom.saturating_add(needed).saturating_sub(free);
+    // What it drops counts twice here: it takes less, and leaves more.
+    let to_leave_as_much = to_leave(used.saturating_add(needed)).div_ceil(2);
     // Some file systems report no size at all.
-    Ok(if total == 0 { u64::MAX } else { free.saturating_sub(HEADROOM_BYTES.min(total / 20)) })
+    if total == 0 {
+        0
+    } else {
+        to_leave(total / 20).min(to_leave_as_much.max(to_leave(HEADROOM_BYTES)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What a folder grows to in blocks of 1 MiB, on a disk of 500 GiB that has this much free.
+    fn grown_on(free: u64) -> u64 {
+        (0..)
+            .find(|used| shortfall(500 << 30, (free - used) << 20, used << 20, 1 << 20) > 0)
+            .unwrap()
+    }
+
+    #[test]
+    fn a_twentieth_of_the_disk_is_left_free_or_half_of_what_there_was() {
+        assert_eq!([100 << 10, 10 << 10, 300, 200].map(grown_on), [75 << 10, 5 << 10, 44, 0]);
+        assert_eq!(shortfall(500 << 30, 2 << 30, 10 << 30, 0), 4 << 30);
+        assert_eq!(shortfall(0, 0, 10 << 30, 1 << 20), 0);
+    }
 }

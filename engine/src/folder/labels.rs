@@ -77,7 +77,7 @@ impl Label {
 impl Folder {
     /// Labels a root's blocks, and does so again whenever the label turns out to be lost.
     pub fn label(&self, root: Key, label: &Label) {
-        if self.budget_bytes == 0 {
+        if self.budget == 0 {
             return;
         }
         let (notes, note) = (self.notes(KIND), label.to_note());

@@ -1,4 +1,15 @@
 //! Which file of the folder is where, and who may read it.
+//!
+//! | Path | Content |
+//! |---|---|
+//! | `blocks/KEY-START.kv`, `.state` | A [block or checkpoint](super::block_file). Its time of modification is its [stamp](super::stamp). |
+//! | `drafts/` | Files being written, each locked by its writer |
+//! | `leases/` | [Leases](super::leases) |
+//! | `notes/` | [Notes](super::notes) |
+//! | `pins/` | [Pins](super::pins). It is made with the first. |
+//! | `kvkeep.ledger` | [Sums, and the eviction policy's clock and history](super::ledger) |
+//!
+//! There is no index of blocks. Anyone may delete any file at any time, and need tell nobody.
 
 use std::fs::{self, DirBuilder, DirEntry, File, Metadata, OpenOptions, Permissions};
 use std::io;
@@ -16,7 +27,10 @@ const BLOCKS: &str = "blocks";
 const DRAFTS: &str = "drafts";
 const LEASES: &str = "leases";
 const NOTES: &str = "notes";
+const PINS: &str = "pins";
 const LEDGER: &str = "kvkeep.ledger";
+/// The unit in which file systems allocate.
+pub(super) const SECTOR_BYTES: u64 = 4096;
 
 /// The paths of a folder.
 pub(super) struct Layout {
@@ -29,7 +43,16 @@ pub(super) struct Layout {
 pub(super) struct Listed {
     pub id: BlockId,
     pub bytes: u64,
+    /// Its [stamp](super::stamp), whose seconds are those of its last use.
     pub used: SystemTime,
+}
+
+impl Listed {
+    /// `None` for a file of another name, which is none of our business.
+    pub fn of(entry: &DirEntry, metadata: &Metadata) -> Option<Self> {
+        let id = parse_block_name(entry.file_name().to_str()?)?;
+        Some(Self { id, bytes: metadata.len(), used: metadata.modified().ok()? })
+    }
 }
 
 impl Layout {
@@ -43,6 +66,14 @@ impl Layout {
 
     pub fn ledger_path(&self) -> PathBuf {
         self.dir.join(LEDGER)
+    }
+
+    pub fn blocks_dir(&self) -> PathBuf {
+        self.dir.join(BLOCKS)
+    }
+
+    pub fn pin_path(&self, key: Key) -> PathBuf {
+        self.dir.join(format!("{PINS}/{key}.pin"))
     }
 
     pub fn notes_dir(&self) -> PathBuf {
@@ -63,16 +94,13 @@ impl Layout {
 
     /// Makes the folder and its subfolders, for their owner alone.
     pub fn create(&self) -> io::Result<()> {
-        for name in [BLOCKS, DRAFTS, LEASES, NOTES] {
-            let path = self.dir.join(name);
-            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-            make_private(&path)?;
-            rustix::fs::access(&path, Access::WRITE_OK)?;
-        }
+        [BLOCKS, DRAFTS, LEASES, NOTES].into_iter().try_for_each(|name| self.create_dir(name))?;
         // A folder that holds other things too, such as a home folder, keeps its permissions, and
         // so does a mount point that is not ours. The subfolders guard the prompts either way.
         let is_ours = |entry: &DirEntry| {
-            [BLOCKS, DRAFTS, LEASES, NOTES, LEDGER].iter().any(|name| entry.file_name() == *name)
+            [BLOCKS, DRAFTS, LEASES, NOTES, PINS, LEDGER]
+                .iter()
+                .any(|name| entry.file_name() == *name)
         };
         let shared = fs::metadata(&self.dir)?.mode() & 0o1000 != 0;
         if !shared && list(&self.dir)?.iter().all(|(entry, _)| is_ours(entry)) {
@@ -81,13 +109,42 @@ impl Layout {
         Ok(())
     }
 
-    /// All blocks. Files of other names are none of our business.
+    pub fn create_pins_dir(&self) -> io::Result<()> {
+        self.create_dir(PINS)
+    }
+
+    fn create_dir(&self, name: &str) -> io::Result<()> {
+        let path = self.dir.join(name);
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        make_private(&path)?;
+        Ok(rustix::fs::access(&path, Access::WRITE_OK)?)
+    }
+
+    /// All blocks.
     pub fn list_blocks(&self) -> io::Result<Vec<Listed>> {
-        let listed = list(&self.dir.join(BLOCKS))?.into_iter().filter_map(|(entry, metadata)| {
-            let id = parse_block_name(entry.file_name().to_str()?)?;
-            Some(Listed { id, bytes: metadata.len(), used: metadata.modified().ok()? })
-        });
-        Ok(listed.collect())
+        self.blocks()?.collect()
+    }
+
+    /// All blocks, one at a time.
+    pub fn blocks(&self) -> io::Result<impl Iterator<Item = io::Result<Listed>>> {
+        let block = |entry: DirEntry| Listed::of(&entry, &entry.metadata().ok()?);
+        Ok(entries(&self.blocks_dir())?.filter_map(move |entry| entry.map(block).transpose()))
+    }
+
+    /// The keys of the pins, in order.
+    pub fn list_pins(&self) -> io::Result<Vec<Key>> {
+        let key = |entry: DirEntry| parse_key(entry.file_name().to_str()?.strip_suffix(".pin")?);
+        let keys = entries(&self.dir.join(PINS))?.filter_map(|entry| entry.map(key).transpose());
+        let mut keys = keys.collect::<io::Result<Vec<_>>>()?;
+        keys.sort_unstable();
+        Ok(keys)
+    }
+
+    /// What the drafts and leases take.
+    pub fn transient_bytes(&self) -> io::Result<u64> {
+        let sizes =
+            |name| list(&self.dir.join(name)).map(|all| all.into_iter().map(|it| it.1.len()));
+        Ok(sizes(DRAFTS)?.map(charge).chain(sizes(LEASES)?).fold(0, u64::saturating_add))
     }
 
     /// The files that are being written, or were when their writer died, with their sizes.
@@ -128,8 +185,19 @@ fn parse_block_name(name: &str) -> Option<BlockId> {
     let mut kinds = [BlockKind::Rows, BlockKind::Checkpoint].into_iter();
     let kind = kinds.find(|kind| extension(*kind) == ending)?;
     let (key, start) = stem.split_once('-')?;
-    let key = Key(blake3::Hash::from_hex(key).ok()?.into());
-    Some(BlockId { key, start: start.parse().ok()?, kind })
+    let id = BlockId { key: parse_key(key)?, start: start.parse().ok()?, kind };
+    let is_as_we_write_it = start == "0" || !start.starts_with(['0', '+']);
+    is_as_we_write_it.then_some(id)
+}
+
+fn parse_key(hex: &str) -> Option<Key> {
+    let key = Key(blake3::Hash::from_hex(hex).ok()?.into());
+    (!hex.bytes().any(|digit| digit.is_ascii_uppercase())).then_some(key)
+}
+
+/// What a file takes on disk, with its entry in the folder.
+pub(super) fn charge(bytes: u64) -> u64 {
+    if bytes == 0 { 0 } else { (bytes + 256).next_multiple_of(SECTOR_BYTES) }
 }
 
 /// Whoever can write the folder can change answers, and whoever can read it sees prompts.
@@ -146,11 +214,17 @@ fn make_private(dir: &Path) -> io::Result<()> {
 }
 
 /// A folder's entries. One that does not exist has none.
-pub(super) fn list(dir: &Path) -> io::Result<Vec<(DirEntry, Metadata)>> {
+fn entries(dir: &Path) -> io::Result<impl Iterator<Item = io::Result<DirEntry>> + use<>> {
     let entries = match fs::read_dir(dir) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?.collect::<io::Result<Vec<_>>>()?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        entries => Some(entries?),
     };
+    Ok(entries.into_iter().flatten())
+}
+
+/// As [`entries`], with their metadata.
+pub(super) fn list(dir: &Path) -> io::Result<Vec<(DirEntry, Metadata)>> {
+    let entries = entries(dir)?.collect::<io::Result<Vec<_>>>()?;
     // An entry may be gone by the time that we look at it.
     Ok(entries.into_iter().filter_map(|e| e.metadata().ok().map(|data| (e, data))).collect())
 }
@@ -161,9 +235,4 @@ pub(super) fn options() -> OpenOptions {
     options.read(true).mode(0o600);
     options.custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed());
     options
-}
-
-/// A file's time of modification records its last use.
-pub(super) fn touch(path: &Path, time: SystemTime) -> io::Result<()> {
-    options().open(path)?.set_modified(time)
 }

@@ -1,89 +1,207 @@
-//! The ledger: a small file that holds the folder's size and counters. Its lock orders all writers.
+//! The ledger: the one file of the folder that changes. Its lock orders all writers.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 0 to 512 | A [`Ledger`] in little-endian words of 8 bytes, zeros, and the XXH3-128 of those |
+//! | The rest | The slots of the [`History`]. A missing one is empty. |
+//!
+//! It can be lost or damaged at any time. The counters and the history then start anew, and a
+//! [survey](super::survey) counts the files again.
+//!
+//! Nobody has to tell it of a block that they remove. It knows the time at which `blocks/` was last
+//! changed under its lock, so any other change casts a doubt, and the next writer starts a survey.
 
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::ops::AddAssign;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use bytemuck::{Pod, Zeroable};
+
+use super::damage::{self, Preamble, Unusable};
 use super::layout::{self, Layout};
-use crate::FORMAT_VERSION;
+use super::stamp;
+use super::sums::{Counters, Totals};
+use crate::BlockId;
 use crate::checksum::{Checksum, seal, unseal};
+use crate::eviction::{History, Memory, Policy, Standing};
 
 /// A process that is stopped while it holds the lock must not stop the others for good.
 const PATIENCE: Duration = Duration::from_secs(2);
-const UNKNOWN_SIZE: u64 = u64::MAX;
+/// How often a process that waits for the lock tries it.
+pub(super) const POLL: Duration = Duration::from_micros(500);
+const PREAMBLE: Preamble = Preamble::of(b'l');
+const RECORD_BYTES: usize = 512;
 
-/// The format version, the size, and the three counters.
-type Record = [u64; 5];
-
-/// What the processes on a folder have done with their prompts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
-    /// Prompt tokens that were restored.
-    pub tokens_restored: u64,
-    /// Prompt tokens that were computed.
-    pub tokens_computed: u64,
-    /// Prompts with at least one restored token.
-    pub hits: u64,
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Ledger {
+    preamble: Preamble,
+    /// 1 once a survey has ended.
+    is_counted: u32,
+    pub counters: Counters,
+    /// What there is now, and what has ever been added.
+    pub totals: Totals,
+    added: Totals,
+    /// The time of modification of `blocks/`, in nanoseconds.
+    changed: u64,
+    /// When the last doubt arose, in nanoseconds, and the last doubt that a survey has settled.
+    doubt: u64,
+    settled: u64,
+    pub policy: Policy,
 }
 
-impl AddAssign for Counters {
-    fn add_assign(&mut self, more: Self) {
-        self.tokens_restored += more.tokens_restored;
-        self.tokens_computed += more.tokens_computed;
-        self.hits += more.hits;
+/// The ledger under its lock.
+pub(super) struct Locked<'a> {
+    pub ledger: Ledger,
+    file: &'a File,
+}
+
+impl Ledger {
+    /// Its clock starts anywhere, so that the blocks of a lost ledger do not look recent.
+    fn new() -> Self {
+        let policy = Policy::starting_at((wall_nanos() % u64::from(stamp::TICKS)) as u32);
+        Self { preamble: PREAMBLE, doubt: wall_nanos(), policy, ..Zeroable::zeroed() }
+    }
+
+    pub fn is_counted(&self) -> bool {
+        self.is_counted == 1
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt != self.settled
+    }
+
+    pub fn add(&mut self, files: Totals) {
+        self.totals += files;
+        self.added += files;
+    }
+
+    pub fn subtract(&mut self, files: Totals) {
+        self.totals = self.totals - files;
+    }
+
+    /// Takes the totals of a survey, given the ledger as it was when that began.
+    pub fn settle(&mut self, before: &Self, mut found: Totals) {
+        // It may have missed what was added meanwhile, and seen what has been removed.
+        found += self.added - before.added;
+        let is_better = self.changed == before.changed || found.charged < self.totals.charged;
+        if is_better || self.is_in_doubt() {
+            self.totals = found;
+        }
+        (self.is_counted, self.settled) = (1, before.doubt);
+    }
+
+    fn notice_changes(&mut self, layout: &Layout) -> io::Result<()> {
+        let changed = last_change(layout)?;
+        if std::mem::replace(&mut self.changed, changed) != changed {
+            self.doubt = wall_nanos();
+        }
+        Ok(())
     }
 }
 
-/// The ledger's content. A new or damaged ledger starts from the default.
-#[derive(Default)]
-pub(super) struct Ledger {
-    /// At least what the blocks and drafts take, if they have been counted.
-    pub bytes: Option<u64>,
-    pub counters: Counters,
+impl Locked<'_> {
+    pub fn recall(&self, history: History, id: BlockId) -> Option<Memory> {
+        let mut content = [0; 8];
+        self.file.read_exact_at(&mut content, offset_of(history.slot_of(id))).ok()?;
+        History::recall(id, u64::from_le_bytes(content), self.ledger.policy.now())
+    }
+
+    pub fn remember(&self, history: History, id: BlockId, standing: Standing) {
+        let content = History::remember(id, standing, self.ledger.policy.now());
+        // On a full disk, the block is merely forgotten.
+        let _ = self.file.write_all_at(&content.to_le_bytes(), offset_of(history.slot_of(id)));
+    }
+
+    /// Cuts off the slots of a larger budget.
+    pub fn fit(&self, history: History) -> io::Result<()> {
+        let is_larger = self.file.metadata()?.len() > size_with(history);
+        if is_larger { self.file.set_len(size_with(history)) } else { Ok(()) }
+    }
 }
 
+/// The size that the file grows to.
+pub(super) fn size_with(history: History) -> u64 {
+    offset_of(history.slots)
+}
+
+/// Opens the file. Anything else that has its name makes way.
 pub(super) fn open(layout: &Layout) -> io::Result<File> {
-    layout::options().write(true).create(true).open(layout.ledger_path())
+    let path = layout.ledger_path();
+    if fs::symlink_metadata(&path).is_ok_and(|metadata| !metadata.is_file()) {
+        damage::vacate(&path)?;
+    }
+    layout::options().write(true).create(true).open(path)
 }
 
 /// Changes the ledger under its lock.
 pub(super) fn update<T>(
     layout: &Layout,
-    change: impl FnOnce(&mut Ledger) -> io::Result<T>,
+    change: impl FnOnce(&mut Locked) -> io::Result<T>,
 ) -> io::Result<T> {
     let file = open(layout)?;
     let _lock = Lock::take(&file)?;
-    let mut ledger = read(&file).unwrap_or_default();
-    let result = change(&mut ledger);
-    let Counters { tokens_restored, tokens_computed, hits } = ledger.counters;
-    let bytes = ledger.bytes.filter(|_| result.is_ok()).unwrap_or(UNKNOWN_SIZE);
-    let record: Record = [FORMAT_VERSION.into(), bytes, tokens_restored, tokens_computed, hits];
-    file.write_all_at(&seal(bytemuck::bytes_of(&record)), 0)?;
+    let mut ledger = match read(&file) {
+        Ok(ledger) => ledger,
+        Err(Unusable::Newer) => {
+            return Err(io::Error::new(ErrorKind::Unsupported, "a later release has its ledger"));
+        }
+        Err(_) => Ledger::new(),
+    };
+    ledger.notice_changes(layout)?;
+    let mut locked = Locked { ledger, file: &file };
+    let result = change(&mut locked);
+    // After an error, a change that was not booked is left to cast its doubt.
+    if result.is_ok() {
+        locked.ledger.changed = last_change(layout)?;
+    }
+    let mut record = bytemuck::bytes_of(&locked.ledger).to_vec();
+    record.resize(RECORD_BYTES - size_of::<Checksum>(), 0);
+    file.write_all_at(&seal(&record), 0)?;
     result
 }
 
-pub(super) fn read_counters(layout: &Layout) -> io::Result<Counters> {
-    let file = match layout::options().open(layout.ledger_path()) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Counters::default()),
-        file => file?,
-    };
+/// The ledger as it is, if there is one to be read.
+pub(super) fn peek(layout: &Layout) -> Option<Ledger> {
+    let (file, _) = damage::open(&layout.ledger_path()).ok()?;
     // Only a read that met a write needs the lock.
-    let ledger = read(&file).or_else(|| Lock::take(&file).ok().and_then(|_lock| read(&file)));
-    Ok(ledger.unwrap_or_default().counters)
+    read(&file).ok().or_else(|| Lock::take(&file).ok().and_then(|_lock| read(&file).ok()))
 }
 
-fn read(file: &File) -> Option<Ledger> {
-    let mut sealed = [0; size_of::<Record>() + size_of::<Checksum>()];
-    file.read_exact_at(&mut sealed, 0).ok()?;
-    let [version, bytes, tokens_restored, tokens_computed, hits]: Record =
-        bytemuck::pod_read_unaligned(unseal(&sealed)?);
-    (version == FORMAT_VERSION.into()).then_some(Ledger {
-        bytes: (bytes != UNKNOWN_SIZE).then_some(bytes),
-        counters: Counters { tokens_restored, tokens_computed, hits },
-    })
+/// The totals, if they are known to be right.
+pub(super) fn certain_totals(layout: &Layout) -> Option<Totals> {
+    let (file, _) = damage::open(&layout.ledger_path()).ok()?;
+    let _lock = Lock::take(&file).ok()?;
+    let mut ledger = read(&file).ok()?;
+    ledger.notice_changes(layout).ok()?;
+    (!ledger.is_in_doubt()).then_some(ledger.totals)
+}
+
+fn read(file: &File) -> Result<Ledger, Unusable> {
+    let mut sealed = [0; RECORD_BYTES];
+    file.read_at(&mut sealed, 0)?;
+    let is_later = Preamble::take_back_version(&mut sealed);
+    let ledger = unseal(&sealed)
+        .map(|record| bytemuck::pod_read_unaligned::<Ledger>(&record[..size_of::<Ledger>()]))
+        .filter(|ledger| ledger.preamble == PREAMBLE)
+        .ok_or_else(|| Unusable::Damaged("its checksum is wrong".into()));
+    if is_later { Err(Unusable::of_later_version(ledger)) } else { ledger }
+}
+
+fn offset_of(slot: usize) -> u64 {
+    (RECORD_BYTES + slot * size_of::<u64>()) as u64
+}
+
+fn last_change(layout: &Layout) -> io::Result<u64> {
+    let metadata = fs::metadata(layout.blocks_dir())?;
+    let nanos = metadata.mtime().wrapping_mul(1_000_000_000).wrapping_add(metadata.mtime_nsec());
+    Ok(nanos.cast_unsigned())
+}
+
+fn wall_nanos() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(1, |time| time.as_nanos() as u64)
 }
 
 struct Lock<'a>(&'a File);
@@ -101,7 +219,7 @@ impl<'a> Lock<'a> {
                         "another process has its lock",
                     ));
                 }
-                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(500)),
+                Err(TryLockError::WouldBlock) => thread::sleep(POLL),
             }
         }
     }

@@ -10,32 +10,40 @@ mod labels;
 mod layout;
 mod leases;
 mod ledger;
+mod memo;
 mod notes;
+mod pins;
+mod stamp;
+mod sums;
+mod survey;
+mod tier;
 
-use std::fs::{self, File};
 use std::io;
 use std::path::Path;
-use std::time::SystemTime;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use self::block_file::BlockFile;
-use self::budget::Budget;
+use self::budget::Evictor;
 pub use self::labels::Label;
 use self::labels::OwnLabels;
 use self::layout::Layout;
 pub use self::leases::{Lease, Promise};
-pub use self::ledger::Counters;
-use self::ledger::Ledger;
+use self::ledger::Locked;
+use self::memo::Memo;
 pub use self::notes::Notes;
-use crate::tier::{Block, OpenBlock, Put, Tier, Visit};
-use crate::{BlockId, BlockKind};
+pub use self::pins::unpin_all;
+pub use self::sums::Counters;
+use self::sums::Totals;
+use crate::eviction::{self, History, Retention};
 
 /// A cache folder.
 pub struct Folder {
     layout: Layout,
-    budget_bytes: u64,
-    budget: Mutex<Budget>,
+    budget: u64,
+    retention: Arc<Retention>,
+    evictor: Mutex<Evictor>,
+    memo: Mutex<Memo>,
     labels: OwnLabels,
 }
 
@@ -54,17 +62,31 @@ pub struct Stats {
     pub blocks: u64,
     /// The number of checkpoints.
     pub checkpoints: u64,
+    /// The number of pinned prefixes.
+    pub pins: u64,
 }
 
 /// Reads a folder's statistics without changing it. One that does not exist is empty.
 pub fn stats(dir: &Path) -> io::Result<Stats> {
     let layout = Layout::new(dir);
-    let Counters { tokens_restored, tokens_computed, hits } = ledger::read_counters(&layout)?;
-    let files = layout.list_blocks()?;
-    let disk_bytes = files.iter().map(|file| file.bytes).sum();
-    let count = |kind| files.iter().filter(|file| file.id.kind == kind).count() as u64;
-    let (blocks, checkpoints) = (count(BlockKind::Rows), count(BlockKind::Checkpoint));
-    Ok(Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints })
+    let ledger = ledger::peek(&layout);
+    let Counters { tokens_restored, tokens_computed, hits } =
+        ledger.map(|ledger| ledger.counters).unwrap_or_default();
+    // Files are the truth, so they are counted wherever that is quick.
+    let is_large = ledger.is_some_and(|ledger| ledger.totals.files() >= survey::STEP_FILES);
+    let known = is_large.then(|| ledger::certain_totals(&layout)).flatten();
+    let Totals { bytes: disk_bytes, blocks, checkpoints, .. } =
+        known.map_or_else(|| count_files(&layout), Ok)?;
+    let pins = layout.list_pins()?.len() as u64;
+    Ok(Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints, pins })
+}
+
+fn count_files(layout: &Layout) -> io::Result<Totals> {
+    let mut totals = Totals::default();
+    for block in layout.blocks()? {
+        totals += block.map(|block| Totals::of(block.id, block.bytes))?;
+    }
+    Ok(totals)
 }
 
 /// Makes the folder if needed, and checks that it is private and can be written.
@@ -75,120 +97,78 @@ pub fn check(dir: &Path) -> io::Result<()> {
 impl Folder {
     /// Opens a folder, and makes it if needed.
     pub fn open(dir: &Path, budget: u64) -> io::Result<Self> {
+        Self::with_retention(dir, budget, Arc::default())
+    }
+
+    pub(crate) fn with_retention(
+        dir: &Path,
+        budget: u64,
+        retention: Arc<Retention>,
+    ) -> io::Result<Self> {
         let layout = Layout::new(dir);
         layout.create()?;
         ledger::open(&layout)?;
-        let labels = OwnLabels::default();
-        Ok(Self { layout, budget_bytes: budget, budget: Mutex::new(Budget::new(budget)), labels })
+        let (evictor, memo, labels) = Default::default();
+        let folder = Self { layout, budget, retention, evictor, memo, labels };
+        folder.read_pins();
+        Ok(folder)
     }
 
     /// The small facts that are kept beside the blocks.
     pub fn notes(&self, kind: &'static str) -> Notes<'_> {
-        Notes::new(&self.layout, kind, budget::notes_within(self.budget_bytes) as usize)
+        Notes::new(&self.layout, kind, budget::notes_within(self.budget) as usize)
     }
 
     /// Adds to the counters that [`stats`] reports.
     pub fn count(&self, counters: Counters) -> io::Result<()> {
         self.restore_labels(None);
-        self.with_ledger(|ledger| {
-            ledger.counters += counters;
+        self.with_ledger(|locked| {
+            locked.ledger.counters += counters;
             Ok(())
         })
     }
 
     /// The part of the budget that is for blocks.
     pub fn room(&self) -> u64 {
-        self.budget.lock().bytes()
+        let pins = pins::bytes_of(&self.retention.pins());
+        self.budget.saturating_sub(budget::overhead(self.budget) + pins)
     }
 
     /// Drops blocks until the folder is within its budget, and returns how many bytes that freed.
     pub fn trim(&self) -> io::Result<u64> {
-        let visit = Visit::at(SystemTime::now());
-        self.with_ledger(|ledger| {
-            let before = ledger.bytes.filter(|&bytes| bytes > self.room());
-            self.budget.lock().reserve(&self.layout, ledger, 0, &visit)?;
-            Ok(before.zip(ledger.bytes).map_or(0, |(before, after)| before.saturating_sub(after)))
-        })
+        self.with_ledger(|locked| self.sweep_drafts().and_then(|()| locked.fit(self.history())))?;
+        Ok(self.make_room(0, &mut eviction::Path::default(), || Ok(()))?.1)
+    }
+
+    /// Takes a survey one step on, if one is under way or `should_start`. True if it then has more
+    /// steps to go.
+    pub(crate) fn survey(&self, should_start: bool) -> io::Result<bool> {
+        let evictor = &mut *self.evictor.lock();
+        if !should_start && !evictor.is_surveying() {
+            return Ok(false);
+        }
+        self.read_pins();
+        self.survey_step(evictor, None).map(|has_ended| !has_ended)
+    }
+
+    fn history(&self) -> History {
+        History::within(self.budget)
+    }
+
+    /// The part of the budget that a file takes.
+    fn share(&self, bytes: u64) -> f64 {
+        layout::charge(bytes) as f64 / self.budget as f64
     }
 
     /// Runs one short step while no other writer runs any.
-    fn with_ledger<T>(&self, step: impl Fn(&mut Ledger) -> io::Result<T>) -> io::Result<T> {
-        match ledger::update(&self.layout, &step) {
+    fn with_ledger<T>(&self, mut step: impl FnMut(&mut Locked) -> io::Result<T>) -> io::Result<T> {
+        match ledger::update(&self.layout, &mut step) {
             // People clear a cache by deleting it, also under a running server.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 self.layout.create()?;
-                ledger::update(&self.layout, &step)
+                ledger::update(&self.layout, &mut step)
             }
             result => result,
         }
-    }
-
-    fn write(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
-        let header = block_file::header(block);
-        let bytes = (header.len() + block.payload.len()) as u64;
-        let draft = self.layout.new_draft_path();
-        let file = self.with_ledger(|ledger| {
-            if !self.budget.lock().reserve(&self.layout, ledger, bytes, visit)? {
-                return Ok(None);
-            }
-            budget::create_draft(&draft, bytes).map(Some)
-        })?;
-        let Some(file) = file else { return Ok(Put::Full) };
-
-        let written = fill(&file, &header, block.payload, visit.time);
-        let target = self.layout.block_path(block.id);
-        self.with_ledger(|ledger| {
-            if written.is_ok() && fs::symlink_metadata(&target).is_err() {
-                return fs::rename(&draft, &target).map(|()| Put::Stored);
-            }
-            fs::remove_file(&draft)?;
-            budget::release(ledger, bytes);
-            Ok(Put::Taken)
-        })
-        .and_then(|put| written.map(|()| put))
-    }
-}
-
-/// There is no `fsync`: after a power cut, the checksums tell which files are whole.
-fn fill(mut file: &File, header: &[u8], payload: &[u8], used: SystemTime) -> io::Result<()> {
-    io::Write::write_all(&mut file, header)?;
-    io::Write::write_all(&mut file, payload)?;
-    file.set_modified(used)
-}
-
-impl Tier for Folder {
-    fn name(&self) -> &'static str {
-        "disk"
-    }
-
-    fn budget(&self) -> u64 {
-        self.budget_bytes
-    }
-
-    fn open(&self, id: BlockId) -> Option<Box<dyn OpenBlock>> {
-        Some(Box::new(BlockFile::open(self.layout.block_path(id), id)?))
-    }
-
-    fn touch(&self, id: BlockId, time: SystemTime) {
-        // A block that cannot be touched is merely dropped sooner.
-        let _ = layout::touch(&self.layout.block_path(id), time);
-    }
-
-    fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
-        self.restore_labels(Some(block.root));
-        self.write(block, visit).map_err(|error| {
-            io::Error::new(error.kind(), format!("{}: {error}", self.layout.dir().display()))
-        })
-    }
-
-    fn remove(&self, id: BlockId) -> io::Result<()> {
-        let path = self.layout.block_path(id);
-        self.with_ledger(|ledger| {
-            if let Ok(metadata) = fs::symlink_metadata(&path) {
-                fs::remove_file(&path)?;
-                budget::release(ledger, metadata.len());
-            }
-            Ok(())
-        })
     }
 }

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
-use std::time::SystemTime;
 
 use super::holes::{Holes, Usage};
 use super::sizing::Sizing;
 use super::{Pool, PoolBlock};
 use crate::BlockId;
-use crate::tier::Visit;
+use crate::eviction::Path;
 
 /// A step ends with the block that takes it to this many bytes.
 pub const STEP_BYTES: usize = 32 << 20;
@@ -72,7 +71,7 @@ impl Pool {
         let mut above = Vec::from_iter(self.layout().into_values());
         above.retain(|(_, block)| block.upgrade().is_some_and(|block| block.range().end > limit));
         if self.defrag_thold >= 0.0 && !above.is_empty() {
-            let evict = || self.index.lock().evict_one(&Visit::at(SystemTime::now()));
+            let evict = || self.index.lock().evict_one(&mut Path::default());
             while self.arena.usage().used > limit && evict() {}
             let mut moved = Moved::default();
             while let Some((id, block)) = above.last().filter(|_| moved.is_below(RETREAT_BYTES)) {
@@ -88,7 +87,7 @@ impl Pool {
                 }
             }
         }
-        self.index.lock().evict_above(limit);
+        self.index.lock().retain(|block| block.range().end <= limit);
     }
 
     fn new_pass(&self) -> Pass {

@@ -10,12 +10,11 @@ mod compaction;
 mod extent;
 mod holes;
 mod host;
-mod index;
 mod sizing;
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -26,9 +25,9 @@ use self::block::PoolBlock;
 pub use self::compaction::STEP_BYTES;
 pub use self::extent::Extent;
 pub use self::host::HostMemory;
-use self::index::Index;
 use self::sizing::Sizing;
 pub use self::sizing::{AHEAD_BYTES, LATE};
+use crate::eviction::{Index, Retention};
 use crate::tier::{Block, OpenBlock, Put, Tier, Visit};
 use crate::{BlockId, Token};
 
@@ -41,7 +40,7 @@ pub struct Pool {
     /// See [`Config::defrag_thold`](crate::config::Config::defrag_thold).
     defrag_thold: f64,
     arena: Arc<Arena>,
-    index: Mutex<Index>,
+    index: Mutex<Index<Arc<PoolBlock>>>,
     /// Held by whoever makes room, changes the size or moves blocks.
     sizing: Mutex<Sizing>,
 }
@@ -49,7 +48,16 @@ pub struct Pool {
 impl Pool {
     /// An empty pool, with its name in logs. It moves no block of its own accord.
     pub fn new(name: &'static str, backing: Box<dyn Backing>) -> Self {
-        let (index, sizing) = Default::default();
+        Self::with_retention(name, backing, Arc::default())
+    }
+
+    pub(crate) fn with_retention(
+        name: &'static str,
+        backing: Box<dyn Backing>,
+        retention: Arc<Retention>,
+    ) -> Self {
+        let (index, sizing) =
+            (Index::new(backing.bytes() as u64, retention).into(), Mutex::default());
         Self { name, defrag_thold: -1.0, arena: Arena::new(backing), index, sizing }
     }
 
@@ -59,6 +67,11 @@ impl Pool {
         Self { defrag_thold, ..self }
     }
 
+    /// Drops the blocks that have expired.
+    pub(crate) fn sweep(&self) {
+        self.index.lock().retain(|_| true);
+    }
+
     /// How much memory it takes at present.
     pub fn committed(&self) -> usize {
         self.arena.committed()
@@ -66,7 +79,7 @@ impl Pool {
 
     /// As [`Tier::open`].
     pub fn get(&self, id: BlockId) -> Option<OpenPoolBlock> {
-        let block = self.index.lock().get(id)?;
+        let block = self.index.lock().get(id).cloned()?;
         block.open()
     }
 
@@ -85,7 +98,12 @@ impl Pool {
         let Some(mut extent) = self.make_room(bytes, visit) else { return Some(Put::Full) };
         fill(&mut extent).then(|| {
             let block = Arc::new(PoolBlock::new(tokens, extent));
-            self.index.lock().insert(id, block, visit.time)
+            let (mut index, mut path) = (self.index.lock(), visit.path_in(self));
+            if index.get(id).is_some() {
+                return Put::Taken;
+            }
+            let is_kept = index.insert(id, block, bytes as u64, &mut path, visit.time);
+            if is_kept { Put::Stored } else { Put::Full }
         })
     }
 
@@ -98,7 +116,7 @@ impl Pool {
         }
         loop {
             match self.arena.allocate(bytes, limit) {
-                Ok(None) if self.index.lock().evict_one(visit) => {}
+                Ok(None) if self.index.lock().evict_one(&mut visit.path_in(self)) => {}
                 Ok(extent) => return extent,
                 Err(error) => {
                     self.back_off(sizing, Instant::now(), &error);
@@ -122,8 +140,8 @@ impl Tier for Pool {
         Some(Box::new(self.get(id)?))
     }
 
-    fn touch(&self, id: BlockId, time: SystemTime) {
-        self.index.lock().touch(id, time);
+    fn touch(&self, id: BlockId, visit: &Visit) {
+        self.index.lock().touch(id, &mut visit.path_in(self), visit.time);
     }
 
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {

@@ -5,11 +5,10 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use super::Store;
 use super::level::Level;
-use crate::tier::{OpenBlock, Tier, Visit};
+use crate::tier::{OpenBlock, Tier};
 use crate::{BlockId, Checkpoint, Prefix};
 
 /// A checkpoint that was found. It stays readable if its tier drops it.
@@ -47,7 +46,9 @@ impl Store {
                 (found.block.tokens() == &prefix.tokens()[position - 1..position]).then_some(found)
             };
             let found = tiers.iter().enumerate().find_map(open)?;
-            tiers.iter().for_each(|tier| tier.touch(id, SystemTime::now()));
+            for level in self.host_levels() {
+                level.visit(id, &level.visit_along(prefix, position));
+            }
             Some(found)
         })
     }
@@ -62,8 +63,7 @@ impl Store {
     pub fn save_checkpoint(&self, checkpoint: &Checkpoint) {
         let (prefix, block) = (checkpoint.prefix(), checkpoint.as_block());
         for tier in self.checkpoint_tiers() {
-            let (level, mut visit) = (Level::whole(tier.clone()), Visit::at(SystemTime::now()));
-            level.walk(prefix, 0..prefix.len()).for_each(|(id, _)| level.visit(id, &mut visit));
+            let visit = Level::whole(tier.clone()).visit_along(prefix, prefix.len());
             if tier.open(block.id).is_none() {
                 self.report(tier.put(&block, &visit));
             }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use crate::pool::Pool;
 use crate::tier::{Tier, Visit};
@@ -26,9 +27,9 @@ pub(super) struct Share {
 }
 
 impl Share {
-    /// The share's name for a block.
+    /// The share's name for a block. Pins and holds go by its first bytes, so those stay.
     pub fn id(&self, mut id: BlockId) -> BlockId {
-        id.key.0.iter_mut().zip(self.tag.0).for_each(|(byte, tag)| *byte ^= tag);
+        id.key.0.iter_mut().zip(self.tag.0).skip(8).for_each(|(byte, tag)| *byte ^= tag);
         id
     }
 
@@ -57,12 +58,16 @@ impl Level {
         self.shares.iter().all(|s| s.of(cache).shape(rows).bytes() as u64 <= s.tier.budget())
     }
 
-    /// Puts a block on a visit's path, as used at its time.
-    pub fn visit(&self, id: BlockId, visit: &mut Visit) {
-        for share in &self.shares {
-            share.tier.touch(share.id(id), visit.time);
-            visit.path.insert(share.id(id));
-        }
+    /// Puts a block on a visit's path.
+    pub fn visit(&self, id: BlockId, visit: &Visit) {
+        self.shares.iter().for_each(|share| share.tier.touch(share.id(id), visit));
+    }
+
+    /// A visit that has passed the blocks of a prefix's first `len` tokens.
+    pub fn visit_along(&self, prefix: &Prefix, len: usize) -> Visit {
+        let visit = Visit::at(SystemTime::now());
+        self.walk(prefix, 0..len).for_each(|(id, _)| self.visit(id, &visit));
+        visit
     }
 
     /// The blocks along a prefix, from the one at `positions.start` on, each with the positions for
@@ -78,8 +83,7 @@ impl Level {
         std::iter::from_fn(move || {
             let id = (start < end).then(|| prefix.block_at(start))?;
             start = self.shares.iter().try_fold(end, |end, share| {
-                let block = share.tier.open(share.id(id))?;
-                Some(end.min(id.start + prefix.matching(id.start, block.tokens())))
+                Some(end.min(id.start + share.tier.matching(share.id(id), prefix)?))
             })?;
             (start > id.start).then_some((id, id.start..start))
         })

@@ -6,11 +6,13 @@ mod plan;
 mod pools;
 mod prefetch;
 mod restore;
+mod retention;
 mod save;
 
 use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
@@ -21,6 +23,7 @@ pub use self::plan::{Cursor, Piece, Plan};
 use self::pools::Pools;
 use crate::KvCache;
 use crate::config::{self, Config, GpuBudget};
+use crate::eviction::Retention;
 use crate::folder::{Counters, Folder};
 use crate::pool::{Driver, Pool};
 use crate::tier::Tier;
@@ -37,6 +40,10 @@ struct Common {
     config: Config,
     folder: Arc<Folder>,
     pools: Mutex<Pools>,
+    retention: Arc<Retention>,
+    /// When expired blocks were last looked for.
+    swept: Mutex<Option<Instant>>,
+    has_refused_pin: AtomicBool,
     /// Buffers that are kept for reuse, since fresh memory costs a page fault for every 4 KiB.
     staging: Mutex<Vec<Vec<u8>>>,
     reported: Mutex<HashSet<io::ErrorKind>>,
@@ -46,10 +53,14 @@ impl Store {
     /// Opens the tiers that have a budget and need no GPU. Notes and counters need the folder in
     /// any case.
     pub fn open(config: &Config) -> io::Result<Self> {
+        let retention = Arc::new(Retention::new(config.expire));
         let common = Common {
             config: config.clone(),
-            folder: Arc::new(Folder::open(&config.dir, config.disk)?),
-            pools: Mutex::new(Pools::new(config)),
+            folder: Arc::new(Folder::with_retention(&config.dir, config.disk, retention.clone())?),
+            pools: Mutex::new(Pools::new(config, retention.clone())),
+            retention,
+            swept: Mutex::default(),
+            has_refused_pin: AtomicBool::default(),
             staging: Mutex::default(),
             reported: Mutex::default(),
         };
@@ -78,9 +89,11 @@ impl Store {
         self.levels().iter().map(Level::name).collect()
     }
 
-    /// Calls [`Pool::tend`] on each pool, and returns when that is due again.
+    /// Calls [`Pool::tend`] on each pool, deletes what has expired, and returns when that is due
+    /// again.
     pub fn tend(&self, now: Instant) -> Option<Instant> {
-        self.each_pool(|pool| pool.tend(now)).into_iter().flatten().min()
+        let upkeep = self.keep_up(now);
+        self.each_pool(|pool| pool.tend(now)).into_iter().flatten().chain(upkeep).min()
     }
 
     /// Calls [`Pool::compact`] on each pool, and returns how many bytes they gave back.

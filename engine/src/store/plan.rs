@@ -1,10 +1,8 @@
 //! Lookup: which block of which tier supplies which positions of a prefix.
 
 use std::ops::Range;
-use std::time::SystemTime;
 
 use super::Store;
-use crate::tier::Visit;
 use crate::{BlockId, Prefix};
 
 /// Where to get the rows of consecutive positions.
@@ -69,14 +67,5 @@ impl Store {
             }
         }
         plan
-    }
-
-    /// Marks a plan's blocks as used, so that they are the last to go until it is run.
-    pub fn touch(&self, plan: &Plan) {
-        let mut visit = Visit::at(SystemTime::now());
-        for level in self.levels() {
-            let pieces = plan.pieces.iter().filter(|piece| piece.tier == level.name());
-            pieces.for_each(|piece| level.visit(piece.block, &mut visit));
-        }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use super::level::{Level, Share};
 use crate::KvCache;
 use crate::config::{self, Config, GpuBudget};
+use crate::eviction::Retention;
 use crate::kernels::Place;
 use crate::pool::{Backing, Driver, HostMemory, Pool};
 use crate::tier::Tier;
@@ -18,13 +19,19 @@ pub(super) struct Pools {
     /// The GPU tier's pool on each device. It lasts only while a context uses it: a host that
     /// unloads its model wants the GPU's memory back.
     on_devices: BTreeMap<Place, Weak<Pool>>,
+    retention: Arc<Retention>,
 }
 
 impl Pools {
     /// The pools of a process without a GPU.
-    pub fn new(&Config { ram, defrag_thold, .. }: &Config) -> Self {
-        let mut pools =
-            Self { ram: None, is_pinned: false, defrag_thold, on_devices: BTreeMap::new() };
+    pub fn new(&Config { ram, defrag_thold, .. }: &Config, retention: Arc<Retention>) -> Self {
+        let mut pools = Self {
+            ram: None,
+            is_pinned: false,
+            defrag_thold,
+            on_devices: BTreeMap::new(),
+            retention,
+        };
         pools.ram = ram.filter(|ram| *ram > 0).and_then(|ram| pools.open("ram", host_memory(ram)));
         pools
     }
@@ -78,7 +85,8 @@ impl Pools {
     fn open(&self, name: &'static str, backing: io::Result<Box<dyn Backing>>) -> Option<Arc<Pool>> {
         let backing =
             backing.inspect_err(|why| log::warn!("there is no {name} pool: {why}")).ok()?;
-        Some(Arc::new(Pool::new(name, backing).compacted_at(self.defrag_thold)))
+        let pool = Pool::with_retention(name, backing, Arc::clone(&self.retention));
+        Some(Arc::new(pool.compacted_at(self.defrag_thold)))
     }
 
     /// With a GPU, a pool's size depends on the machine, and may be far less than was asked for.

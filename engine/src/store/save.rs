@@ -96,7 +96,7 @@ impl<'a> Walker<'a> {
     fn advance(&mut self, prefix: &Prefix, end: usize) -> bool {
         let before = self.held;
         for (id, matched) in self.level.walk(prefix, before..end) {
-            self.level.visit(id, &mut self.visit);
+            self.level.visit(id, &self.visit);
             self.held = matched.end;
         }
         self.held > before
@@ -105,6 +105,7 @@ impl<'a> Walker<'a> {
 
 impl Save<'_> {
     fn extend(&self, offered: Range<usize>, source: Source<'_>, staging: &mut Vec<u8>) {
+        self.store.pin_if_asked(self.prefix, self.cache);
         let levels = self.store.levels();
         let mut walkers =
             Vec::from_iter(levels.iter().map(|level| Walker::new(level, self.prefix, offered.end)));

@@ -39,7 +39,6 @@ pub fn run(backing: Box<dyn Backing>, seed: u64) {
     let pool = Pool::new("test", backing);
     let mut noise = vec![0; budget / 8];
     random.fill(&mut noise);
-    // The block used longest ago comes first.
     let mut model = Vec::<Known>::new();
     let mut readers = Vec::new();
     let mut fullest = 0;
@@ -47,9 +46,8 @@ pub fn run(backing: Box<dyn Backing>, seed: u64) {
     for step in 0..STEPS {
         match random.u8(..10) {
             0..2 if !model.is_empty() => {
-                let used = model.remove(random.usize(..model.len()));
-                pool.touch(used.id, UNIX_EPOCH + Duration::from_secs(step));
-                model.push(used);
+                let used = model[random.usize(..model.len())];
+                pool.touch(used.id, &Visit::at(UNIX_EPOCH + Duration::from_secs(step)));
             }
             2 if !model.is_empty() => {
                 let read = model[random.usize(..model.len())];
@@ -61,8 +59,7 @@ pub fn run(backing: Box<dyn Backing>, seed: u64) {
                 let payload = &noise[random.usize(..=noise.len() - bytes)..][..bytes];
                 // Two readers leave a gap of at least a quarter of the pool.
                 assert_eq!(put(&pool, step, payload), Put::Stored, "step {step}");
-                let gone = model.iter().take_while(|known| pool.get(known.id).is_none()).count();
-                model.drain(..gone);
+                model.retain(|known| pool.get(known.id).is_some());
                 model.push(Known { id: id(step), payload });
             }
         }
@@ -71,7 +68,7 @@ pub fn run(backing: Box<dyn Backing>, seed: u64) {
             assert!(holds(&block, payload), "an open block changed by step {step}");
         }
 
-        let open = |known: &Known| pool.get(known.id).expect("a block went out of turn");
+        let open = |known: &Known| pool.get(known.id).expect("a block went although none came");
         let extent = |known| (open(known).extent().address(), known.payload.len());
         let mut extents = Vec::from_iter(model.iter().map(extent));
         extents.sort_unstable();

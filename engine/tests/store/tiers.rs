@@ -67,7 +67,7 @@ fn the_block_used_longest_ago_goes_first() {
     on_every_tier(|tier| {
         let ids = [id(0, 0), id(1, 0), id(2, 0), id(3, 0)];
         (0..3).for_each(|index| _ = put(tier, ids[index], 0, &visit(index as u64)));
-        tier.touch(ids[0], visit(3).time);
+        tier.touch(ids[0], &visit(3));
         put(tier, ids[3], 0, &visit(4));
         assert_eq!(holds(tier, ids), [true, false, true, true]);
     });
@@ -76,8 +76,8 @@ fn the_block_used_longest_ago_goes_first() {
 #[test]
 fn a_child_goes_before_its_parent() {
     on_every_tier(|tier| {
-        let chain = [id(1, 0), id(1, 100), id(1, 200)];
-        chain.iter().for_each(|id| _ = put(tier, *id, 0, &visit(0)));
+        let (chain, first) = ([id(1, 0), id(1, 100), id(1, 200)], visit(0));
+        chain.iter().for_each(|id| _ = put(tier, *id, 0, &first));
         put(tier, id(2, 0), 0, &visit(1));
         assert_eq!(holds(tier, chain), [true, true, false]);
         put(tier, id(3, 0), 0, &visit(2));
@@ -88,9 +88,8 @@ fn a_child_goes_before_its_parent() {
 #[test]
 fn a_block_never_displaces_its_own_path() {
     on_every_tier(|tier| {
-        let (chain, mut visit) = ([id(1, 0), id(1, 100), id(1, 200)], visit(0));
+        let (chain, visit) = ([id(1, 0), id(1, 100), id(1, 200)], visit(0));
         chain.iter().for_each(|id| _ = put(tier, *id, 0, &visit));
-        visit.path.extend(chain);
         assert_eq!(put(tier, id(1, 300), 0, &visit), Put::Full);
         assert_eq!(holds(tier, chain), [true; 3]);
     });

@@ -54,7 +54,7 @@ impl Session {
         let found = self.find(seq, text.prefix.clone(), from);
         let is_known = found.end() == text.len();
         if is_known {
-            self.shared.store.touch(&found.plan);
+            self.shared.store.touch(&text.prefix);
             self.shared.tracker.lock().sequence(seq).footing.has_grown = false;
         }
         is_known

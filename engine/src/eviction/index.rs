@@ -1,0 +1,191 @@
+//! The blocks of a tier in memory: by name, and in the order in which they go.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::{History, Path, Pins, Policy, Retention, Standing, pinned_share};
+use crate::BlockId;
+
+/// A place among the blocks of one credit. The first goes first, whatever credit is worth.
+type Place = (i64, Reverse<usize>, BlockId);
+
+/// Blocks, each with a `T` that stands for its content.
+pub struct Index<T> {
+    budget: u64,
+    entries: HashMap<BlockId, Entry<T>>,
+    /// One for each credit. Together with `spared`, they have each block once.
+    queues: Vec<BTreeSet<Place>>,
+    spared: Spared,
+    policy: Policy,
+    history: History,
+    slots: Vec<u64>,
+    retention: Arc<Retention>,
+}
+
+struct Entry<T> {
+    value: T,
+    bytes: u64,
+    standing: Standing,
+    used: SystemTime,
+}
+
+/// The pinned blocks whose turn has come. They are set aside, so that no search passes them again.
+#[derive(Default)]
+struct Spared {
+    pins: Arc<Pins>,
+    by_start: BTreeSet<(usize, BlockId)>,
+    bytes: u64,
+}
+
+impl<T> Index<T> {
+    pub fn new(budget: u64, retention: Arc<Retention>) -> Self {
+        let history = History::within(budget);
+        Self {
+            budget,
+            entries: HashMap::new(),
+            queues: vec![BTreeSet::new(); usize::from(Standing::MAX_CREDIT) + 1],
+            spared: Spared::default(),
+            policy: Policy::default(),
+            history,
+            slots: vec![0; history.slots],
+            retention,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// A block, unless it has expired. This does not count as a use.
+    pub fn get(&self, id: BlockId) -> Option<&T> {
+        let entry = self.entries.get(&id)?;
+        (!self.retention.has_expired(id, entry.used)).then_some(&entry.value)
+    }
+
+    /// All blocks, in no order.
+    pub fn blocks(&self) -> impl Iterator<Item = (BlockId, &T)> {
+        self.entries.iter().map(|(id, entry)| (*id, &entry.value))
+    }
+
+    /// Puts a block on a path, as used at `time`.
+    pub fn touch(&mut self, id: BlockId, path: &mut Path, time: SystemTime) {
+        path.begin(self.policy.now());
+        if let Some(entry) = self.entries.get(&id).filter(|_| !path.contains(id)) {
+            path.pass(id, entry.standing);
+            self.store(path, time);
+        }
+    }
+
+    /// Adds a block at the end of a path, in the place of any that has its name. False if its
+    /// parent has gone meanwhile.
+    pub fn insert(
+        &mut self,
+        id: BlockId,
+        value: T,
+        bytes: u64,
+        path: &mut Path,
+        time: SystemTime,
+    ) -> bool {
+        if path.last().is_some_and(|parent| !self.entries.contains_key(&parent)) {
+            return false;
+        }
+        self.remove(id);
+        path.begin(self.policy.now());
+        let memory = History::recall(id, self.slots[self.history.slot_of(id)], self.policy.now());
+        let standing = path.add(id, self.share(bytes), memory, &mut self.policy);
+        self.entries.insert(id, Entry { value, bytes, standing, used: time });
+        self.enqueue(id, standing);
+        self.store(path, time);
+        true
+    }
+
+    /// Drops the next block that is neither on the path nor held. False if there is none.
+    pub fn evict_one(&mut self, path: &mut Path) -> bool {
+        let Some(id) = self.next_to_go(path) else { return false };
+        if let Some(Entry { bytes, standing, .. }) = self.take(id) {
+            self.policy.evict(self.share(bytes), standing);
+            let content = History::remember(id, standing, self.policy.now());
+            self.slots[self.history.slot_of(id)] = content;
+        }
+        true
+    }
+
+    /// Drops a block without remembering it.
+    pub fn remove(&mut self, id: BlockId) -> Option<T> {
+        self.take(id).map(|entry| entry.value)
+    }
+
+    /// Drops the blocks that have expired, and those that `keep` refuses.
+    pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
+        let doomed = self.entries.keys().filter(|id| !self.get(**id).is_some_and(&keep));
+        Vec::from_iter(doomed.copied()).into_iter().for_each(|id| _ = self.take(id));
+    }
+
+    fn next_to_go(&mut self, path: &mut Path) -> Option<BlockId> {
+        let order = self.policy.order(path.begin(self.policy.now()));
+        self.follow_pins();
+        let retention = Arc::clone(&self.retention);
+        let may_go = |id: &BlockId| !path.contains(*id) && !retention.is_held(*id);
+        loop {
+            if self.spared.bytes > pinned_share(self.budget)
+                && let Some(id) = self.spared.by_start.iter().rev().map(|(_, id)| *id).find(may_go)
+            {
+                return Some(id);
+            }
+            let heads = self.queues.iter().filter_map(|it| it.iter().map(|it| it.2).find(may_go));
+            let id = heads.min_by_key(|id| order.place(self.entries[id].standing, id.start))?;
+            if !self.spared.pins.cover(id) {
+                return Some(id);
+            }
+            let &Entry { standing, bytes, .. } = &self.entries[&id];
+            self.dequeue(id, standing, bytes);
+            self.spared.by_start.insert((id.start, id));
+            self.spared.bytes += bytes;
+        }
+    }
+
+    /// When the pins change, the spared blocks take their places again.
+    fn follow_pins(&mut self) {
+        let pins = self.retention.pins();
+        if !Arc::ptr_eq(&pins, &self.spared.pins) {
+            let before = std::mem::replace(&mut self.spared, Spared { pins, ..Spared::default() });
+            for (_, id) in before.by_start {
+                self.enqueue(id, self.entries[&id].standing);
+            }
+        }
+    }
+
+    fn store(&mut self, path: &mut Path, time: SystemTime) {
+        for &(id, standing) in path.take_changes() {
+            let Some(entry) = self.entries.get_mut(&id) else { continue };
+            let (before, after) = (entry.standing, entry.standing.merged(standing));
+            (entry.standing, entry.used) = (after, time);
+            let bytes = entry.bytes;
+            self.dequeue(id, before, bytes);
+            self.enqueue(id, after);
+        }
+    }
+
+    fn take(&mut self, id: BlockId) -> Option<Entry<T>> {
+        let entry = self.entries.remove(&id)?;
+        self.dequeue(id, entry.standing, entry.bytes);
+        Some(entry)
+    }
+
+    fn enqueue(&mut self, id: BlockId, standing: Standing) {
+        self.queues[usize::from(standing.credit)].insert((standing.tick, Reverse(id.start), id));
+    }
+
+    fn dequeue(&mut self, id: BlockId, standing: Standing, bytes: u64) {
+        self.queues[usize::from(standing.credit)].remove(&(standing.tick, Reverse(id.start), id));
+        if self.spared.by_start.remove(&(id.start, id)) {
+            self.spared.bytes -= bytes;
+        }
+    }
+
+    fn share(&self, bytes: u64) -> f64 {
+        bytes as f64 / self.budget as f64
+    }
+}

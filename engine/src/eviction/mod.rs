@@ -1,0 +1,25 @@
+//! Eviction: the one policy by which every tier chooses what to drop. `docs/eviction.md` has its
+//! reasons and its figures.
+//!
+//! Each block has a [`Standing`]. A [`Path`] gives the blocks along a prefix theirs, such that no
+//! child stands above its parent, and a tier's [`Policy`] ranks them. A pool keeps standings in an
+//! [`Index`], and the folder in its files' times. [`Retention`] says what must stay or go whatever
+//! its rank.
+
+mod history;
+mod index;
+mod path;
+mod pins;
+mod policy;
+mod retention;
+mod simulation;
+
+pub(crate) use self::history::{History, Memory};
+pub(crate) use self::index::Index;
+pub(crate) use self::path::Path;
+pub use self::pins::PinError;
+pub(crate) use self::pins::{Pin, Pins, pinned_share};
+pub(crate) use self::policy::{Order, Policy, Rank, Standing, TURNOVER, WINDOW};
+pub use self::retention::Hold;
+pub(crate) use self::retention::Retention;
+pub use self::simulation::Simulation;

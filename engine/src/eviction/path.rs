@@ -1,0 +1,129 @@
+//! How a visit changes the standing of the blocks along a prefix.
+//!
+//! All of them get the same tick, and none has more credit than the one before it. So a parent
+//! never ranks below a child. A request may visit its path any number of times, to the same effect.
+
+use std::collections::HashSet;
+
+use super::history::digest;
+use super::{Memory, Policy, Standing, WINDOW};
+use crate::{BlockId, BlockKind};
+
+/// What a block earns each time that somebody comes back to it, less a quarter of what it has.
+const RETURN_CREDIT: u8 = 30;
+/// What the first block of an addition gets.
+const FIRST_CREDIT: u8 = 12;
+/// An addition keeps this part of its credit from one stretch to the next: long ones are less often
+/// wanted again.
+const DECAY: f64 = 0.89;
+const STRETCH_TOKENS: usize = 512;
+/// Blocks that come back from the history lose less than this, by chance. In a cycle that is larger
+/// than the tier they would else all be equal, and each would go just before its turn.
+const MAX_HANDICAP: u64 = 3;
+
+/// The blocks that a visit has passed in one tier, from the root on.
+#[derive(Debug, Default)]
+pub struct Path {
+    /// The tier's time when the visit began, once that is known.
+    began: Option<i64>,
+    /// The tick that its blocks get.
+    tick: i64,
+    steps: Vec<(BlockId, Standing)>,
+    ids: HashSet<BlockId>,
+    /// The tier has the standings of this many steps.
+    stored: usize,
+    handicap: Option<u8>,
+}
+
+impl Path {
+    /// When the visit began. The first call decides that, and has to come before all others.
+    pub fn begin(&mut self, now: i64) -> i64 {
+        if self.began.is_none() {
+            self.tick = now;
+        }
+        *self.began.get_or_insert(now)
+    }
+
+    pub fn began(&self) -> Option<i64> {
+        self.began
+    }
+
+    pub fn contains(&self, id: BlockId) -> bool {
+        self.ids.contains(&id)
+    }
+
+    /// The parent of the next block.
+    pub fn last(&self) -> Option<BlockId> {
+        self.steps.last().map(|(id, _)| *id)
+    }
+
+    /// Passes a block that the tier has.
+    pub fn pass(&mut self, id: BlockId, mut standing: Standing) {
+        if self.began.is_some_and(|began| began - standing.tick >= WINDOW) {
+            (standing.credit, standing.is_new) = (after_return(standing.credit), false);
+        }
+        self.push(id, Standing { tick: self.tick.max(standing.tick), ..standing });
+    }
+
+    /// Adds a block that takes this share of the tier's budget, and returns its standing.
+    pub fn add(
+        &mut self,
+        id: BlockId,
+        share: f64,
+        memory: Option<Memory>,
+        policy: &mut Policy,
+    ) -> Standing {
+        policy.admit(share, memory);
+        // A request must not take its own writes for a pause. To stamp the path anew for each
+        // block would be quadratic.
+        if (policy.now() - self.tick).abs() > WINDOW / 4 {
+            (self.tick, self.stored) = (policy.now(), 0);
+            self.steps.iter_mut().for_each(|(_, standing)| standing.tick = self.tick);
+        }
+        let (credit, is_new) = match (memory, self.steps.last()) {
+            (Some(memory), _) => {
+                let handicap = *self.handicap.get_or_insert((digest(id) % MAX_HANDICAP) as u8);
+                (after_return(memory.credit) - handicap, false)
+            }
+            // Rows are of no use without their checkpoint.
+            (None, Some((_, parent))) if id.kind == BlockKind::Checkpoint => {
+                (parent.credit, parent.is_new)
+            }
+            (None, Some(&(parent, standing))) => (inherited(parent, standing, id), true),
+            (None, None) => (FIRST_CREDIT, true),
+        };
+        let standing = Standing { tick: self.tick, credit, is_new };
+        self.push(id, standing);
+        standing
+    }
+
+    /// The standings that the tier has yet to store, parents first.
+    pub fn take_changes(&mut self) -> &[(BlockId, Standing)] {
+        &self.steps[std::mem::replace(&mut self.stored, self.steps.len())..]
+    }
+
+    fn push(&mut self, id: BlockId, standing: Standing) {
+        for (index, (_, ancestor)) in self.steps.iter_mut().enumerate().rev() {
+            if ancestor.credit >= standing.credit {
+                break;
+            }
+            (ancestor.credit, ancestor.is_new) = (standing.credit, standing.is_new);
+            self.stored = self.stored.min(index);
+        }
+        self.steps.push((id, standing));
+        self.ids.insert(id);
+    }
+}
+
+/// The credit of a block that no request has had before.
+fn inherited(parent: BlockId, standing: Standing, child: BlockId) -> u8 {
+    if !standing.is_new {
+        return FIRST_CREDIT.min(standing.credit);
+    }
+    let stretches = parent.start / STRETCH_TOKENS..child.start / STRETCH_TOKENS;
+    stretches.fold(standing.credit, |credit, _| (f64::from(credit) * DECAY) as u8)
+}
+
+fn after_return(credit: u8) -> u8 {
+    (credit - credit.div_ceil(4) + RETURN_CREDIT).min(Standing::MAX_CREDIT)
+}

@@ -1,0 +1,62 @@
+//! What must stay or go whatever its rank: pins, holds, and blocks that have expired.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+
+use super::Pins;
+use super::pins::short;
+use crate::{BlockId, BlockKind, Prefix};
+
+/// The rules that all tiers of a process share.
+#[derive(Debug, Default)]
+pub struct Retention {
+    /// A block expires when it has not been used for this long.
+    pub expiry: Option<Duration>,
+    /// As the folder had them when this process last looked.
+    pins: Mutex<Arc<Pins>>,
+    holds: Mutex<Vec<Weak<Prefix>>>,
+}
+
+/// While it lasts, this process drops no block or checkpoint of a prefix to make room.
+#[derive(Debug)]
+pub struct Hold {
+    _prefix: Arc<Prefix>,
+}
+
+impl Retention {
+    pub fn new(expiry: Option<Duration>) -> Self {
+        Self { expiry, ..Self::default() }
+    }
+
+    pub fn pins(&self) -> Arc<Pins> {
+        Arc::clone(&self.pins.lock())
+    }
+
+    pub fn set_pins(&self, pins: Arc<Pins>) {
+        *self.pins.lock() = pins;
+    }
+
+    pub fn hold(&self, prefix: Prefix) -> Hold {
+        let (prefix, mut holds) = (Arc::new(prefix), self.holds.lock());
+        holds.retain(|hold| hold.strong_count() > 0);
+        holds.push(Arc::downgrade(&prefix));
+        Hold { _prefix: prefix }
+    }
+
+    pub fn is_held(&self, id: BlockId) -> bool {
+        let len = id.start.saturating_add(usize::from(id.kind == BlockKind::Rows));
+        let covers = |it: Arc<Prefix>| len <= it.len() && short(it.key(len)) == short(id.key);
+        self.holds.lock().iter().filter_map(Weak::upgrade).any(covers)
+    }
+
+    /// Whether a block that was last used at this time has expired. A time that far ahead means
+    /// that the clock was set back, and the block could be of any age.
+    pub fn has_expired(&self, id: BlockId, used: SystemTime) -> bool {
+        let distance = || used.elapsed().unwrap_or_else(|ahead| ahead.duration());
+        self.expiry.is_some_and(|expiry| distance() > expiry)
+            && !self.pins().cover(id)
+            && !self.is_held(id)
+    }
+}

@@ -1,0 +1,48 @@
+//! A tier without payloads, to try the policy on a trace.
+
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use super::{Index, Path};
+use crate::{BlockId, BlockKind, Key};
+
+/// The blocks of a trace are those of Mooncake's, on a model with 32 KiB a token.
+const BLOCK_TOKENS: usize = 512;
+const BLOCK_BYTES: u64 = 16 << 20;
+
+/// The index and the policy of a pool, for blocks of one size that are known by number.
+pub struct Simulation {
+    index: Index<()>,
+    capacity: usize,
+}
+
+impl Simulation {
+    /// An empty tier with room for this many blocks.
+    pub fn new(capacity: usize) -> Self {
+        let budget = BLOCK_BYTES.saturating_mul(capacity as u64);
+        Self { index: Index::new(budget, Arc::default()), capacity }
+    }
+
+    /// Returns how many of a request's leading blocks the tier has, and then saves all that fit.
+    /// Equal numbers stand for equal prefixes.
+    pub fn request(&mut self, blocks: &[u64]) -> usize {
+        let ids = Vec::from_iter(blocks.iter().enumerate().map(|(depth, &it)| name(it, depth)));
+        let hits = ids.iter().take_while(|id| self.index.get(**id).is_some()).count();
+        let mut path = Path::default();
+        for id in ids {
+            if self.index.get(id).is_some() {
+                self.index.touch(id, &mut path, UNIX_EPOCH);
+            } else if self.index.len() < self.capacity || self.index.evict_one(&mut path) {
+                self.index.insert(id, (), BLOCK_BYTES, &mut path, UNIX_EPOCH);
+            } else {
+                break;
+            }
+        }
+        hits
+    }
+}
+
+fn name(number: u64, depth: usize) -> BlockId {
+    let key = Key(blake3::hash(&number.to_le_bytes()).into());
+    BlockId { key, start: depth * BLOCK_TOKENS, kind: BlockKind::Rows }
+}

@@ -1,0 +1,164 @@
+//! The folder as a tier: opens, stamps, writes and removes blocks' files.
+
+use std::fs::{self, Metadata};
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::block_file::{self, BlockFile};
+use super::ledger::{self, Locked};
+use super::memo::FileIdentity;
+use super::sums::Totals;
+use super::{Folder, budget, stamp};
+use crate::tier::{Block, OpenBlock, Put, Tier, Visit};
+use crate::{BlockId, Prefix, eviction};
+
+impl Tier for Folder {
+    fn name(&self) -> &'static str {
+        "disk"
+    }
+
+    fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    fn open(&self, id: BlockId) -> Option<Box<dyn OpenBlock>> {
+        let path = self.layout.block_path(id);
+        let file = FileIdentity::of(&self.unexpired(&path, id)?);
+        let Some(block) = BlockFile::open(path, id) else {
+            self.memo.lock().forget(id);
+            return None;
+        };
+        self.memo.lock().insert(id, file, block.tokens());
+        Some(Box::new(block))
+    }
+
+    fn matching(&self, id: BlockId, prefix: &Prefix) -> Option<usize> {
+        let file = FileIdentity::of(&self.unexpired(&self.layout.block_path(id), id)?);
+        let known = self.memo.lock().get(id, file).map(|tokens| prefix.matching(id.start, tokens));
+        known.or_else(|| Some(prefix.matching(id.start, self.open(id)?.tokens())))
+    }
+
+    fn touch(&self, id: BlockId, visit: &Visit) {
+        let path = &mut *visit.path_in(self);
+        let began = path.began().or_else(|| Some(path.begin(self.now()?)));
+        if let Some(began) = began.filter(|_| !path.contains(id))
+            && let Ok(stamp) = self.stamp_of(id)
+        {
+            path.pass(id, stamp::standing(stamp, began));
+            self.store_stamps(path, visit.time);
+        }
+    }
+
+    fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
+        self.restore_labels(Some(block.root));
+        self.write(block, &mut visit.path_in(self), visit.time).map_err(|error| {
+            io::Error::new(error.kind(), format!("{}: {error}", self.layout.dir().display()))
+        })
+    }
+
+    fn remove(&self, id: BlockId) -> io::Result<()> {
+        let path = self.layout.block_path(id);
+        self.with_ledger(|locked| {
+            if let Ok(metadata) = fs::symlink_metadata(&path) {
+                self.drop_file(locked, id, metadata.len(), metadata.modified()?);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Folder {
+    /// A block's metadata. One that has expired is deleted, so that it can be put again.
+    fn unexpired(&self, path: &Path, id: BlockId) -> Option<Metadata> {
+        let metadata = fs::symlink_metadata(path).ok()?;
+        let has_expired =
+            || metadata.modified().is_ok_and(|it| self.retention.has_expired(id, stamp::used(it)));
+        // Another process may have pinned it.
+        if self.retention.expiry.is_some() && has_expired() && !self.read_pins().cover(id) {
+            // The ledger's lock could keep inference waiting.
+            self.delete(id, metadata.modified().ok()?);
+            return None;
+        }
+        Some(metadata)
+    }
+
+    /// The folder's time. A ledger that has none yet gets one.
+    fn now(&self) -> Option<i64> {
+        let ledger = ledger::peek(&self.layout);
+        ledger
+            .or_else(|| self.with_ledger(|locked| Ok(locked.ledger)).ok())
+            .map(|it| it.policy.now())
+    }
+
+    pub(super) fn stamp_of(&self, id: BlockId) -> io::Result<SystemTime> {
+        fs::symlink_metadata(self.layout.block_path(id))?.modified()
+    }
+
+    /// Another process may have given a block a better standing meanwhile, and so may its children.
+    fn store_stamps(&self, path: &mut eviction::Path, time: SystemTime) {
+        for &(id, standing) in path.take_changes() {
+            let Ok(before) = self.stamp_of(id) else { continue };
+            let after = stamp::new(time, standing.merged(stamp::standing(before, standing.tick)));
+            if after != before {
+                // A block that cannot be stamped is merely dropped sooner.
+                let _ = stamp::set(&self.layout.block_path(id), after);
+            }
+        }
+    }
+
+    /// There is no `fsync`: after a power cut, the checksums tell which files are whole.
+    fn write(
+        &self,
+        block: &Block<'_>,
+        path: &mut eviction::Path,
+        time: SystemTime,
+    ) -> io::Result<Put> {
+        if self.stamp_of(block.id).is_ok() {
+            return Ok(Put::Taken);
+        }
+        let header = block_file::header(block);
+        let bytes = (header.len() + block.payload.len()) as u64;
+        let draft = self.layout.new_draft_path();
+        self.read_pins();
+        let (Some(mut file), _) =
+            self.make_room(bytes, path, || budget::create_draft(&draft, bytes))?
+        else {
+            return Ok(Put::Full);
+        };
+        let written = file.write_all(&header).and_then(|()| file.write_all(block.payload));
+        let put = written.and_then(|()| {
+            self.with_ledger(|locked| self.publish(locked, &draft, (block.id, bytes), path, time))
+        });
+        if matches!(put, Ok(Put::Stored)) {
+            self.store_stamps(path, time);
+        } else {
+            let _ = fs::remove_file(&draft);
+        }
+        put
+    }
+
+    /// Gives a draft its standing and its name.
+    fn publish(
+        &self,
+        locked: &mut Locked,
+        draft: &Path,
+        (id, bytes): (BlockId, u64),
+        path: &mut eviction::Path,
+        time: SystemTime,
+    ) -> io::Result<Put> {
+        if self.stamp_of(id).is_ok() {
+            return Ok(Put::Taken);
+        }
+        if path.last().is_some_and(|parent| self.stamp_of(parent).is_err()) {
+            return Ok(Put::Full);
+        }
+        let target = self.layout.block_path(id);
+        fs::rename(draft, &target)?;
+        locked.ledger.add(Totals::of(id, bytes));
+        let memory = locked.recall(self.history(), id);
+        let standing = path.add(id, self.share(bytes), memory, &mut locked.ledger.policy);
+        let _ = stamp::set(&target, stamp::new(time, standing));
+        Ok(Put::Stored)
+    }
+}

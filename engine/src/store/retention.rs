@@ -1,0 +1,77 @@
+//! What a store's user can say about eviction: pins, holds and expiry.
+
+use std::io;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::Store;
+use super::level::Level;
+use crate::eviction::{Hold, PinError};
+use crate::pool::Pool;
+use crate::tier::Tier;
+use crate::{KvCache, Prefix};
+
+/// Expired blocks are looked for four times in a block's life, and at least this often.
+const MAX_SWEEP_PERIOD: Duration = Duration::from_secs(3600);
+
+impl Store {
+    /// Keeps a prefix's blocks and checkpoints from being dropped or expiring, in all tiers and for
+    /// all processes on the folder, until [`Self::unpin`]. They may be saved before or after.
+    ///
+    /// Pinning it again changes nothing. All pins' rows must fit half of the largest budget.
+    pub fn pin(&self, prefix: &Prefix, cache: &KvCache) -> Result<(), PinError> {
+        self.add_pin(prefix, cache, false)
+    }
+
+    /// Undoes the pin of exactly this prefix. False if there was none.
+    pub fn unpin(&self, prefix: &Prefix) -> io::Result<bool> {
+        self.folder().unpin(prefix.key(prefix.len()))
+    }
+
+    /// Keeps this process from dropping a prefix's blocks and checkpoints, while the hold lasts.
+    pub fn hold(&self, prefix: Prefix) -> Hold {
+        self.common.retention.hold(prefix)
+    }
+
+    /// Marks a prefix's blocks as used, which makes them the last to go in other processes too.
+    pub fn touch(&self, prefix: &Prefix) {
+        self.levels().iter().for_each(|level| drop(level.visit_along(prefix, prefix.len())));
+    }
+
+    /// Catches up with the folder's pins, and adds one for a prefix that is saved if `--pin` says so.
+    pub(super) fn pin_if_asked(&self, prefix: &Prefix, cache: &KvCache) {
+        let tokens = self.common.config.pin;
+        if tokens == 0 {
+            return drop(self.folder().read_pins());
+        }
+        let mut prefix = prefix.clone();
+        prefix.truncate(tokens);
+        if let Err(error) = self.add_pin(&prefix, cache, true)
+            && !self.common.has_refused_pin.swap(true, Ordering::Relaxed)
+        {
+            log::warn!("--pin leaves prompts unpinned from now on: {error}; see `kvkeep unpin`");
+        }
+    }
+
+    /// Deletes what has expired if that is due, and goes on with a survey of the folder. Returns
+    /// when to call it again.
+    pub(super) fn keep_up(&self, now: Instant) -> Option<Instant> {
+        let period = self.common.retention.expiry.map(|expiry| MAX_SWEEP_PERIOD.min(expiry / 4));
+        let mut swept = self.common.swept.lock();
+        let is_due = period.is_some_and(|period| swept.is_none_or(|swept| swept + period <= now));
+        if is_due {
+            *swept = Some(now);
+            self.each_pool(Pool::sweep);
+        }
+        let next_sweep = swept.zip(period).map(|(swept, period)| swept + period);
+        drop(swept);
+        let goes_on = self.report(self.folder().survey(is_due && self.folder().budget() > 0));
+        if goes_on == Some(true) { Some(now) } else { next_sweep }
+    }
+
+    fn add_pin(&self, prefix: &Prefix, cache: &KvCache, absorbs: bool) -> Result<(), PinError> {
+        let of_level = |level: &Level| level.shares.iter().map(|share| share.tier.budget()).sum();
+        let budget = self.levels().iter().map(of_level).max().unwrap_or(0);
+        self.folder().pin(prefix, cache.shape(1).bytes() as u64, budget, absorbs)
+    }
+}
