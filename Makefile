@@ -30,7 +30,7 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
 # `cargo test` includes the other tests of `test-cuda`.
-test: need-cargo test-deps check-fatbin check-header test-cust test-gpu-bundle
+test: need-cargo test-deps check-fatbin check-header test-cust test-rust-api test-gpu-bundle
 	cargo test --workspace --locked
 
 test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
@@ -45,7 +45,7 @@ bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
 bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
 	cargo bench --locked --package kvkeep-benches
 
-lint: need-cargo cuda-stub $(PYTHON) $(LINTERS)/python
+lint: need-cargo lint-rust-api cuda-stub $(PYTHON) $(LINTERS)/python
 	cargo fmt --all --check
 	$(WITH_CUDA_STUB) cargo clippy --workspace --all-targets --features kvkeep-cust/cust \
 	    --locked -- -D warnings

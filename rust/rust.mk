@@ -11,15 +11,19 @@ rust_api_cargo = $(with_build_tools) env LIBCLANG_PATH="$(realpath $(LIBCLANG))/
 	"CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/llama-quick.cmake" \
 	CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_OPT_LEVEL=0 \
 	CARGO_TARGET_DIR="$(RUST_API_TARGET)" \
-	cargo $(1) --locked --package kvkeep-api --features llama-cpp-2 --examples
+	cargo $(1) --locked --package kvkeep-api --features llama-cpp-2
 
-.PHONY: lint-rust-api rust-example libclang
+# The library that the command carries.
+built_library_dir = $$(dirname "$${CARGO_TARGET_DIR:-$(CURDIR)/target}"/libkvkeep/*/release/libkvkeep.so)
 
-rust-example: libclang $(BUILD_TOOLS)
-	$(call rust_api_cargo,build)
+.PHONY: test-rust-api lint-rust-api libclang
+
+test-rust-api: build libclang $(BUILD_TOOLS) .deps/models/plain.gguf
+	export KVKEEP_LIB_DIR="$(built_library_dir)" && export LD_LIBRARY_PATH="$$KVKEEP_LIB_DIR" && \
+		$(call rust_api_cargo,test)
 
 lint-rust-api: libclang $(BUILD_TOOLS)
-	$(call rust_api_cargo,clippy) --lib -- -D warnings
+	$(call rust_api_cargo,clippy) --all-targets -- -D warnings
 
 libclang:
 	@scripts/conda-env.sh $(LIBCLANG) 'libclang=18'

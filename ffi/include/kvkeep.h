@@ -187,6 +187,9 @@ typedef struct kvkeep_plane {
 // A bug in kvkeep. Please report it.
 #define KVKEEP_ERROR_INTERNAL 15
 
+// All pins together would take more than half of the largest budget, or there are too many.
+#define KVKEEP_ERROR_OVER_BUDGET 16
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -200,8 +203,8 @@ uint32_t kvkeep_api_version(void);
 // Attaches a context, which should still be empty. This examines it with a few trial decodes, so
 // the logits of an earlier decode are gone.
 //
-// From here on the context restores and stores only on request, even if attaching fails or the
-// attachment is freed. The program goes on calling llama.cpp as before.
+// From here on the context restores and stores only on request, even if it turns out that it cannot
+// be cached, or the attachment is freed. The program goes on calling llama.cpp as before.
 kvkeep_result kvkeep_attach(const struct kvkeep_cache *cache,
                             struct llama_context *context,
                             struct kvkeep_attachment **attachment);
@@ -251,6 +254,23 @@ kvkeep_result kvkeep_prefetch(struct kvkeep_attachment *attachment,
                               const int32_t *tokens,
                               size_t token_count);
 
+// Keeps the rows and checkpoints of these tokens from being dropped or expiring, whether they are
+// stored before or after. The pin lies in the folder: it holds for all processes, until it is undone.
+kvkeep_result kvkeep_pin(struct kvkeep_attachment *attachment,
+                         const struct kvkeep_request *request,
+                         const int32_t *tokens,
+                         size_t token_count);
+
+// Undoes the pin of exactly these tokens, however often it was made. Without one it does nothing.
+kvkeep_result kvkeep_unpin(struct kvkeep_attachment *attachment,
+                           const struct kvkeep_request *request,
+                           const int32_t *tokens,
+                           size_t token_count);
+
+// Defragments the context's cells and compacts the pools now, whatever the threshold is. `moved` is
+// the number of cells that were moved. The last batch's logits stay.
+kvkeep_result kvkeep_defragment(struct kvkeep_attachment *attachment, size_t *moved);
+
 // Waits for all stores and prefetches, so that other processes find the rows. It gives up with
 // `KVKEEP_ERROR_STORAGE` after 5 s without progress.
 kvkeep_result kvkeep_flush(struct kvkeep_attachment *attachment);
@@ -269,8 +289,8 @@ void kvkeep_cache_free(struct kvkeep_cache *cache);
 // once `kvkeep_flush` has returned.
 kvkeep_result kvkeep_cache_stats(const struct kvkeep_cache *cache, struct kvkeep_stats *stats);
 
-// Describes planes, all in host memory or all on the CUDA device with this ordinal. They must not
-// overlap, and their memory must outlive the result.
+// Describes planes, all in host memory or all on the CUDA device with this ordinal. Their memory
+// must outlive the result.
 //
 // Each kernel checks its arguments before it writes a byte, and returns when it is done. On a GPU
 // it uses the primary context and a stream of its own, so finish other work on the cells first.

@@ -28,6 +28,7 @@ pub enum ErrorKind {
     ContextFull,
     Device,
     Internal,
+    OverBudget,
 }
 
 impl ErrorKind {

@@ -81,6 +81,21 @@ impl Attachment {
         self.request(|keeper| keeper.prefetch(prompt, salt))
     }
 
+    /// Keeps the rows of these tokens from being dropped.
+    pub fn pin(&self, tokens: &[Token], salt: Salt) -> Result<(), Error> {
+        self.request(|keeper| keeper.pin(tokens, salt))
+    }
+
+    /// Undoes the pin of exactly these tokens, if there is one.
+    pub fn unpin(&self, tokens: &[Token], salt: Salt) -> Result<(), Error> {
+        self.request(|keeper| keeper.unpin(tokens, salt))
+    }
+
+    /// Defragments the cells and the pools, and returns how many cells were moved.
+    pub fn defragment(&self) -> Result<usize, Error> {
+        self.request(|keeper| keeper.compact_pools().map(|()| keeper.defragment()))
+    }
+
     /// Waits for all that goes on in the background.
     pub fn flush(&self) -> Result<(), Error> {
         alone(&self.0, Keeper::flush)

@@ -97,6 +97,23 @@ impl Attachment {
         self.with_prompt(sys::kvkeep_prefetch, request, prompt)
     }
 
+    /// Keeps the rows of these tokens from being dropped, in all processes, until they are unpinned.
+    pub fn pin(&self, request: Request<'_>, tokens: &[impl Token]) -> Result<()> {
+        self.with_prompt(sys::kvkeep_pin, request, tokens)
+    }
+
+    /// Undoes the pin of exactly these tokens, if there is one.
+    pub fn unpin(&self, request: Request<'_>, tokens: &[impl Token]) -> Result<()> {
+        self.with_prompt(sys::kvkeep_unpin, request, tokens)
+    }
+
+    /// Defragments the context's cells and the pools now. Returns how many cells were moved.
+    pub fn defragment(&self, context: &mut impl Context) -> Result<usize> {
+        let handle = self.handle_for(context)?;
+        // SAFETY: the handle is live, and the context is borrowed.
+        output(0, |moved| unsafe { sys::kvkeep_defragment(handle, moved) })
+    }
+
     /// Waits for all stores and prefetches.
     pub fn flush(&self) -> Result<()> {
         // SAFETY: the handle is live.

@@ -43,6 +43,8 @@ pub enum ErrorKind {
     ContextFull,
     /// There is no such GPU, or its driver has failed.
     Device,
+    /// The budget has no room for a pin.
+    OverBudget,
     /// Anything else, such as a bug in kvkeep or a failure that is newer than this crate.
     Other,
 }
@@ -82,6 +84,7 @@ pub(crate) fn check(result: i32) -> Result<()> {
         12 => ErrorKind::Mismatch,
         13 => ErrorKind::ContextFull,
         14 => ErrorKind::Device,
+        16 => ErrorKind::OverBudget,
         _ => ErrorKind::Other,
     };
     // SAFETY: the result is a C string, which lasts until this thread's next call.

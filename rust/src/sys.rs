@@ -84,6 +84,19 @@ unsafe extern "C" {
         tokens: *const i32,
         count: usize,
     ) -> i32;
+    pub fn kvkeep_pin(
+        attachment: Handle,
+        request: &Request,
+        tokens: *const i32,
+        count: usize,
+    ) -> i32;
+    pub fn kvkeep_unpin(
+        attachment: Handle,
+        request: &Request,
+        tokens: *const i32,
+        count: usize,
+    ) -> i32;
+    pub fn kvkeep_defragment(attachment: Handle, moved: &mut usize) -> i32;
     pub fn kvkeep_flush(attachment: Handle) -> i32;
     #[cfg(feature = "llama-cpp-2")]
     pub safe fn kvkeep_synchronized_context() -> *mut c_void;

@@ -259,6 +259,9 @@ int main(int argc, char **argv) {
         else if (!strcmp(call, "again")) look_again();
         else if (!strcmp(call, "fork")) go_on_in_a_child();
         else if (!strcmp(call, "exit")) exit(0);
+#ifdef MORE_CALLS
+        else if (more_calls(call)) continue;
+#endif
         else edit(call);
     }
     llama_free(ctx);

@@ -36,6 +36,9 @@ carry_program gpu-kernel-tests --package kvkeep-cuda --test gpu
 carry_program gpu-pool-tests --package kvkeep-cuda --test gpu_pools
 carry_program cust-owner --package kvkeep-cust --features cust --bin cust-owner
 carry_program kernel-benchmarks --package kvkeep-benches --bench kernels
+strip -o "$bundle/lib/libkvkeep.so.0" "${CARGO_TARGET_DIR:-target}"/libkvkeep/*/release/libkvkeep.so
+cc -O1 -I ffi/include tests/c/abi/kernels.c -o "$bundle/bin/api-kernel-tests" \
+    -L "$bundle/lib" -l:libkvkeep.so.0 -Wl,-rpath,"\$ORIGIN/../lib" -ldl -lm
 ggml=$(benches/build-ggml.sh)
 strip -o "$bundle/lib/ggml-avx2.so" "$ggml"
 

@@ -3,12 +3,14 @@
 //! It panics on any failure, as its callers are tests and benchmarks.
 
 mod cache;
+mod library;
 mod paths;
 mod prefix;
 mod reply;
 mod server;
 
 pub use cache::Cache;
+pub use library::{library_dir, library_flags, library_header};
 pub use paths::{cargo, compile, dependency, model, preload, root, target_dir};
 pub use prefix::{build_dir, cmake, installed, make, succeed};
 pub use reply::Reply;

@@ -1,10 +1,11 @@
 //! kvkeep under the real llama-server, always as a ratio to a stock server in the same run.
 //!
-//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0|defrag]`
+//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0|defrag|doors]`
 
 mod bookkeeping;
 mod conversation;
 mod defrag;
+mod doors;
 mod hits;
 mod misses;
 mod q8_0;
@@ -18,12 +19,13 @@ use serde_json::Value;
 
 fn main() {
     let chosen = Vec::from_iter(env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let all: [(&str, fn()); 7] = [
+    let all: [(&str, fn()); 8] = [
         ("hits", hits::run),
         ("misses", misses::run),
         ("scaling", scaling::run),
         ("bookkeeping", bookkeeping::run),
         ("conversation", conversation::run),
+        ("doors", doors::run),
         ("q8_0", q8_0::run),
         ("defrag", defrag::run),
     ];

@@ -13,8 +13,7 @@ impl Store {
         staging: &mut Vec<u8>,
         go_on: impl Fn() -> bool,
     ) {
-        // This also walks the slowest tier, and offers it nothing.
-        self.save(prefix, prefix.len()..prefix.len(), cache, staging, |_, _| false);
+        self.touch(prefix);
         self.promote(prefix, cache, staging, go_on);
     }
 

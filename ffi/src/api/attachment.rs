@@ -36,8 +36,8 @@ unsafe impl Growing for kvkeep_request {
 /// Attaches a context, which should still be empty. This examines it with a few trial decodes, so
 /// the logits of an earlier decode are gone.
 ///
-/// From here on the context restores and stores only on request, even if attaching fails or the
-/// attachment is freed. The program goes on calling llama.cpp as before.
+/// From here on the context restores and stores only on request, even if it turns out that it cannot
+/// be cached, or the attachment is freed. The program goes on calling llama.cpp as before.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvkeep_attach(
     cache: *const kvkeep_cache,
@@ -137,6 +137,49 @@ pub unsafe extern "C" fn kvkeep_prefetch(
     call(|| {
         let (attachment, salt) = unpack(attachment, request)?;
         attachment.prefetch(array(tokens, token_count, "tokens")?, salt)
+    })
+}
+
+/// Keeps the rows and checkpoints of these tokens from being dropped or expiring, whether they are
+/// stored before or after. The pin lies in the folder: it holds for all processes, until it is undone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvkeep_pin(
+    attachment: *mut kvkeep_attachment,
+    request: *const kvkeep_request,
+    tokens: *const i32,
+    token_count: usize,
+) -> kvkeep_result {
+    call(|| {
+        let (attachment, salt) = unpack(attachment, request)?;
+        attachment.pin(array(tokens, token_count, "tokens")?, salt)
+    })
+}
+
+/// Undoes the pin of exactly these tokens, however often it was made. Without one it does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvkeep_unpin(
+    attachment: *mut kvkeep_attachment,
+    request: *const kvkeep_request,
+    tokens: *const i32,
+    token_count: usize,
+) -> kvkeep_result {
+    call(|| {
+        let (attachment, salt) = unpack(attachment, request)?;
+        attachment.unpin(array(tokens, token_count, "tokens")?, salt)
+    })
+}
+
+/// Defragments the context's cells and compacts the pools now, whatever the threshold is. `moved` is
+/// the number of cells that were moved. The last batch's logits stay.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvkeep_defragment(
+    attachment: *mut kvkeep_attachment,
+    moved: *mut usize,
+) -> kvkeep_result {
+    call(|| {
+        let (attachment, out) = (borrow(attachment, "attachment")?, non_null(moved, "moved")?);
+        out.write(attachment.0.defragment()?);
+        Ok(())
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use kvkeep_engine::kernels::{self, Cell, KernelError, Move, MovePlan, Place};
+use kvkeep_engine::kernels::{self, Cell, KernelError, Move, MovePlan, Place, Plane};
 use kvkeep_engine::{KvCache, Payload, PayloadMut, PlaneGroup, Rows};
 use kvkeep_llama::requests::{Error, ErrorKind};
 use parking_lot::Mutex;
@@ -26,8 +26,8 @@ pub struct kvkeep_planes {
     token_size: usize,
 }
 
-/// Describes planes, all in host memory or all on the CUDA device with this ordinal. They must not
-/// overlap, and their memory must outlive the result.
+/// Describes planes, all in host memory or all on the CUDA device with this ordinal. Their memory
+/// must outlive the result.
 ///
 /// Each kernel checks its arguments before it writes a byte, and returns when it is done. On a GPU
 /// it uses the primary context and a stream of its own, so finish other work on the cells first.
@@ -52,8 +52,11 @@ pub unsafe extern "C" fn kvkeep_planes_new(
 
         let (mut converted, mut offset) = (Vec::new(), 0);
         for index in 0..plane_count {
-            let plane =
-                convert(arguments::read(list.byte_add(index * stride), "a plane")?, offset)?;
+            let given = list.byte_add(index * stride);
+            if arguments::size_in(given, "a plane")? != stride {
+                return Err(ErrorKind::StructSize.because("the planes differ in `size`"));
+            }
+            let plane = convert(arguments::read(given, "a plane")?, offset)?;
             let bytes = plane.cells * plane.row_bytes;
             if gpu.is_some() && kvkeep_cuda::device_of(plane.address, bytes) != gpu {
                 return Err(invalid(format!("plane {index} does not lie on device {device}")));
@@ -61,6 +64,7 @@ pub unsafe extern "C" fn kvkeep_planes_new(
             offset += plane.stored_bytes();
             converted.push(plane);
         }
+        check_apart(&converted)?;
         let place = Some(gpu.map_or(Place::Heap, Place::Gpu));
         let cache = KvCache::new(vec![PlaneGroup { kernels, planes: converted, place }]);
         let cache = Mutex::new(cache.map_err(|error| invalid(error.0))?);
@@ -173,6 +177,13 @@ impl kvkeep_planes {
             (_, gpu) => Ok((address, gpu.map_or(Place::Heap, Place::Gpu))),
         }
     }
+}
+
+fn check_apart(planes: &[Plane]) -> Result<(), Error> {
+    let mut spans = Vec::from_iter(planes.iter().map(|p| (p.address, p.cells * p.row_bytes)));
+    spans.sort_unstable();
+    let are_apart = spans.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0);
+    are_apart.then_some(()).ok_or_else(|| invalid("two planes overlap"))
 }
 
 /// # Safety

@@ -40,6 +40,8 @@ pub const KVKEEP_ERROR_CONTEXT_FULL: kvkeep_result = 13;
 pub const KVKEEP_ERROR_DEVICE: kvkeep_result = 14;
 /// A bug in kvkeep. Please report it.
 pub const KVKEEP_ERROR_INTERNAL: kvkeep_result = 15;
+/// All pins together would take more than half of the largest budget, or there are too many.
+pub const KVKEEP_ERROR_OVER_BUDGET: kvkeep_result = 16;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -83,6 +85,7 @@ fn number(kind: ErrorKind) -> kvkeep_result {
         ErrorKind::ContextFull => KVKEEP_ERROR_CONTEXT_FULL,
         ErrorKind::Device => KVKEEP_ERROR_DEVICE,
         ErrorKind::Internal => KVKEEP_ERROR_INTERNAL,
+        ErrorKind::OverBudget => KVKEEP_ERROR_OVER_BUDGET,
     }
 }
 
@@ -104,6 +107,7 @@ fn message(result: kvkeep_result) -> &'static std::ffi::CStr {
         KVKEEP_ERROR_CONTEXT_FULL => c"the context has no room",
         KVKEEP_ERROR_DEVICE => c"the GPU cannot be used",
         KVKEEP_ERROR_INTERNAL => c"an internal error",
+        KVKEEP_ERROR_OVER_BUDGET => c"the budget has no room",
         _ => c"an unknown result",
     }
 }

@@ -1,5 +1,6 @@
 //! The one object that is attached to each context, and makes every decision about it.
 
+mod control;
 mod debts;
 mod deferral;
 mod defrag;
@@ -12,10 +13,10 @@ mod states;
 use std::collections::BTreeSet;
 use std::mem;
 
+use self::control::Control;
 use self::debts::Debts;
 pub use self::outputs::KeptLogits;
 use self::outputs::Outputs;
-use self::requests::Control;
 pub use self::states::Scope;
 use crate::adapters::{AdapterChange, Adapters};
 use crate::api::{Batch, Context};

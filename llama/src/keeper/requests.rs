@@ -1,80 +1,14 @@
-//! A context that a program has attached through the API, and which caches only on request.
+//! The requests for a context that a program has attached through the API.
 
-use std::iter;
+use kvkeep_engine::eviction::PinError;
+use kvkeep_engine::{Prefix, Token};
 
-use kvkeep_engine::Token;
-
-use super::{Keeper, Phase};
+use super::Keeper;
 use crate::api::{Batch, Entry, Position, SeqId};
 use crate::error::{Error, ErrorKind};
-use crate::process::{Process, contain};
 use crate::session::{Full, Prefetch, Salt, Session, Setting};
 
-/// Who decides what a context caches. It never becomes automatic again, so that no salted rows are
-/// stored without their salt.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Control {
-    Automatic,
-    Attached,
-    /// An attachment has failed or ended.
-    Detached,
-    /// The context is gone.
-    Freed,
-}
-
 impl Keeper {
-    /// Turns automatic caching off. [`Self::finish`] and [`Self::attach_to`] have to follow.
-    pub fn take_control(&mut self) -> Result<(), Error> {
-        if self.control == Control::Attached {
-            return Err(ErrorKind::AlreadyAttached.because("free its attachment first"));
-        }
-        self.produce_output();
-        self.settle_all();
-        self.control = Control::Detached;
-        Ok(())
-    }
-
-    pub fn attach_to(&mut self, process: &Process) -> Result<(), Error> {
-        let has_debts = !self.debts.texts.is_empty() || !self.debts.lost.is_empty();
-        self.setting()?;
-        if !has_debts {
-            self.forget_outputs();
-            contain(|| self.attach(process)).ok_or_else(Error::internal)?;
-        }
-        if has_debts || matches!(self.phase, Phase::Waiting) {
-            self.phase = Phase::Passing;
-            return Err(ErrorKind::ContextFull.because("attach a context while it is empty"));
-        }
-        self.ask(|_| ())?;
-        self.control = Control::Attached;
-        Ok(())
-    }
-
-    /// Saves what was stored. The caller must not hold the gate.
-    pub fn detach(&mut self) {
-        if self.control != Control::Attached {
-            return;
-        }
-        self.control = Control::Detached;
-        // A restored window lacks older rows, which only the session can bring back.
-        let has_window = self.debts.unpaged().is_some_and(|unpaged| unpaged.window.is_some());
-        let is_empty = |seq| self.context.ends_at(seq, Position::FIRST);
-        match has_window && !self.context.sequences().all(is_empty) {
-            true => self.tell_session(|session| _ = session.flush()),
-            false => return self.finish(),
-        };
-    }
-
-    /// The host is about to free the context. The caller must not hold the gate.
-    pub fn free(&mut self) {
-        self.finish();
-        self.control = Control::Freed;
-    }
-
-    pub fn is_freed(&self) -> bool {
-        self.control == Control::Freed
-    }
-
     /// Appends what the cache has of a prompt to the part that a sequence holds, and returns how
     /// many tokens it then holds. The last one is left, for its logits.
     pub fn restore(&mut self, seq: SeqId, prompt: &[Token], salt: Salt) -> Result<usize, Error> {
@@ -112,16 +46,31 @@ impl Keeper {
 
     /// What [`Self::restore`] would return for an empty sequence.
     pub fn look_up(&mut self, prompt: &[Token], salt: Salt) -> Result<usize, Error> {
-        let (tokens, setting) = (self.restorable(prompt)?, self.setting()?);
-        self.ask(|session| session.restorable(session.prefix_of(tokens, salt, setting)))
+        let prefix = self.prefix_of(self.restorable(prompt)?, salt)?;
+        self.ask(|session| session.restorable(prefix))
     }
 
     pub fn prefetch(&mut self, prompt: &[Token], salt: Salt) -> Result<(), Error> {
-        let (tokens, setting) = (self.restorable(prompt)?, self.setting()?);
-        self.ask(|session| {
-            let prefix = session.prefix_of(tokens, salt, setting);
-            session.prefetch(Prefetch { prefix, is_restored: false });
+        let prefix = self.prefix_of(self.restorable(prompt)?, salt)?;
+        self.ask(|session| session.prefetch(Prefetch { prefix, is_restored: false }))
+    }
+
+    pub fn pin(&mut self, tokens: &[Token], salt: Salt) -> Result<(), Error> {
+        let prefix = self.prefix_of(self.checked(tokens)?, salt)?;
+        self.ask(|session| session.pin(&prefix))?.map_err(|error| match error {
+            PinError::Io(_) => ErrorKind::Storage.because(error.to_string()),
+            _ => ErrorKind::OverBudget.because(error.to_string()),
         })
+    }
+
+    pub fn unpin(&mut self, tokens: &[Token], salt: Salt) -> Result<(), Error> {
+        let prefix = self.prefix_of(self.checked(tokens)?, salt)?;
+        let problem = |error| ErrorKind::Storage.because(format!("cannot remove the pin: {error}"));
+        self.ask(|session| session.tiers().unpin(&prefix))?.map(drop).map_err(problem)
+    }
+
+    pub fn compact_pools(&mut self) -> Result<(), Error> {
+        self.ask(|session| _ = session.tiers().compact())
     }
 
     /// The caller must not hold the gate.
@@ -151,19 +100,22 @@ impl Keeper {
         outcome
     }
 
-    /// All but the last of a prompt's tokens, if they are valid.
-    fn restorable<'a>(&self, prompt: &'a [Token]) -> Result<&'a [Token], Error> {
-        self.check(prompt)?;
-        Ok(&prompt[..prompt.len().saturating_sub(1)])
+    fn prefix_of(&mut self, tokens: &[Token], salt: Salt) -> Result<Prefix, Error> {
+        let setting = self.setting()?;
+        self.ask(|session| session.prefix_of(tokens, salt, setting))
     }
 
-    fn check(&self, tokens: &[Token]) -> Result<(), Error> {
+    /// All but the last of a prompt's tokens, if they are valid.
+    fn restorable<'a>(&self, prompt: &'a [Token]) -> Result<&'a [Token], Error> {
+        Ok(&self.checked(prompt)?[..prompt.len().saturating_sub(1)])
+    }
+
+    fn checked<'a>(&self, tokens: &'a [Token]) -> Result<&'a [Token], Error> {
         let words = 0..self.context.words();
-        let Some((token, at)) = iter::zip(tokens, 0..).find(|(token, _)| !words.contains(token))
-        else {
-            return Ok(());
+        let Some(at) = tokens.iter().position(|token| !words.contains(token)) else {
+            return Ok(tokens);
         };
-        let problem = format!("token {at} is {token}, in a vocabulary of {}", words.end);
+        let problem = format!("token {at} is {}, in a vocabulary of {}", tokens[at], words.end);
         Err(ErrorKind::UnknownToken.because(problem))
     }
 
@@ -185,7 +137,7 @@ impl Keeper {
     }
 
     /// What tokens would be computed under now.
-    fn setting(&mut self) -> Result<Setting, Error> {
+    pub(super) fn setting(&mut self) -> Result<Setting, Error> {
         match self.setting_for(&Batch::default()) {
             Some(setting) if setting.causal => Ok(setting),
             Some(_) => Err(ErrorKind::Unsupported.because("attention is not causal")),
@@ -193,7 +145,7 @@ impl Keeper {
         }
     }
 
-    fn ask<T>(&mut self, step: impl FnOnce(&mut Session) -> T) -> Result<T, Error> {
+    pub(super) fn ask<T>(&mut self, step: impl FnOnce(&mut Session) -> T) -> Result<T, Error> {
         self.try_to(|session| Ok(step(session)))
     }
 

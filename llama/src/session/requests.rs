@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use kvkeep_engine::{Cursor, Key, Prefix, Role, Token};
+use kvkeep_engine::eviction::PinError;
+use kvkeep_engine::{Cursor, Key, Prefix, Role, Store, Token};
 
 use super::checkpoints::PROMPT_TAIL;
 use super::claim::Salt;
@@ -70,6 +71,14 @@ impl Session {
         prefetches.drain(..(prefetches.len() + 1).saturating_sub(MAX_PREFETCHES));
         prefetches.push_back(prefetch);
         self.shared.changed.notify_all();
+    }
+
+    pub fn pin(&self, prefix: &Prefix) -> Result<(), PinError> {
+        self.shared.store.pin(prefix, &self.shared.attachment.cache)
+    }
+
+    pub fn tiers(&self) -> &Store {
+        &self.shared.store
     }
 
     /// The most tokens that a sequence has cells for, if they take any.

@@ -6,6 +6,7 @@ mod defrag;
 mod embeddings;
 mod races;
 mod random_calls;
+mod requests;
 mod sharing;
 mod ways;
 mod windows;

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use kvkeep_tests::{Cache, cargo, compile, target_dir};
 
-use super::{NEW, Program, debts, defrag, interpreter, link, random_calls};
+use super::{NEW, Program, debts, defrag, link, random_calls, requests};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
@@ -41,7 +41,7 @@ fn random_calls_race_with_nothing() {
     let last_drop = compile("last_drop", "last_drop.o", NEW, &["-c".into()]).display().to_string();
     let library = link(&instrumented_library(), "kvkeep");
     let flags = [&["-rdynamic".into(), last_drop, runtime][..], &library];
-    let executable = interpreter("script-sanitized", NEW, &flags.concat());
+    let executable = requests::interpreter("script-sanitized", &flags.concat());
 
     let plain = Program { llama: NEW, arguments: "1536 4 unified" };
     let hybrid = Program { llama: NEW, arguments: "3072 3 unified model=hybrid" };
@@ -64,4 +64,10 @@ fn random_calls_race_with_nothing() {
     let program = Program { llama: NEW, arguments: "2560 4 unified" };
     let churn = defrag::churn::write(1, 100, program, 0.1);
     assert_eq!(run(program, &churn.script).logged("defragmented"), churn.passes.len());
+    // The program asks for what is restored and stored.
+    for program in [plain, hybrid] {
+        let (script, _) =
+            requests::random::write(&mut fastrand::Rng::with_seed(1), &mut Vec::new());
+        assert!(run(program, &script).logged("= store 0") > 5);
+    }
 }

@@ -3,6 +3,7 @@
 set -eu
 
 "$BUNDLE/bin/host-kernel-tests"
+"$BUNDLE/bin/api-kernel-tests" host
 if [ "$DEVICE" = cpu ]; then
     # This shows no more than that the program starts.
     "$BUNDLE/bin/gpu-kernel-tests" --list
@@ -11,4 +12,5 @@ else
     # It is linked with the driver, so it cannot even start without one.
     "$BUNDLE/bin/cust-owner"
     "$BUNDLE/bin/gpu-pool-tests"
+    "$BUNDLE/bin/api-kernel-tests" gpu
 fi

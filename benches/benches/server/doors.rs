@@ -1,0 +1,61 @@
+//! A long prompt through the C API, beside the preload. The arithmetic is skipped.
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use kvkeep_tests::{Cache, compile, dependency, library_flags, model, our_lines, preload, words};
+
+use crate::median;
+
+const ROUNDS: usize = 9;
+/// Each model with the lengths of its prompts.
+const CASES: [(&str, usize); 3] =
+    [("qwen7b-shape", 4096), ("qwen7b-shape", 28_930), ("conversation", 8192)];
+/// The first is the API's, whose batches hold only what is left.
+const BATCHES: [&str; 3] = ["512", "512", "2048"];
+
+pub fn run() {
+    println!("\nA restored prompt, through the API and the preload (medians of {ROUNDS} rounds)\n");
+    println!(
+        "| Model | Tokens | API, ms | Preload, batches of 512 | Of 2,048 | API / the faster |"
+    );
+    println!("|---|---|---|---|---|---|");
+    let lib = dependency("llama/lib");
+    let paths = ["-L", "-Wl,-rpath,"].map(|option| format!("{option}{}", lib.display()));
+    let llama = [paths, ["-lllama", "-Wl,--allow-shlib-undefined"].map(String::from)].concat();
+    let linked = [vec!["-DWITH_API".into()], library_flags(), llama.clone()].concat();
+    let with_api = compile("abi/timed", "timed-api", "llama", &linked);
+    let plain = compile("abi/timed", "timed", "llama", &llama);
+
+    for (name, tokens) in CASES {
+        let cache = Cache::default();
+        let input = cache.scratch().join("prompt");
+        fs::write(&input, String::from_iter(words(0, tokens).iter().map(|t| format!("{t} "))))
+            .unwrap();
+        let time = |door: usize, is_hit: bool| {
+            let mut command = cache.run("", if door == 0 { &with_api } else { &plain });
+            command.arg(model(name)).arg(BATCHES[door]).stdin(File::open(&input).unwrap());
+            milliseconds(command, is_hit.then_some(tokens))
+        };
+        time(2, false);
+        let rounds = Vec::from_iter((0..ROUNDS).map(|round| {
+            let mut times = [0.0; 3];
+            (round..round + 3).for_each(|turn| times[turn % 3] = time(turn % 3, true));
+            times
+        }));
+        let [api, small, large] = [0, 1, 2].map(|door| median(rounds.iter().map(|r| r[door])));
+        let ratio = api / small.min(large);
+        println!("| `{name}` | {tokens} | {api:.1} | {small:.1} | {large:.1} | {ratio:.2} |");
+    }
+}
+
+/// Runs `tests/c/abi/timed.c`. A hit must have restored all but the end of that many tokens.
+fn milliseconds(mut command: Command, hit: Option<usize>) -> f64 {
+    let output = command.env("LD_PRELOAD", preload("no_compute")).output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{log}");
+    let count = |line: &String| line.strip_prefix("restored ")?.split(' ').next()?.parse().ok();
+    let restored: usize = our_lines(&log).iter().find_map(count).unwrap_or(0);
+    assert!(hit.is_none_or(|tokens| restored + 4 >= tokens), "{log}");
+    String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
+}
