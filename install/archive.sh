@@ -36,5 +36,6 @@ rm -f "$2"
 {
     sed 's/^/--wrap=/' "$work/hooks"
     printf -- '--undefined=%s\n' __wrap_llama_decode \
-        llama_print_system_info llama_init_from_model llama_sampler_init_greedy
+        llama_print_system_info llama_init_from_model llama_sampler_init_greedy \
+        llama_max_parallel_sequences
 } >"$3"

@@ -25,7 +25,8 @@ static NAMES: [&u8; 2] = [&c"dlsym".to_bytes()[0], &DLSYM_VERSION.to_bytes()[0]]
 register!(dlsym);
 
 /// Sets [`NEXT`] at the first call. Then it goes to [`look_up`] with a handle, or with
-/// `RTLD_DEFAULT` and a name that begins with `ll`, and else to `NEXT`.
+/// `RTLD_DEFAULT` and a name that begins with `ll`, and else to `NEXT`. A fully static program
+/// has no `dlsym` to be found, and neither has anything that Rust's library would ask it for.
 #[cfg(target_arch = "x86_64")]
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
@@ -36,7 +37,7 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
         "push rdi; push rsi; push rbx",
         "xor edi, edi; mov rsi, [rip + {names}]; mov rdx, [rip + {names} + 8]",
         "call {dlvsym}@PLT",
-        "mov rbx, rax",
+        "mov rbx, rax; test rax, rax; jz 6f",
         "mov rdi, -1; mov rsi, [rip + {names}]",
         "call rbx",
         "test rax, rax; cmovz rax, rbx",
@@ -53,6 +54,7 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
         "cmp rax, -1; je 5f",
         "ret",
         "5: jmp [rip + {next}]",
+        "6: pop rbx; pop rsi; pop rdi; ret",
         next = sym NEXT,
         names = sym NAMES,
         dlvsym = sym libc::dlvsym,
@@ -70,7 +72,7 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
         "adrp x16, {next}; ldr x16, [x16, :lo12:{next}]",
         "cbnz x16, 3f",
         "mov x0, #0; adrp x1, {names}; add x1, x1, :lo12:{names}; ldp x1, x2, [x1]",
-        "bl {dlvsym}",
+        "bl {dlvsym}; cbz x0, 6f",
         "str x0, [sp, #32]; mov x16, x0",
         "mov x0, #-1; adrp x1, {names}; ldr x1, [x1, :lo12:{names}]",
         "blr x16",
@@ -84,7 +86,7 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
         "4: ldr x2, [sp, #8]",
         "bl {look_up}",
         "cmn x0, #1; b.eq 5f",
-        "ldp x29, x30, [sp], #48; ret",
+        "6: ldp x29, x30, [sp], #48; ret",
         "5: ldp x0, x1, [sp, #16]; ldp x29, x30, [sp], #48",
         "adrp x16, {next}; ldr x16, [x16, :lo12:{next}]; br x16",
         next = sym NEXT,

@@ -29,6 +29,7 @@ impl Context {
     }
 
     /// Has the next decode defragment the cache, if this is one of the older versions that can.
+    /// They do so only in a KV cache of one stream.
     pub(crate) fn ask_for_own_defrag(self) -> bool {
         // SAFETY: the context is live. Where the function is gone, nothing is called.
         unsafe { private::schedule_defrag(self.0.as_ptr()) };

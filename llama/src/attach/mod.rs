@@ -218,8 +218,8 @@ impl Probe {
         if first.has_eval_callback || more.has_eval_callback {
             return Err("the program inspects graphs as they run".into());
         }
-        // It never does so with several streams.
-        if moves_cells && !first.stopped_defrag && anatomy.streams.count == 1 {
+        let has_one_stream = !anatomy.planes.is_empty() && anatomy.streams.count == 1;
+        if moves_cells && has_one_stream && !first.stopped_defrag {
             return Err("this llama.cpp moves cells by itself, out of our sight".into());
         }
         if first.fetched_results {

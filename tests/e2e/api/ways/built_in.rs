@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use kvkeep_tests::{Cache, build_dir, cmake, compile, installed, succeed, words};
 
@@ -29,17 +30,15 @@ fn install(name: &str, built: &Path, shared: &str) -> (PathBuf, PathBuf) {
 
 /// The private hooks work as under a preload, and `kvkeep run` on top adds nothing.
 fn assert_is_complete(program: &Path) {
-    let outcome = DECODE.run_as(with_variables(program, &Cache::default()), &prompt());
-    assert_eq!(outcome.lines.len(), 1, "{:?}", outcome.lines);
+    let caches = [(); 2].map(|()| Cache::default());
+    for command in [with_variables(program, &caches[0]), caches[1].run("", program)] {
+        let outcome = DECODE.run_as(command, &prompt());
+        assert_eq!((outcome.lines.len(), outcome.logged("caching")), (1, 1), "{:?}", outcome.lines);
+    }
     assert_restores(&|cache| cache.run("", program));
 
-    let cache = Cache::default();
-    let report = succeed(cache.kvkeep("doctor").arg("--").arg(program));
+    let report = succeed(caches[0].kvkeep("doctor").arg("--").arg(program));
     assert!(report.contains("has kvkeep built in") && report.contains("will attach"), "{report}");
-    assert_eq!(DECODE.run_as(cache.run("", program), &prompt()).lines, {
-        fs::remove_dir_all(cache.dir()).unwrap();
-        DECODE.run_as(with_variables(program, &cache), &prompt()).lines
-    });
 }
 
 fn prompt() -> String {
@@ -79,7 +78,7 @@ fn a_shared_tree_caches_in_its_build_folder_once_installed_and_under_dlopen() {
 
     let (prefix, program) = install("shared-tree", &built, "ON");
     assert_restores(&|cache| with_variables(&program, cache));
-    let libraries = succeed(std::process::Command::new("ldd").arg(&program));
+    let libraries = succeed(Command::new("ldd").arg(&program));
     assert!(libraries.contains(prefix.join("lib/libkvkeep.so.0").to_str().unwrap()), "{libraries}");
     assert_restores(&|cache| open(&prefix, NOW, |host| with_variables(host, cache)));
 }

@@ -69,12 +69,14 @@ fn pkg_config_links_either_library_in_either_order() {
     let shared_llama = "-L$LLAMA/lib -Wl,-rpath,$LLAMA/lib -lggml -lggml-base -lllama";
     let static_llama = "-DWRAPPED tests/c/count.c -Wl,--wrap=ggml_graph_compute -L$LLAMA/lib \
                         -lllama -lggml -lggml-cpu -lggml-base -lstdc++ -fopenmp";
+    let fully_static = "-static $(pkg-config --cflags --static --libs kvkeep)";
     let cases = [
         (NEW, [shared, shared_llama], true),
         (NEW, [shared_llama, shared], true),
         (NEW, [shared_llama, archive], false),
         (STATIC, [archive, static_llama], false),
         (STATIC, [static_llama, archive], false),
+        (STATIC, [static_llama, fully_static], false),
     ];
     for (number, (llama, [first, second], is_shared)) in cases.into_iter().enumerate() {
         let [script, example] = ["tests/c/script", "examples/restore"].map(|source| {

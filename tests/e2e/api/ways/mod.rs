@@ -76,6 +76,10 @@ fn assert_restores(start: &dyn Fn(&Cache) -> Command) {
 #[track_caller]
 fn assert_sees_every_call(start: &dyn Fn(&Cache) -> Command) {
     assert_restores(start);
+    // llama.cpp throws and catches an exception, so its tables for that have to be whole.
+    let refused = start(&Cache::default()).args(["no such model", "64", "1"]).status().unwrap();
+    assert_eq!(refused.code(), Some(2));
+
     let prompt = batch("decode", 0, &words(1, 300));
     let hybrid = Program { llama: NEW, arguments: "1024 1 process model=hybrid" };
     let computed = twice(start, hybrid, &prompt).map(|run| run.computed);
