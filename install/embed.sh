@@ -13,7 +13,7 @@ fi
 archive=$1 kvkeep=$2 flags=$3 ld=$4 nm=$5 objcopy=$6 ar=$7
 work=$(mktemp -d)
 # An archive without the hooks must not be left behind as if it were done.
-trap 'status=$?; rm -rf "$work"; [ $status = 0 ] || rm -f "$archive"' EXIT
+trap '[ $? = 0 ] || rm -f "$archive"; rm -rf "$work"' EXIT
 
 case $archive in *llama*) ;; *) exit 0 ;; esac
 "$nm" --defined-only "$archive" >"$work/symbols" 2>/dev/null
