@@ -11,6 +11,7 @@ TEST_MODELS += swa hybrid hybrid-lora hybrid-swa recurrent
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
 TEST_MODELS += $(addprefix shape-,sinks chunked shared granite rwkv)
 TEST_MODELS += $(addprefix projector-,whole mrope audio)
+TEST_MODELS += $(addprefix lasting-,plain plain-lora hybrid swa)
 PYTHON := .deps/venv/bin/python
 LINTERS := .deps/linters/bin
 
@@ -48,7 +49,7 @@ bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-s
 lint: need-cargo lint-rust-api cuda-stub $(PYTHON) $(LINTERS)/python
 	cargo fmt --all --check
 	$(WITH_CUDA_STUB) cargo clippy --workspace --all-targets --features kvkeep-cust/cust \
-	    --locked -- -D warnings
+	    --features kvkeep-fuzz/libfuzzer --locked -- -D warnings
 	$(LINTERS)/ruff format --check $(call sources,*.py)
 	$(LINTERS)/ruff check $(call sources,*.py)
 	$(LINTERS)/mypy --python-executable $(PYTHON) $(call sources,*.py)
@@ -86,6 +87,9 @@ $(LINTERS)/python: FORCE
 .deps/models/shape-%.gguf: scripts/shape_model.py scripts/model_command.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/shape_model.py $* $@
 
+.deps/models/lasting-%.gguf: scripts/lasting_model.py scripts/model_command.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
+	$(PYTHON) scripts/lasting_model.py $* $@
+
 .deps/models/projector-%.gguf: scripts/projector_model.py scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/projector_model.py $* $@
 
@@ -94,6 +98,7 @@ $(LINTERS)/python: FORCE
 
 include cuda/cuda.mk
 include install/install.mk
+include fuzz/fuzz.mk
 include scripts/llama-next.mk
 include tests/gpu-bundle/bundle.mk
 include ffi/header.mk

@@ -1,8 +1,10 @@
 //! The `kvkeep` command.
 
 mod bench;
+mod clear;
 mod doctor;
 mod library;
+mod ls;
 mod manuals;
 mod model;
 mod os;
@@ -11,7 +13,9 @@ mod program;
 mod run;
 mod settings;
 mod stats;
+mod units;
 mod unpin;
+mod verify;
 
 use std::env;
 use std::process::ExitCode;
@@ -28,6 +32,12 @@ enum Cli {
     Stats(stats::Args),
     /// Undo all pins, so that their blocks can be dropped again
     Unpin(unpin::Args),
+    /// List the models and namespaces in the cache, with their sizes and ages
+    Ls(ls::Args),
+    /// Check every file of the cache, and repair it
+    Verify(verify::Args),
+    /// Remove all that the cache holds, or a model, a namespace or what is old
+    Clear(clear::Args),
     /// Tell whether the cache will attach to a program, and if not, why
     Doctor(doctor::Args),
     /// Measure the cache on real servers
@@ -51,6 +61,9 @@ fn main() -> ExitCode {
         Cli::Run(args) => run::main(args),
         Cli::Stats(args) => stats::main(args),
         Cli::Unpin(args) => unpin::main(args),
+        Cli::Ls(args) => ls::main(args),
+        Cli::Verify(args) => verify::main(args),
+        Cli::Clear(args) => clear::main(args),
         Cli::Doctor(args) => doctor::main(args),
         Cli::Bench(benchmark) => bench::main(benchmark),
         Cli::Manuals(args) => manuals::main(args),

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use kvkeep_engine::folder::upkeep::Progress;
 use serde::Serialize;
 
 /// The form that a command's report takes.
@@ -29,6 +31,19 @@ impl Format {
 /// A report as `--json` prints it.
 pub fn to_json(report: &impl Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(report)? + "\n")
+}
+
+/// Shows how far some work on files has got, if stderr is a terminal.
+pub fn with_progress_bar<T>(verb: &'static str, work: impl FnOnce(Progress<'_>) -> T) -> T {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} files, {eta} left");
+    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::no_length().with_style(style).with_message(verb);
+    let result = work(&|done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    });
+    bar.finish_and_clear();
+    result
 }
 
 /// Writes a warning or an error to stderr, where other programs' lines may surround it.

@@ -4,15 +4,17 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::folder::Folder;
+use crate::folder::{Folder, Notes};
 use crate::{Key, KeyBuilder, parallel};
 
 /// Segments are hashed side by side. Their size is part of the format.
 const SEGMENT_BYTES: u64 = 32 << 20;
 const READ_BYTES: usize = 256 << 10;
+const NOTE_KIND: &str = "identity";
 
 /// An open file, and the state it was in when it was opened.
 #[derive(Debug)]
@@ -20,13 +22,15 @@ pub struct WatchedFile {
     file: File,
     opened: Metadata,
     path: PathBuf,
+    /// Spares a second hashing where no note can be written.
+    hashed: OnceLock<Key>,
 }
 
 impl WatchedFile {
     /// Starts to watch a file. Its position is never moved.
     pub fn new(file: File) -> io::Result<Self> {
         let opened = file.metadata()?;
-        Ok(Self { file, opened, path: PathBuf::new() })
+        Ok(Self { file, opened, path: PathBuf::new(), hashed: OnceLock::new() })
     }
 
     /// Records the path that it was opened by.
@@ -52,19 +56,30 @@ impl WatchedFile {
 
     /// The key of its content. An error if it is not as it was when it was opened.
     pub fn identity(&self, folder: &Folder) -> io::Result<Key> {
-        if !self.opened.is_file() {
-            return Err(io::Error::other("it is no regular file"));
-        }
-        let (notes, opened) = (folder.notes("identity"), stamp(&self.opened));
-        let noted = notes.get(opened).and_then(|note| note.try_into().ok()).map(Key);
-        let identity = noted.map_or_else(|| self.hash(), Ok)?;
-        if stamp(&self.file.metadata()?) != opened {
-            return Err(io::Error::other("it changed while it was loaded"));
-        }
-        if noted.is_none() {
+        let (notes, opened) = (folder.notes(NOTE_KIND), stamp(&self.opened));
+        let note = notes.get(opened);
+        let identity = self.noted_or_hashed(note.as_deref())?;
+        if note.is_none() {
             notes.put(opened, &identity.0);
         }
         Ok(identity)
+    }
+
+    /// The same, without making or changing the folder in `dir`.
+    pub fn identity_beside(&self, dir: &Path) -> io::Result<Key> {
+        self.noted_or_hashed(Notes::peek(dir, NOTE_KIND, stamp(&self.opened)).as_deref())
+    }
+
+    fn noted_or_hashed(&self, note: Option<&[u8]>) -> io::Result<Key> {
+        if !self.opened.is_file() {
+            return Err(io::Error::other("it is no regular file"));
+        }
+        let noted = note.and_then(|note| note.try_into().ok()).map(Key);
+        let identity = noted.or(self.hashed.get().copied()).map_or_else(|| self.hash(), Ok)?;
+        if stamp(&self.file.metadata()?) != stamp(&self.opened) {
+            return Err(io::Error::other("it changed while it was loaded"));
+        }
+        Ok(*self.hashed.get_or_init(|| identity))
     }
 
     fn hash(&self) -> io::Result<Key> {

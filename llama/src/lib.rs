@@ -28,3 +28,5 @@ pub use api::{
 };
 pub use keeper::{KeptLogits, Mode, Scope};
 pub use session::Edit;
+#[cfg(feature = "fuzzing")]
+pub use session::fuzzing;

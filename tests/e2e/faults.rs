@@ -1,10 +1,12 @@
 //! A bad folder, a bad file or a bad setting costs a miss and a line in the log.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::Path;
 use std::process::Command;
+use std::{fs, thread};
 
-use kvkeep_tests::{Cache, Launch, Server, words};
+use kvkeep_tests::{Cache, Launch, Server, wait_until, words};
+use rustix::process::Signal;
 
 use crate::fill;
 
@@ -106,4 +108,66 @@ fn the_folder_keeps_its_budget_and_the_prompts_that_were_used_last() {
         computed
     });
     assert_eq!(computed, [500, 500, 1, 500, 1, 500]);
+}
+
+#[test]
+fn a_server_answers_rightly_and_heals_its_folder_whatever_has_become_of_all_its_files() {
+    type Damage = fn(&Path, Vec<u8>);
+    let damages: [Damage; 5] = [
+        |path, mut bytes| {
+            *bytes.last_mut().unwrap() ^= 1;
+            fs::write(path, bytes).unwrap();
+        },
+        |path, bytes| fs::write(path, &bytes[..bytes.len() / 2]).unwrap(),
+        |path, _| fs::create_dir(path).unwrap(),
+        |path, _| symlink("nowhere", path).unwrap(),
+        |path, _| rustix::fs::mkfifoat(rustix::fs::CWD, path, 0o600.into()).unwrap(),
+    ];
+    // It has blocks and checkpoints.
+    let (launch, prompt) = (Launch::new("hybrid"), words(1, 300));
+    let control = launch.stock().complete(&prompt);
+    for (index, damage) in damages.into_iter().enumerate() {
+        let cache = Cache::default();
+        fill(&launch, &cache, &[&prompt]);
+        for path in cache.all_files() {
+            let bytes = fs::read(&path).unwrap();
+            fs::remove_file(&path).unwrap();
+            damage(&path, bytes);
+        }
+        let computed = [(); 2].map(|()| {
+            let server = launch.cached(&cache);
+            let reply = server.complete(&prompt);
+            reply.assert_close_to(&control);
+            server.stop();
+            reply.computed
+        });
+        assert!(computed[0] == 300 && computed[1] <= 8, "damage {index}: {computed:?}");
+        assert_eq!(cache.report("ls")["entries"][0]["model"], "hybrid.gguf", "damage {index}");
+    }
+}
+
+#[test]
+fn servers_that_are_killed_while_they_write_leave_only_whole_blocks() {
+    let (launch, cache) = (Launch::new("plain").args("-b 256"), Cache::default());
+    let prompt = words(1, 3000);
+    let request = Server::completion(serde_json::json!(prompt), serde_json::json!({}));
+    for more in [1, 5, 2, 9, 3, 7] {
+        let server = launch.cached_with(&cache, "--block-size 16");
+        // A batch is 16 blocks, so the next are being written when the count is reached.
+        let enough = (cache.blocks().len() + more).min(prompt.len() / 16);
+        thread::scope(|scope| {
+            scope.spawn(|| server.try_request("/completion", Some(&request)));
+            wait_until("write", || cache.blocks().len() >= enough);
+            server.signal(Signal::KILL);
+        });
+    }
+    let problems = cache.report("verify")["problems"].as_array().unwrap().clone();
+    let is_harmless = |problem: &serde_json::Value| {
+        ["abandoned", "miscounted"].iter().any(|kind| problem["kind"] == *kind)
+    };
+    assert!(problems.iter().all(is_harmless), "{problems:?}");
+    let stored = cache.report("ls")["entries"][0]["tokens"].as_u64().unwrap() as usize;
+    let reply = launch.cached(&cache).complete(&prompt);
+    assert_eq!(reply.computed, prompt.len().saturating_sub(stored).max(1));
+    reply.assert_close_to(&launch.stock().complete(&prompt));
 }

@@ -38,8 +38,23 @@ impl Cache {
 
     /// A field of `kvkeep stats --json`.
     pub fn stat(&self, field: &str) -> u64 {
-        let output = self.kvkeep("stats").arg("--json").output().unwrap();
-        serde_json::from_slice::<Value>(&output.stdout).unwrap()[field].as_u64().unwrap()
+        self.report("stats")[field].as_u64().unwrap()
+    }
+
+    /// What `kvkeep WORDS --json` prints, which has to succeed.
+    pub fn report(&self, words: &str) -> Value {
+        let mut words = words.split(' ');
+        let output = self.kvkeep(words.next().unwrap()).args(words).arg("--json").output().unwrap();
+        let [report, log] =
+            [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+        assert!(output.status.success(), "{report}{log}");
+        serde_json::from_str(&report).unwrap()
+    }
+
+    /// The files of all kinds.
+    pub fn all_files(&self) -> Vec<PathBuf> {
+        let found = Command::new("find").arg(self.dir()).args(["-type", "f"]).output().unwrap();
+        String::from_utf8(found.stdout).unwrap().lines().map(PathBuf::from).collect()
     }
 
     /// The blocks' files, by their first position.

@@ -9,3 +9,4 @@ mod run;
 mod sandbox;
 mod setup;
 mod stats;
+mod upkeep;

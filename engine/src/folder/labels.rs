@@ -1,10 +1,12 @@
 //! Labels: notes that say what a root stands for. They are for people, and no lookup reads them.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use parking_lot::Mutex;
 
-use super::Folder;
+use super::layout::Layout;
+use super::{Folder, notes};
 use crate::{Key, KeyBuilder};
 
 pub(super) const KIND: &str = "label";
@@ -56,7 +58,7 @@ impl Label {
         note
     }
 
-    pub(super) fn from_note(note: &[u8]) -> Option<Self> {
+    fn from_note(note: &[u8]) -> Option<Self> {
         let (model, rest) = note.split_first_chunk()?;
         let (namespace, texts) = rest.split_first_chunk()?;
         let mut texts = texts.split(|byte| *byte == 0).map(String::from_utf8_lossy);
@@ -72,6 +74,12 @@ impl Label {
             llama_version: text()?,
         })
     }
+}
+
+/// The labels that can be read, by their roots.
+pub(super) fn read_all(layout: &Layout) -> io::Result<BTreeMap<Key, Label>> {
+    let notes = notes::list(layout)?.into_iter().filter(|note| note.kind == KIND);
+    Ok(notes.filter_map(|note| Some((note.key, Label::from_note(&note.read().ok()?)?))).collect())
 }
 
 impl Folder {

@@ -20,6 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{Access, OFlags};
+use rustix::process::geteuid;
 
 use crate::{BlockId, BlockKind, Key};
 
@@ -109,6 +110,22 @@ impl Layout {
         Ok(())
     }
 
+    pub fn subfolders(&self) -> [PathBuf; 5] {
+        [BLOCKS, DRAFTS, LEASES, NOTES, PINS].map(|name| self.dir.join(name))
+    }
+
+    /// Whether a folder that cannot be written, for this reason, is used all the same. It may give
+    /// hits, and the reason may pass. But nobody else may be able to write it.
+    pub fn is_usable_despite(&self, error: &io::Error) -> bool {
+        use io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+        let is_safe = |dir: Metadata| dir.uid() == geteuid().as_raw() && dir.mode() & 0o022 == 0;
+        let is_worth_it = match error.kind() {
+            StorageFull | QuotaExceeded | ReadOnlyFilesystem => true,
+            kind => kind == PermissionDenied && fs::read_dir(self.blocks_dir()).is_ok(),
+        };
+        is_worth_it && self.subfolders().iter().flat_map(fs::metadata).all(is_safe)
+    }
+
     pub fn create_pins_dir(&self) -> io::Result<()> {
         self.create_dir(PINS)
     }
@@ -151,12 +168,13 @@ impl Layout {
     pub fn list_drafts(&self) -> io::Result<Vec<(PathBuf, u64)>> {
         let all = list(&self.dir.join(DRAFTS))?.into_iter();
         let drafts = all.map(|(entry, metadata)| (entry.path(), metadata.len()));
-        Ok(drafts.filter(|(path, _)| path.extension().is_some_and(|e| e == "draft")).collect())
+        Ok(drafts.filter(|(path, _)| is_numbered(path, "draft")).collect())
     }
 
     /// The leases of others. If they cannot be listed, there are none to wait for.
     pub fn list_foreign_leases(&self) -> Vec<PathBuf> {
-        let is_foreign = |name: &str| name.ends_with(".lease") && !name.starts_with(&self.holder);
+        let is_foreign =
+            |name: &str| is_numbered(name.as_ref(), "lease") && !name.starts_with(&self.holder);
         let all = fs::read_dir(self.dir.join(LEASES)).into_iter().flatten().map_while(Result::ok);
         all.filter(|e| e.file_name().to_str().is_some_and(is_foreign)).map(|e| e.path()).collect()
     }
@@ -166,6 +184,13 @@ impl Layout {
 fn unique_name() -> String {
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
     format!("{}-{}-{now}", process::id(), serial())
+}
+
+/// Whether a file is named as a draft or a lease is. A `novel.draft` is somebody else's.
+fn is_numbered(path: &Path, extension: &str) -> bool {
+    let is_numbers = |stem: &str| stem.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+    path.extension().is_some_and(|ending| ending == extension)
+        && path.file_stem().and_then(|stem| stem.to_str()).is_some_and(is_numbers)
 }
 
 fn serial() -> u64 {
@@ -190,7 +215,7 @@ fn parse_block_name(name: &str) -> Option<BlockId> {
     is_as_we_write_it.then_some(id)
 }
 
-fn parse_key(hex: &str) -> Option<Key> {
+pub(super) fn parse_key(hex: &str) -> Option<Key> {
     let key = Key(blake3::Hash::from_hex(hex).ok()?.into());
     (!hex.bytes().any(|digit| digit.is_ascii_uppercase())).then_some(key)
 }
@@ -203,7 +228,7 @@ pub(super) fn charge(bytes: u64) -> u64 {
 /// Whoever can write the folder can change answers, and whoever can read it sees prompts.
 fn make_private(dir: &Path) -> io::Result<()> {
     let metadata = fs::metadata(dir)?;
-    if metadata.uid() != rustix::process::geteuid().as_raw() {
+    if metadata.uid() != geteuid().as_raw() {
         let problem = format!("{} belongs to another user", dir.display());
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
     }

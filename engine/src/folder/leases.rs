@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::Folder;
+use super::damage::{self, Unusable};
 use super::layout;
 use crate::Prefix;
 
@@ -122,7 +123,10 @@ impl Drop for Lease {
 }
 
 fn read_if_alive(path: &Path) -> Option<Vec<u8>> {
-    let file = layout::options().open(path).ok()?;
+    let file = match damage::open(path) {
+        Err(Unusable::Damaged(_)) => return damage::vacate(path).ok().and(None),
+        opened => opened.ok()?.0,
+    };
     let beaten = file.metadata().ok()?.modified().ok()?;
     // The clock may have been set back.
     let silence = beaten.elapsed().unwrap_or_else(|ahead| ahead.duration());

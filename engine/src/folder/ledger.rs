@@ -170,6 +170,16 @@ pub(super) fn peek(layout: &Layout) -> Option<Ledger> {
     read(&file).ok().or_else(|| Lock::take(&file).ok().and_then(|_lock| read(&file).ok()))
 }
 
+/// Why the ledger cannot be used, if it cannot. An empty one is new.
+pub(super) fn examine(layout: &Layout) -> Result<(), Unusable> {
+    let (file, size) = damage::open(&layout.ledger_path())?;
+    if size == 0 || read(&file).is_ok() {
+        return Ok(());
+    }
+    let _lock = Lock::take(&file).map_err(Unusable::Unread)?;
+    read(&file).map(drop)
+}
+
 /// The totals, if they are known to be right.
 pub(super) fn certain_totals(layout: &Layout) -> Option<Totals> {
     let (file, _) = damage::open(&layout.ledger_path()).ok()?;

@@ -17,6 +17,7 @@ mod stamp;
 mod sums;
 mod survey;
 mod tier;
+pub mod upkeep;
 
 use std::io;
 use std::path::Path;
@@ -91,11 +92,16 @@ fn count_files(layout: &Layout) -> io::Result<Totals> {
 
 /// Makes the folder if needed, and checks that it is private and can be written.
 pub fn check(dir: &Path) -> io::Result<()> {
-    Folder::open(dir, 0).map(drop)
+    prepare(&Layout::new(dir))
+}
+
+fn prepare(layout: &Layout) -> io::Result<()> {
+    layout.create()?;
+    ledger::open(layout).map(drop)
 }
 
 impl Folder {
-    /// Opens a folder, and makes it if needed.
+    /// Opens a folder, and makes it if needed. A full or read-only disk is no error until a write.
     pub fn open(dir: &Path, budget: u64) -> io::Result<Self> {
         Self::with_retention(dir, budget, Arc::default())
     }
@@ -106,8 +112,7 @@ impl Folder {
         retention: Arc<Retention>,
     ) -> io::Result<Self> {
         let layout = Layout::new(dir);
-        layout.create()?;
-        ledger::open(&layout)?;
+        prepare(&layout).or_else(|e| if layout.is_usable_despite(&e) { Ok(()) } else { Err(e) })?;
         let (evictor, memo, labels) = Default::default();
         let folder = Self { layout, budget, retention, evictor, memo, labels };
         folder.read_pins();

@@ -37,6 +37,11 @@ impl<'a> Notes<'a> {
         Self { layout, kind, limit }
     }
 
+    /// What is noted under `key` in a folder that need not exist, and is not changed.
+    pub(crate) fn peek(dir: &Path, kind: &'static str, key: Key) -> Option<Vec<u8>> {
+        read(&Notes::new(&Layout::new(dir), kind, 0).path(key), key).ok()
+    }
+
     /// What was noted under `key`.
     pub fn get(&self, key: Key) -> Option<Vec<u8>> {
         let path = self.path(key);
@@ -102,8 +107,8 @@ pub(super) fn list(layout: &Layout) -> io::Result<Vec<NoteFile>> {
     let notes = layout::list(&layout.notes_dir())?.into_iter().filter_map(|(entry, metadata)| {
         let name = entry.file_name();
         let (stem, extension) = name.to_str()?.split_once('.')?;
-        let key = Key(blake3::Hash::from_hex(stem).ok()?.into());
-        let kind = KINDS.into_iter().find(|kind| *kind == extension && key.to_string() == stem)?;
+        let key = layout::parse_key(stem)?;
+        let kind = KINDS.into_iter().find(|kind| *kind == extension)?;
         Some(NoteFile { path: entry.path(), key, kind, used: metadata.modified().ok() })
     });
     Ok(notes.collect())

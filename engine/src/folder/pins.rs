@@ -87,6 +87,11 @@ impl Folder {
         let sealed = seal(&[bytemuck::bytes_of(&header), pin.keys.as_flattened()].concat());
         let draft = self.layout.new_draft_path();
         self.layout.create_pins_dir()?;
+        match read(&self.layout, key) {
+            Err(Unusable::Newer) => return Err(io::Error::other("a later release has its name")),
+            Err(Unusable::Damaged(_)) => damage::vacate(&self.layout.pin_path(key))?,
+            _ => {}
+        }
         let mut file = budget::create_draft(&draft, sealed.len() as u64)?;
         let written = file.write_all(&sealed);
         let published = written.and_then(|()| fs::rename(&draft, self.layout.pin_path(key)));
@@ -122,7 +127,7 @@ pub(super) fn read_all(layout: &Layout, known: &Pins) -> io::Result<Pins> {
     Ok(Pins(pins))
 }
 
-fn read(layout: &Layout, key: Key) -> Result<Pin, Unusable> {
+pub(super) fn read(layout: &Layout, key: Key) -> Result<Pin, Unusable> {
     let (file, size) = damage::open(&layout.pin_path(key))?;
     let tokens = (size as usize).saturating_sub(size_of::<Header>() + size_of::<Checksum>()) / 8;
     ensure(Pins::are_few_enough(1, tokens), "its length is impossible")?;

@@ -53,6 +53,18 @@ impl Store {
         })
     }
 
+    /// Reads the folder's blocks along a prefix, which drops those that are damaged. This is for when
+    /// its checkpoint was: no restore reaches them then, and they would spoil the next one too.
+    pub fn drop_damaged_blocks(&self, prefix: &Prefix) {
+        let folder = &self.common.folder;
+        let blocks = Vec::from_iter(Level::whole(folder.clone()).walk(prefix, 0..prefix.len()));
+        self.with_staging(|staging| {
+            for block in blocks.into_iter().filter_map(|(id, _)| folder.open(id)) {
+                (0..block.shape().pages()).for_each(|page| _ = block.read(page..page + 1, staging));
+            }
+        });
+    }
+
     /// Whether any tier's budget has room for a checkpoint of this size.
     pub fn can_keep_checkpoint(&self, bytes: usize) -> bool {
         self.checkpoint_tiers().iter().any(|tier| bytes as u64 <= tier.budget())

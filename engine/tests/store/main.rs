@@ -5,6 +5,7 @@ mod checkpoints;
 mod churn;
 mod compaction;
 mod devices;
+mod faults;
 mod folder;
 mod identity;
 mod leases;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use kvkeep_engine::config::Config;
 use kvkeep_engine::kernels::{self, Cell, Layout, Plane};
-use kvkeep_engine::{Cursor, KeyBuilder, KvCache, PlaneGroup, Prefix, Store, Token};
+use kvkeep_engine::{Cursor, KeyBuilder, KvCache, Plan, PlaneGroup, Prefix, Store, Token};
 
 pub const TOKEN_BYTES: usize = 64;
 const ROW_BYTES: usize = TOKEN_BYTES / 2;
@@ -78,9 +78,13 @@ pub fn save(store: &Store, prefix: &Prefix) {
 
 /// Restores from position `from` on, checks the rows, and returns where they end.
 pub fn restore_from(store: &Store, prefix: &Prefix, from: usize, cursor: &mut Cursor) -> usize {
-    let plan = store.plan(prefix, from, cursor);
-    let memory = Memory::computed(prefix, 0..0);
-    let end = store.restore(&plan, prefix, &memory.cache, &cells(plan.positions.clone()));
+    restore_plan(store, prefix, &store.plan(prefix, from, cursor))
+}
+
+/// The same for a plan that was made earlier.
+pub fn restore_plan(store: &Store, prefix: &Prefix, plan: &Plan) -> usize {
+    let (from, memory) = (plan.positions.start, Memory::computed(prefix, 0..0));
+    let end = store.restore(plan, prefix, &memory.cache, &cells(plan.positions.clone()));
     let expected = Memory::computed(prefix, from..end);
     for plane in [0, prefix.len()] {
         let known = plane * ROW_BYTES..(plane + end) * ROW_BYTES;

@@ -9,6 +9,8 @@ mod claim;
 mod decode;
 mod defrag;
 mod footing;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod leases;
 mod locate;
 mod offer;

@@ -44,7 +44,7 @@ pub enum State<'a> {
 
 /// What we knew of a sequence when it was saved.
 #[derive(Clone)]
-struct Receipt {
+pub(super) struct Receipt {
     prefix: Prefix,
     origins: Origins,
     /// The rows by position, and those of one position as the state lists them.
@@ -88,7 +88,7 @@ impl Receipt {
 
     /// The note for a file, which has the tokens of a sequence's text but not its images: the key
     /// of that text, and each stretch of it as its length and the key of its adapters or zeros.
-    fn note(sequence: &Sequence) -> Vec<u8> {
+    pub fn note(sequence: &Sequence) -> Vec<u8> {
         let len = sequence.text_len();
         let mut note = Vec::from(sequence.prefix.key(len).0);
         let adapters = Vec::from_iter((0..len).map(|row| sequence.origins.adapters_at(row)));
@@ -99,7 +99,7 @@ impl Receipt {
         note
     }
 
-    fn from_note(note: &[u8], root: Key, mut tokens: &[Token]) -> Option<Self> {
+    pub fn from_note(note: &[u8], root: Key, mut tokens: &[Token]) -> Option<Self> {
         let (key, mut stretches) = note.split_first_chunk()?;
         let (mut prefix, mut origins) = (Prefix::new(root), Origins::default());
         while let Some((len, rest)) = stretches.split_first_chunk() {

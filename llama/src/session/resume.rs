@@ -210,6 +210,9 @@ impl Session {
         };
         let mut buffer = self.shared.tracker.lock().outbox.buffer();
         let payload = found.read(&mut buffer);
+        if payload.is_none() {
+            self.shared.store.drop_damaged_blocks(prefix);
+        }
         let (bytes, result) = (payload.map_or(0, <[u8]>::len), payload.and_then(split));
         let mut tracker = self.shared.tracker.lock();
         if found.is_slow && result.is_some() {

@@ -54,6 +54,8 @@ impl Text {
 
 fn take_piece(words: &mut &[i32]) -> Option<Piece> {
     let &[count, width, causal, first] = words.split_off(..4)? else { return None };
+    // Positions must not overflow.
+    first.checked_add(count).filter(|end| *end < i32::MAX)?;
     let (count, width) = (usize::try_from(count).ok()?, usize::try_from(width).ok()?);
     let embedding = |_| {
         let &[position, y, x, z] = words.split_off(..4)? else { return None };

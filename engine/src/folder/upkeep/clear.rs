@@ -1,0 +1,125 @@
+//! Removes blocks and checkpoints: all, or those of some roots or of some age.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use super::records::{self, Purpose, Record};
+use super::{Progress, Summary, for_each_block, leftovers, refuse_links};
+use crate::eviction::Pins;
+use crate::folder::damage::Unusable;
+use crate::folder::layout::{Layout, Listed};
+use crate::folder::{Label, labels, pins, stamp};
+use crate::{BlockKind, Key};
+
+/// Chooses a root by itself and its label, or else all files that have no label.
+pub type RootFilter<'a> = &'a (dyn Fn(Option<(Key, &Label)>) -> bool + Sync);
+
+/// What to remove. The default is everything but the counters.
+#[derive(Clone, Copy, Default)]
+pub struct Selection<'a> {
+    /// Only the files of these roots.
+    pub roots: Option<RootFilter<'a>>,
+    /// Only files that have not been used for this long, and are not pinned.
+    pub idle_for: Option<Duration>,
+}
+
+/// What was removed, and what was not.
+#[derive(Debug, Default)]
+pub struct Cleared {
+    /// The number of blocks removed.
+    pub blocks: u64,
+    /// The number of checkpoints removed.
+    pub checkpoints: u64,
+    /// The size of both.
+    pub bytes: u64,
+    /// The files of a later format, which stay.
+    pub newer: u64,
+    /// The files that stay only because they have no label.
+    pub unlabelled: u64,
+}
+
+/// What becomes of a block.
+enum Fate {
+    Removed,
+    Kept,
+    KeptUnlabelled,
+    KeptNewer,
+}
+
+/// Removes what it can, and then fails if there is a file that it could not remove. A dry run
+/// changes nothing.
+pub fn clear(
+    dir: &Path,
+    selection: Selection<'_>,
+    dry_run: bool,
+    progress: Progress<'_>,
+) -> io::Result<Cleared> {
+    let layout = Layout::new(dir);
+    refuse_links(&layout)?;
+    let remove = |path: &Path| {
+        let removed = if dry_run { Ok(()) } else { super::remove(path) };
+        removed.map_err(|e| io::Error::new(e.kind(), format!("{}: {e}", path.display())))
+    };
+    let (mut blocks, labels) = (layout.list_blocks()?, labels::read_all(&layout)?);
+    let label_of = |root: Option<Key>| root.and_then(|root| Some((root, labels.get(&root)?)));
+    let is_chosen = |root| selection.roots.is_none_or(|filter| filter(label_of(root)));
+    if let Some(limit) = selection.idle_for {
+        let pins = pins::read_all(&layout, &Pins::default())?;
+        let idle = |block: &Listed| stamp::used(block.used).elapsed().unwrap_or_default();
+        blocks.retain(|block| idle(block) >= limit && !pins.cover(block.id));
+    }
+    // Children first, so that an interruption leaves no orphans.
+    blocks.sort_unstable_by_key(|block| std::cmp::Reverse(block.id.start));
+    let fates = for_each_block(&blocks, progress, |block| {
+        let root = match Summary::read(&layout, block) {
+            Ok(summary) => Some(summary.root),
+            Err(Unusable::Damaged(_)) => None,
+            Err(Unusable::Absent) => return Ok(Fate::Kept),
+            Err(Unusable::Newer) => return Ok(Fate::KeptNewer),
+            Err(Unusable::Unread(error)) => return Err(error),
+        };
+        if !is_chosen(root) {
+            return Ok(if label_of(root).is_some() { Fate::Kept } else { Fate::KeptUnlabelled });
+        }
+        remove(&layout.block_path(block.id)).map(|()| Fate::Removed)
+    });
+
+    let (mut cleared, mut outcome) = (Cleared::default(), Ok(()));
+    for (block, fate) in blocks.iter().zip(fates) {
+        outcome = outcome.and(fate.map(|fate| cleared.add(block, fate)));
+    }
+    outcome?;
+    if selection.idle_for.is_some() {
+        return Ok(cleared);
+    }
+    for Record { path, verdict } in records::read_all(&layout)? {
+        match verdict {
+            Ok(Purpose::Root(root)) if is_chosen(Some(root)) => remove(&path)?,
+            Ok(Purpose::Note) | Err(Unusable::Damaged(_)) if selection.roots.is_none() => {
+                remove(&path)?;
+            }
+            Err(Unusable::Newer) => cleared.newer += 1,
+            _ => {}
+        }
+    }
+    leftovers::list(&layout)?.iter().try_for_each(|path| remove(path))?;
+    Ok(cleared)
+}
+
+impl Cleared {
+    fn add(&mut self, block: &Listed, fate: Fate) {
+        match fate {
+            Fate::Removed => {
+                self.bytes += block.bytes;
+                match block.id.kind {
+                    BlockKind::Rows => self.blocks += 1,
+                    BlockKind::Checkpoint => self.checkpoints += 1,
+                }
+            }
+            Fate::Kept => {}
+            Fate::KeptUnlabelled => self.unlabelled += 1,
+            Fate::KeptNewer => self.newer += 1,
+        }
+    }
+}

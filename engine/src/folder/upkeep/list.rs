@@ -1,0 +1,93 @@
+//! What a folder holds, root by root.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::{Progress, Summary, for_each_block};
+use crate::eviction::Pins;
+use crate::folder::damage::Unusable;
+use crate::folder::layout::Layout;
+use crate::folder::{Label, labels, pins, stamp};
+use crate::{BlockKind, Key};
+
+/// A folder's blocks and checkpoints.
+#[derive(Debug, Default)]
+pub struct Contents {
+    /// The largest first.
+    pub holdings: Vec<Holding>,
+    /// The files whose header is damaged, or cannot be read.
+    pub damaged: u64,
+    /// The files of a later format.
+    pub newer: u64,
+}
+
+/// The files of one root, or of all roots that have no label.
+#[derive(Debug)]
+pub struct Holding {
+    /// The root and its label.
+    pub label: Option<(Key, Label)>,
+    /// The number of blocks.
+    pub blocks: u64,
+    /// The number of checkpoints.
+    pub checkpoints: u64,
+    /// The tokens in the blocks.
+    pub tokens: u64,
+    /// The size of all.
+    pub bytes: u64,
+    /// The size of those that are pinned.
+    pub pinned_bytes: u64,
+    /// The last use of the one that has been idle the longest.
+    pub oldest: SystemTime,
+    /// The last use of any.
+    pub newest: SystemTime,
+}
+
+/// Reads the header of every file, and changes nothing.
+pub fn list(dir: &Path, progress: Progress<'_>) -> io::Result<Contents> {
+    let layout = Layout::new(dir);
+    let (blocks, labels) = (layout.list_blocks()?, labels::read_all(&layout)?);
+    let pins = pins::read_all(&layout, &Pins::default())?;
+    let summaries = for_each_block(&blocks, progress, |block| Summary::read(&layout, block));
+    let (mut contents, mut holdings) = (Contents::default(), BTreeMap::new());
+    for (block, summary) in blocks.iter().zip(summaries) {
+        let Summary { root, rows } = match summary {
+            Ok(summary) => summary,
+            Err(Unusable::Absent) => continue,
+            Err(Unusable::Newer) => {
+                contents.newer += 1;
+                continue;
+            }
+            Err(Unusable::Damaged(_) | Unusable::Unread(_)) => {
+                contents.damaged += 1;
+                continue;
+            }
+        };
+        let (label, used) = (labels.get(&root), stamp::used(block.used));
+        let holding = holdings
+            .entry(label.map(|_| root))
+            .or_insert_with(|| Holding::empty(label.map(|label| (root, label.clone())), used));
+        match block.id.kind {
+            BlockKind::Rows => {
+                holding.blocks += 1;
+                holding.tokens += rows as u64;
+            }
+            BlockKind::Checkpoint => holding.checkpoints += 1,
+        }
+        holding.bytes += block.bytes;
+        holding.pinned_bytes += if pins.cover(block.id) { block.bytes } else { 0 };
+        holding.oldest = holding.oldest.min(used);
+        holding.newest = holding.newest.max(used);
+    }
+    contents.holdings.extend(holdings.into_values());
+    contents.holdings.sort_by_key(|holding| std::cmp::Reverse(holding.bytes));
+    Ok(contents)
+}
+
+impl Holding {
+    fn empty(label: Option<(Key, Label)>, used: SystemTime) -> Self {
+        let [blocks, checkpoints, tokens, bytes, pinned_bytes] = [0; 5];
+        Self { label, blocks, checkpoints, tokens, bytes, pinned_bytes, oldest: used, newest: used }
+    }
+}
