@@ -7,18 +7,19 @@ use crate::{launch, median, timed};
 
 const FREED: usize = 7_200;
 const CHAT: usize = 150;
-const GENERATED: usize = 16;
+const GENERATED: usize = 8;
 const ROUNDS: u64 = 5;
 
 pub fn run() {
     println!("\nA chat of {CHAT} tokens above {FREED} freed cells (medians of {ROUNDS})\n");
     println!(
-        "| Server | Empty cache, ms a token | Stock / empty | kvkeep / empty | The pass, ms |"
+        "| Server | Time | Empty cache, ms a token | Stock / empty | kvkeep / empty | The pass, ms |"
     );
-    println!("|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|");
     for attention in ["-fa off", "-fa on"] {
         let cache = Cache::default();
-        let launch = launch(&format!("-c 8192 -np 2 -kvu {attention}"));
+        // With one thread, none spins while it waits for another.
+        let launch = launch(&format!("-t 1 -c 8192 -np 2 -kvu {attention}"));
         let launch = launch.path("--slot-save-path", cache.scratch());
         // The long prompt is only there to take cells, so its arithmetic is skipped.
         let filler = launch.clone().preload(&preload("no_compute")).stock();
@@ -45,10 +46,15 @@ pub fn run() {
         }));
         let passes = Vec::from_iter(servers[2].lines().iter().filter_map(|line| pass_ms(line)));
         assert_eq!(passes.len(), ROUNDS as usize);
-        let empty = median(rounds.iter().map(|round| round[0]));
-        let [stock, ours] = [1, 2].map(|index| median(rounds.iter().map(|r| r[index] / r[0])));
         let pass = median(passes);
-        println!("| `{attention}` | {empty:.1} | {stock:.2} | {ours:.2} | {pass:.1} |");
+        for (clock, name) in ["Client", "Processor"].into_iter().enumerate() {
+            let empty = median(rounds.iter().map(|round| round[0][clock]));
+            let [stock, ours] =
+                [1, 2].map(|at| median(rounds.iter().map(|r| r[at][clock] / r[0][clock])));
+            println!(
+                "| `{attention}` | {name} | {empty:.1} | {stock:.2} | {ours:.2} | {pass:.1} |"
+            );
+        }
     }
 }
 
@@ -58,9 +64,11 @@ fn slot(server: &Server, id: usize, action: &str, file: &str) {
     assert!(answer["error"].is_null(), "{answer}");
 }
 
-/// The client's whole wait, with the pass, for each token of the reply.
-fn token_ms(server: &Server, prompt: &[Token]) -> f64 {
-    timed(server, prompt, json!({"id_slot": 1, "n_predict": GENERATED})).1 / GENERATED as f64
+/// The client's wait and the server's processor time, with the pass, for each token of the reply.
+fn token_ms(server: &Server, prompt: &[Token]) -> [f64; 2] {
+    let before = server.cpu_time();
+    let (_, waited) = timed(server, prompt, json!({"id_slot": 1, "n_predict": GENERATED}));
+    [waited, (server.cpu_time() - before).as_secs_f64() * 1e3].map(|ms| ms / GENERATED as f64)
 }
 
 fn pass_ms(line: &str) -> Option<f64> {
