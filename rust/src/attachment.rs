@@ -45,7 +45,7 @@ impl Cache {
     pub fn attach(&self, context: &mut impl Context) -> Result<Attachment> {
         let context = context.as_raw();
         if context.is_null() {
-            let problem = "llama.cpp must be a shared library, and come after libkvkeep";
+            let problem = "llama.cpp must be a shared library, or have kvkeep built in";
             return Err(Error::new(ErrorKind::NotHooked, problem));
         }
         // SAFETY: the handle is live, and the context is borrowed.
