@@ -44,5 +44,8 @@ if [ "$(address llama_decode)" != "$hook" ] || [ "${real#* }" != T ] || [ "$real
     echo "kvkeep: $ld did not put the hooks into $archive; set CMAKE_LINKER to GNU ld" >&2
     exit 1
 fi
+# A second `--wrap` would lead the hooks' calls of ggml back to the hooks. Without these names, such
+# a link takes libkvkeep.a in again, and fails on the duplicates.
+"$objcopy" --wildcard --localize-symbol='__wrap_*' "$work/llama-kvkeep.o"
 rm "$archive"
 "$ar" rcsD "$archive" "$work/llama-kvkeep.o"

@@ -7,6 +7,7 @@ use std::process::Command;
 use kvkeep_tests::{Cache, build_dir, cmake, compile, installed, succeed, words};
 
 use super::super::{NEW, batch, link};
+use super::linked::assert_example_restores;
 use super::opened::{NOW, open};
 use super::{
     DECODE, assert_restores, assert_sees_every_call, build, project, tree, with_variables,
@@ -61,10 +62,16 @@ fn a_static_tree_caches_as_a_subdirectory_through_common_and_once_installed() {
     // This tree has no commit, and yet two of its programs share their rows.
     let cache = Cache::default();
     DECODE.run_as(with_variables(&built.join("script-on-common"), &cache), &prompt());
-    let (_, program) = install("static-tree", &built, "OFF");
+    let (prefix, program) = install("static-tree", &built, "OFF");
     assert_eq!(DECODE.run_as(with_variables(&program, &cache), &prompt()).computed, 1);
     assert_eq!(DECODE.run(Some(&cache), &prompt()).computed, 300, "another build must miss");
     assert_restores(&|cache| with_variables(&program, cache));
+
+    let prefixes = format!("{};{}", installed().display(), prefix.display());
+    let definitions =
+        [("CMAKE_PREFIX_PATH", &prefixes as _), ("KVKEEP_TARGET", &"kvkeep::kvkeep" as _)];
+    let example = build("static-tree-example", &project(), &definitions).join("example-reversed");
+    assert_example_restores(&|cache| with_variables(&example, cache));
 }
 
 #[test]

@@ -13,7 +13,7 @@ const STATIC: &str = "llama-static";
 
 /// The example computes a prompt, and in a second run only its last token.
 #[track_caller]
-fn assert_example_restores(start: &dyn Fn(&Cache) -> Command) {
+pub fn assert_example_restores(start: &dyn Fn(&Cache) -> Command) {
     let cache = Cache::default();
     let count = cache.scratch().join("count");
     let [(cold, all), (warm, rest)] = [(); 2].map(|()| {
