@@ -87,6 +87,56 @@ fn another_preload_on_dlsym_is_still_called() {
     assert_prints(&sandbox, "LD_PRELOAD=./libother.so", "9");
 }
 
+/// gVisor's vDSO is such a file.
+#[test]
+fn a_library_may_lie_below_the_address_that_it_was_linked_for() {
+    let sandbox = Sandbox::new();
+    let flags = format!("{SHARED} -Wl,-Ttext-segment=0xffffffffff700000");
+    compile(&sandbox, "libhigh.so", "long ggml_init(void) { return 7; }", &flags);
+    let main = r#"long ggml_init(void); int main(void) { printf("%ld", ggml_init()); }"#;
+    compile(&sandbox, "program", main, "-lhigh");
+    assert_prints(&sandbox, "", "7");
+}
+
+/// The same lock would stay held in a fork.
+#[test]
+fn dlsym_does_not_wait_for_a_thread_that_lists_the_libraries() {
+    let sandbox = Sandbox::new();
+    let main = r#"#include <link.h>
+        #include <pthread.h>
+        #include <unistd.h>
+        void *look(void *libc) {
+            printf("%d%d", !dlsym(libc, "puts"), !dlsym(RTLD_DEFAULT, "llabs"));
+            return NULL;
+        }
+        int wait_for_it(struct dl_phdr_info *info, size_t size, void *libc) {
+            pthread_t thread;
+            pthread_create(&thread, NULL, look, libc);
+            return !pthread_join(thread, NULL);
+        }
+        int main(void) { alarm(60), dl_iterate_phdr(wait_for_it, dlopen("libc.so.6", RTLD_NOW)); }"#;
+    compile(&sandbox, "program", main, "-pthread");
+    assert_prints(&sandbox, "", "00");
+}
+
+#[test]
+fn an_allocator_may_look_its_functions_up_when_they_are_first_called() {
+    let sandbox = Sandbox::new();
+    let main = r#"#include <stdlib.h>
+        void *libc, *__libc_malloc(size_t), __libc_free(void *);
+        #define REAL(name) static __typeof__(&name) real; \
+            if (libc && !real) real = dlsym(libc, #name);
+        void *malloc(size_t size) { REAL(malloc) return (real ?: __libc_malloc)(size); }
+        void free(void *block) { REAL(free) (real ?: __libc_free)(block); }
+        int main(void) {
+            libc = dlopen("libc.so.6", RTLD_NOW);
+            free(malloc(1));
+            printf("%d", !dlsym(libc, "puts"));
+        }"#;
+    compile(&sandbox, "program", main, "");
+    assert_prints(&sandbox, "", "0");
+}
+
 #[test]
 fn each_of_two_copies_of_ggml_gets_its_own_calls() {
     let sandbox = Sandbox::new();

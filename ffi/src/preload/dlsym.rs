@@ -99,16 +99,32 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
 /// What [`look_up`] returns to leave a call to the next `dlsym`.
 const NOT_OURS: usize = usize::MAX;
 
+/// A lookup that fails calls these, so none may be tried for a caller that is still looking for them.
+const ALLOCATOR: [&CStr; 4] = [c"malloc", c"calloc", c"realloc", c"free"];
+
 /// A program asks for a function of every library that it opens before it runs any of them, so
 /// this is also the moment to route that library's calls.
 unsafe extern "C" fn look_up(handle: *mut c_void, name: *const c_char, caller: usize) -> usize {
-    routing::update(table::all());
     // SAFETY: the name is a C string, and the hook has set `NEXT` to a `dlsym`.
     let (wanted, next) = unsafe {
         (CStr::from_ptr(name), mem::transmute::<*mut c_void, Dlsym>(NEXT.load(Ordering::Relaxed)))
     };
     let is_wanted = |hook: &&routing::Hook| hook.name == wanted && wanted != c"dlsym";
-    let Some(hook) = table::all().iter().find(is_wanted) else { return NOT_OURS };
+    let hook = table::all().iter().find(is_wanted);
+    // SAFETY: that is the caller's own handle. It must not see our failures.
+    let has = |name: &CStr| unsafe {
+        let found = next(handle, name.as_ptr());
+        libc::dlerror();
+        !found.is_null()
+    };
+    let may_have_ggml = || match handle == libc::RTLD_DEFAULT {
+        true => wanted.to_bytes().starts_with(b"llama_"),
+        false => !ALLOCATOR.contains(&wanted) && routing::concerns_us(has),
+    };
+    if hook.is_some() || may_have_ggml() {
+        routing::update(table::all());
+    }
+    let Some(hook) = hook else { return NOT_OURS };
     // SAFETY: these are the caller's own arguments.
     let found = unsafe { next(handle, name) }.addr();
     match routing::answer(hook, found, caller) {

@@ -46,10 +46,16 @@ impl<'a> Object<'a> {
         self.memory(PT_LOAD).any(|segment| segment.contains(&address))
     }
 
+    /// Where one of the file's own addresses lies. A file may lie below the address that it was
+    /// linked for, as gVisor's vDSO does.
+    fn address(self, linked: u64) -> usize {
+        self.base.wrapping_add(linked as usize)
+    }
+
     /// The memory of its segments of one kind.
     pub(super) fn memory(self, kind: u32) -> impl Iterator<Item = Range<usize>> {
         self.segments.iter().filter(move |segment| segment.p_type == kind).map(move |segment| {
-            let start = self.base + segment.p_vaddr as usize;
+            let start = self.address(segment.p_vaddr);
             start..start + segment.p_memsz as usize
         })
     }
@@ -86,7 +92,7 @@ impl<'a> Object<'a> {
     pub fn exports(self, name: &CStr) -> Option<usize> {
         self.candidates(name)?.find_map(|index| {
             let (symbol, found) = self.symbol(index)?;
-            (symbol.st_shndx != 0 && found == name).then(|| self.base + symbol.st_value as usize)
+            (symbol.st_shndx != 0 && found == name).then(|| self.address(symbol.st_value))
         })
     }
 
@@ -100,7 +106,7 @@ impl<'a> Object<'a> {
         let tables = [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)].into_iter().filter_map(table);
         tables.flatten().filter_map(move |&[offset, info, addend]| {
             let index = Some((info >> 32) as usize).filter(|&index| index != 0 && addend == 0)?;
-            Some((self.base + offset as usize, self.symbol(index)?.1))
+            Some((self.address(offset), self.symbol(index)?.1))
         })
     }
 
@@ -140,7 +146,8 @@ impl<'a> Object<'a> {
     /// glibc turns a table's offset into its address, unless the dynamic segment is read-only.
     fn table<T>(self, tag: u64) -> Option<*const T> {
         let place = self.entries(tag).next()?;
-        Some(if place < self.base { self.base + place } else { place } as *const T)
+        let found = [place, self.address(place as u64)].into_iter().find(|&it| self.holds(it));
+        Some(found? as *const T)
     }
 
     /// The values that the dynamic segment has for a tag.

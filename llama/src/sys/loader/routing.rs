@@ -29,6 +29,8 @@ unsafe impl Sync for Hook {}
 
 /// Whether there is a llama.cpp, we lead, and all its calls reach us.
 static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
+/// Whether a file that gets llama.cpp from the global scope finds it before our hooks.
+static IS_BEHIND: AtomicBool = AtomicBool::new(false);
 /// How many files had ever been loaded when the routes were last checked.
 static CHECKED: AtomicU64 = AtomicU64::new(0);
 /// It is only locked inside [`Loaded::with`].
@@ -50,6 +52,14 @@ pub fn is_active(hooks: &[Hook]) -> bool {
         update(hooks);
         IS_ACTIVE.load(Ordering::Relaxed)
     }
+}
+
+/// Whether a library may need an [`update`], given which functions it and its dependencies have.
+///
+/// Others must not cause one. It takes the lock of `dl_iterate_phdr`, which `dlsym` does not: a fork
+/// inherits that lock as it is, and a callback that holds it may be waiting for the caller.
+pub fn concerns_us(has: impl Fn(&CStr) -> bool) -> bool {
+    IS_BEHIND.load(Ordering::Relaxed) || has(IN_GGML) || has(IN_LLAMA)
 }
 
 /// Routes the calls of the files that have been loaded since the last time. In a process without
@@ -105,6 +115,7 @@ impl Loaded<'_> {
         let new = if progress.premise == premise { progress.routed } else { 0 }..self.0.len();
         (progress.routed, progress.premise) = (new.end, premise);
         let caches = self.llama().is_some() && (IS_ACTIVE.load(Ordering::Relaxed) || self.leads());
+        IS_BEHIND.store(caches && !self.is_in_front(), Ordering::Relaxed);
 
         for (index, &object) in self.0.iter().enumerate().skip(new.start) {
             if is_libkvkeep(object) {
