@@ -23,6 +23,7 @@ pub(crate) type Shared = Arc<ReentrantMutex<RefCell<Keeper>>>;
 
 struct Attached {
     context: Context,
+    model: usize,
     memory: usize,
     keeper: Shared,
 }
@@ -40,10 +41,15 @@ fn find(matches: impl Fn(&Attached) -> bool) -> Option<Shared> {
     KEEPERS.read().iter().find(|attached| matches(attached)).map(|found| Arc::clone(&found.keeper))
 }
 
+fn context_of(model: usize) -> Option<Context> {
+    KEEPERS.read().iter().find(|attached| attached.model == model).map(|found| found.context)
+}
+
 pub(crate) fn keeper_of(context: Context) -> Shared {
     find(|attached| attached.context == context).unwrap_or_else(|| {
         let keeper = Arc::new(ReentrantMutex::new(RefCell::new(Keeper::new(context))));
-        let attached = Attached { context, memory: context.memory(), keeper: Arc::clone(&keeper) };
+        let (model, memory) = (context.model(), context.memory());
+        let attached = Attached { context, model, memory, keeper: Arc::clone(&keeper) };
         KEEPERS.write().push(attached);
         keeper
     })
@@ -94,8 +100,12 @@ pub fn load_model<M>(real: impl FnOnce() -> *mut M) -> *mut M {
     model
 }
 
-/// The host is about to free the model at this address.
+/// The host is about to free the model at this address. A context that it has left behind is of no
+/// use from then on, also to a saver.
 pub fn free_model(address: usize) {
+    while let Some(context) = context_of(address) {
+        free(Some(context));
+    }
     model::forget(address);
 }
 

@@ -15,7 +15,8 @@ use crate::process::{self, GATE, Process};
 pub use crate::session::Salt;
 
 const NOT_HOOKED: &str = "kvkeep has seen no model being loaded. Load libkvkeep before the model, \
-    or start the program with `kvkeep run`. A static llama.cpp needs libkvkeep.a and its flags";
+    or start the program with `kvkeep run` and use the copy that it preloads. A static llama.cpp \
+    needs libkvkeep.a and its flags, or llama.cmake";
 
 /// Runs a call of the API, so that a panic ends as an error.
 pub fn contain<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {

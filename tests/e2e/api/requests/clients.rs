@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
-use kvkeep_tests::{Cache, compile, library_dir, library_flags, library_header, model, our_lines};
+use kvkeep_tests::{
+    Cache, compile, dependency, library_dir, library_flags, library_header, model, our_lines,
+};
 
 use super::{client, llama_flags, on};
 use crate::api::{NEW, OLD};
@@ -25,6 +27,29 @@ fn misuse_gets_an_error_and_leaves_the_context_as_it_was() {
             printed(on(&by_default, &client("errors", llama)).arg(model(name)).arg(given.dir()));
             assert!(!by_default.dir().exists());
         }
+    }
+}
+
+#[test]
+fn a_context_that_is_left_behind_by_its_model_is_saved_and_touched_no_more() {
+    let cache = Cache::default();
+    let run = || printed(on(&cache, &client("left_behind", NEW)).arg(model("hybrid"))).0;
+    assert_eq!([run(), run()], ["0\n", "96\n"]);
+}
+
+#[test]
+fn a_static_llama_cpp_beside_the_shared_library_is_refused() {
+    let archives = ["llama", "ggml", "ggml-cpu", "ggml-base"]
+        .map(|name| dependency(&format!("llama-static/lib/lib{name}.a")).display().to_string());
+    let rest = ["-lstdc++", "-lm", "-fopenmp"].map(String::from);
+    let [ours, theirs] = [library_flags(), [&archives[..], &rest].concat()];
+    for (name, order) in [("unhooked-first", [&ours, &theirs]), ("unhooked-last", [&theirs, &ours])]
+    {
+        let example = compile("../../examples/restore", name, NEW, &order.map(Vec::clone).concat());
+        let cache = Cache::default();
+        let output = on(&cache, &example).arg(model("plain")).arg("A prompt").output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && log.contains("A static llama.cpp"), "{log}");
     }
 }
 
