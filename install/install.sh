@@ -38,7 +38,7 @@ cp "$here"/../LICENSE-* "$stage/share/doc/kvkeep"
 
 # `install` replaces a file and does not write into it, as servers may be running from it.
 (cd "$stage" && find . -type f) | while read -r file; do
-    if [ -x "$stage/$file" ]; then mode=755; else mode=644; fi
+    case $file in ./bin/* | *.so.0 | *.sh) mode=755 ;; *) mode=644 ;; esac
     install -D -m "$mode" "$stage/$file" "$root/$file"
 done
 ln -sf libkvkeep.so.0 "$root/$libdir/libkvkeep.so"
