@@ -23,6 +23,10 @@ sed 's/^/--undefined=/' "$work/exports" >"$work/roots"
 
 # The linker resolves `__real_NAME` only for a name that it wraps.
 "$nm" --undefined-only "$work/kvkeep.o" >"$work/symbols"
+if ! grep -q ' __real_' "$work/symbols"; then
+    echo "kvkeep: libkvkeep.a needs x86-64 or ARM64; install only the command, with cargo install" >&2
+    exit 1
+fi
 sed -n 's/.* __real_//p' "$work/symbols" | grep -vxFf "$work/hooks" | sed 's/.*/__real_& &/' >"$work/renames"
 sed 's/.*/& __wrap_&/' "$work/hooks" >>"$work/renames"
 "$objcopy" --redefine-syms="$work/renames" "$work/kvkeep.o"

@@ -55,6 +55,7 @@ mod batches;
 #[cfg(target_arch = "x86_64")]
 mod booking;
 mod cells;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod dlsym;
 mod inner;
 mod lifetime;

@@ -63,12 +63,17 @@ pub(crate) fn is_linked_statically() -> bool {
 /// A function that returns the address of the weak symbol `__real_NAME`, or 0.
 ///
 /// In `libkvkeep.so` it is always 0. In `libkvkeep.a` it is what `ld --wrap` makes of that name,
-/// and where we have no hook, `install/archive.sh` has taken the prefix off.
+/// and where we have no hook, `install/archive.sh` has taken the prefix off. Other architectures than
+/// x86-64 and ARM64 have no `libkvkeep.a`.
 #[macro_export]
 macro_rules! linked {
     ($name:expr) => {
         || {
             let address: usize;
+            #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+            {
+                address = 0;
+            }
             // SAFETY: this reads an entry of the global offset table.
             #[allow(unused_unsafe)]
             unsafe {

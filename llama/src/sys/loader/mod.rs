@@ -19,9 +19,10 @@ use self::object::Object;
 const IN_LLAMA: &CStr = c"llama_print_system_info";
 const IN_GGML: &CStr = c"ggml_init";
 
-/// The version of `dlsym` that every glibc for this architecture has.
+/// The version of `dlsym` that every glibc for this architecture has, if it is one with that hook.
 pub const DLSYM_VERSION: &CStr =
     if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+const HOOKS_DLSYM: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
 /// An ELF note that marks every file with kvkeep in it, for other copies and for `kvkeep doctor`.
 /// Its words are the sizes of its name and content, its type, and its name.
@@ -96,7 +97,10 @@ impl Global {
         type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
         // SAFETY: all names are C strings, and that is the signature of `dlsym`.
         unsafe {
-            let dlsym = libc::dlvsym(libc::RTLD_DEFAULT, c"dlsym".as_ptr(), DLSYM_VERSION.as_ptr());
+            let dlsym = match HOOKS_DLSYM {
+                true => libc::dlvsym(libc::RTLD_DEFAULT, c"dlsym".as_ptr(), DLSYM_VERSION.as_ptr()),
+                false => libc::dlsym as *mut c_void,
+            };
             let dlsym = mem::transmute::<*mut c_void, Option<Dlsym>>(dlsym);
             let find = |scope| dlsym.map_or(0, |dlsym| dlsym(scope, name.as_ptr()).addr());
             let found = Self { first: find(libc::RTLD_DEFAULT), next: find(libc::RTLD_NEXT) };
