@@ -89,6 +89,14 @@ pub fn examine(name: &OsStr) -> Verdict {
     }
 }
 
+/// Whether the program that a command names was built with AddressSanitizer, or has it preloaded.
+pub fn has_address_sanitizer(name: &OsStr) -> bool {
+    let program = find(name).filter(|path| is_executable(path)).map(|path| elf::open(&path));
+    let is_built_with_it = |program: &Elf| program.imports("__asan_init").unwrap_or(false);
+    matches!(program, Some(Ok(elf::Kind::Native(program))) if is_built_with_it(&program))
+        || env::var_os("LD_PRELOAD").is_some_and(|list| list.to_string_lossy().contains("asan"))
+}
+
 fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, Access::EXEC_OK).is_ok()
 }

@@ -138,6 +138,19 @@ fn an_allocator_may_look_its_functions_up_when_they_are_first_called() {
 }
 
 #[test]
+fn a_program_runs_with_address_sanitizer_and_its_own_options() {
+    let sandbox = Sandbox::new();
+    let main = r#"#include <stdlib.h>
+        int main(void) { printf("%d", !malloc(-1ul / 2) + !dlsym(dlopen(NULL, RTLD_NOW), "puts")); }"#;
+    let options = "ASAN_OPTIONS=allocator_may_return_null=1:log_path=log";
+    let preload = "LD_PRELOAD=$(cc -print-file-name=libasan.so)";
+    for (flags, variables) in [("-fsanitize=address", ""), ("", preload)] {
+        compile(&sandbox, "program", main, flags);
+        assert_prints(&sandbox, &format!("{options} {variables}"), "1");
+    }
+}
+
+#[test]
 fn each_of_two_copies_of_ggml_gets_its_own_calls() {
     let sandbox = Sandbox::new();
     for (copy, binding) in [(1, "lazy"), (2, "now"), (3, "lazy")] {
