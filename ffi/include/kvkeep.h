@@ -154,7 +154,7 @@ typedef struct kvkeep_plane {
 // The cache folder cannot be used.
 #define KVKEEP_ERROR_STORAGE 4
 
-// The program's calls to llama.cpp do not pass through libkvkeep. It has to be linked first.
+// The program's calls to llama.cpp do not pass through libkvkeep. The last error says what to do.
 #define KVKEEP_ERROR_NOT_HOOKED 5
 
 // This model, context or llama.cpp cannot be cached, or not under its present settings.

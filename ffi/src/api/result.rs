@@ -18,7 +18,7 @@ pub const KVKEEP_ERROR_STRUCT_SIZE: kvkeep_result = 2;
 pub const KVKEEP_ERROR_INVALID_ARGUMENT: kvkeep_result = 3;
 /// The cache folder cannot be used.
 pub const KVKEEP_ERROR_STORAGE: kvkeep_result = 4;
-/// The program's calls to llama.cpp do not pass through libkvkeep. It has to be linked first.
+/// The program's calls to llama.cpp do not pass through libkvkeep. The last error says what to do.
 pub const KVKEEP_ERROR_NOT_HOOKED: kvkeep_result = 5;
 /// This model, context or llama.cpp cannot be cached, or not under its present settings.
 pub const KVKEEP_ERROR_UNSUPPORTED: kvkeep_result = 6;
