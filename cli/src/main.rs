@@ -40,7 +40,7 @@ enum Cli {
     Clear(clear::Args),
     /// Tell whether the cache will attach to a program, and if not, why
     Doctor(doctor::Args),
-    /// Measure the cache on real servers
+    /// Measure the cache on real servers, or on a trace
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Open a model for `doctor`

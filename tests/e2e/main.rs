@@ -3,6 +3,7 @@
 
 mod adapters;
 mod api;
+mod budgets;
 mod checkpoints;
 mod cold;
 mod cuda;

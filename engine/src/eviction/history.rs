@@ -14,7 +14,7 @@ const TICK_MASK: i64 = (1 << 24) - 1;
 const BYTES_PER_SLOT: u64 = 16 << 10;
 /// These fill one sector with the folder's ledger.
 const MIN_SLOTS: u64 = 448;
-const MAX_SLOTS: u64 = 1 << 20;
+const MAX_SLOTS: u64 = 1 << 22;
 
 /// The shape of a tier's table. Its slots are the tier's to keep.
 #[derive(Clone, Copy, Debug)]

@@ -102,7 +102,7 @@ impl<T> Index<T> {
     }
 
     /// Drops the next block that is neither on the path nor held. False if there is none.
-    pub fn evict_one(&mut self, path: &mut Path) -> bool {
+    pub fn evict_one(&mut self, path: &Path) -> bool {
         let Some(id) = self.next_to_go(path) else { return false };
         if let Some(Entry { bytes, standing, .. }) = self.take(id) {
             self.policy.evict(self.share(bytes), standing);
@@ -123,8 +123,8 @@ impl<T> Index<T> {
         Vec::from_iter(doomed.copied()).into_iter().for_each(|id| _ = self.take(id));
     }
 
-    fn next_to_go(&mut self, path: &mut Path) -> Option<BlockId> {
-        let order = self.policy.order(path.begin(self.policy.now()));
+    fn next_to_go(&mut self, path: &Path) -> Option<BlockId> {
+        let order = self.policy.order();
         self.follow_pins();
         let retention = Arc::clone(&self.retention);
         let may_go = |id: &BlockId| !path.contains(*id) && !retention.is_held(*id);

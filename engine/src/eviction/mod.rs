@@ -20,6 +20,6 @@ pub(crate) use self::path::Path;
 pub use self::pins::PinError;
 pub(crate) use self::pins::{Pin, Pins, pinned_share};
 pub(crate) use self::policy::{Order, Policy, Rank, Standing, TURNOVER, WINDOW};
-pub use self::retention::Hold;
 pub(crate) use self::retention::Retention;
+pub use self::retention::{Hold, Holds};
 pub use self::simulation::Simulation;

@@ -16,11 +16,11 @@ const FRACTION_BITS: u32 = 20;
 /// The ticks that one credit buys in a new tier.
 const FIRST_WORTH: f64 = 14.3;
 /// How far the logarithm of that worth may move, either way.
-const MAX_TRUST: f64 = 4.0;
+const MAX_TRUST: f64 = 3.75;
 /// How far it moves for a budget's worth of near misses, each one credit above the usual victim.
-const LEARNING_RATE: f64 = 1.2;
+const LEARNING_RATE: f64 = 1.275;
 /// A block that is wanted this soon after it was dropped is a near miss.
-const NEAR_MISS: i64 = TURNOVER * 3 / 8;
+const NEAR_MISS: i64 = 400;
 
 /// All that the policy knows of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,9 +85,8 @@ impl Policy {
         (self.clock >> FRACTION_BITS).cast_signed()
     }
 
-    /// The order for a visit that began at `now`.
-    pub fn order(&self, now: i64) -> Order {
-        Order { now, worth: FIRST_WORTH * self.trust.exp() }
+    pub fn order(&self) -> Order {
+        Order { now: self.now(), worth: FIRST_WORTH * self.trust.exp() }
     }
 
     /// Records that a block came in, which takes this share of the budget.

@@ -25,6 +25,19 @@ pub struct Hold {
     _prefix: Arc<Prefix>,
 }
 
+/// Where holds on a store's blocks are taken. Unlike the store, it keeps no tier alive.
+pub struct Holds(pub(crate) Arc<Retention>);
+
+impl Holds {
+    /// Holds a prefix, also against expiry.
+    pub fn hold(&self, prefix: Prefix) -> Hold {
+        let (prefix, mut holds) = (Arc::new(prefix), self.0.holds.lock());
+        holds.retain(|hold| hold.strong_count() > 0);
+        holds.push(Arc::downgrade(&prefix));
+        Hold { _prefix: prefix }
+    }
+}
+
 impl Retention {
     pub fn new(expiry: Option<Duration>) -> Self {
         Self { expiry, ..Self::default() }
@@ -36,13 +49,6 @@ impl Retention {
 
     pub fn set_pins(&self, pins: Arc<Pins>) {
         *self.pins.lock() = pins;
-    }
-
-    pub fn hold(&self, prefix: Prefix) -> Hold {
-        let (prefix, mut holds) = (Arc::new(prefix), self.holds.lock());
-        holds.retain(|hold| hold.strong_count() > 0);
-        holds.push(Arc::downgrade(&prefix));
-        Hold { _prefix: prefix }
     }
 
     pub fn is_held(&self, id: BlockId) -> bool {

@@ -32,7 +32,7 @@ impl Simulation {
         for id in ids {
             if self.index.get(id).is_some() {
                 self.index.touch(id, &mut path, UNIX_EPOCH);
-            } else if self.index.len() < self.capacity || self.index.evict_one(&mut path) {
+            } else if self.index.len() < self.capacity || self.index.evict_one(&path) {
                 self.index.insert(id, (), BLOCK_BYTES, &mut path, UNIX_EPOCH);
             } else {
                 break;

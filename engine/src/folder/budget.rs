@@ -91,7 +91,7 @@ impl Folder {
                 }
                 Round::NeedsSurvey => {
                     search.has_looked = true;
-                    if self.survey_step(search.evictor, search.path.began())? {
+                    if self.survey_step(search.evictor)? {
                         *search.vain_surveys.get_or_insert(0) += 1;
                     }
                 }
@@ -99,18 +99,13 @@ impl Folder {
         }
     }
 
-    /// Takes a survey one step on, for a visit that began at this tick. True if it has ended.
-    pub(super) fn survey_step(
-        &self,
-        evictor: &mut Evictor,
-        began: Option<i64>,
-    ) -> io::Result<bool> {
+    /// Takes a survey one step on. True if it has ended.
+    pub(super) fn survey_step(&self, evictor: &mut Evictor) -> io::Result<bool> {
         let mut survey = match evictor.survey.take() {
             Some(survey) => survey,
             None => self.with_ledger(|locked| {
                 self.sweep_drafts()?;
-                let began = began.unwrap_or(locked.ledger.policy.now());
-                Survey::start(&self.layout, locked.ledger, began, self.retention.pins())
+                Survey::start(&self.layout, locked.ledger, self.retention.pins())
             })?,
         };
         let (expired, has_ended) = survey.step(&self.retention)?;

@@ -153,7 +153,7 @@ impl Folder {
             return Ok(false);
         }
         self.read_pins();
-        self.survey_step(evictor, None).map(|has_ended| !has_ended)
+        self.survey_step(evictor).map(|has_ended| !has_ended)
     }
 
     fn history(&self) -> History {

@@ -57,9 +57,8 @@ pub(super) struct Victims {
 }
 
 impl Survey {
-    /// Starts one for a visit that began at this tick.
-    pub fn start(layout: &Layout, ledger: Ledger, began: i64, pins: Arc<Pins>) -> io::Result<Self> {
-        let (entries, order) = (fs::read_dir(layout.blocks_dir())?, ledger.policy.order(began));
+    pub fn start(layout: &Layout, ledger: Ledger, pins: Arc<Pins>) -> io::Result<Self> {
+        let (entries, order) = (fs::read_dir(layout.blocks_dir())?, ledger.policy.order());
         let (totals, victims, pinned) = Default::default();
         Ok(Self { ledger, totals, entries, order, pins, victims, pinned })
     }

@@ -116,7 +116,7 @@ impl Pool {
         }
         loop {
             match self.arena.allocate(bytes, limit) {
-                Ok(None) if self.index.lock().evict_one(&mut visit.path_in(self)) => {}
+                Ok(None) if self.index.lock().evict_one(&visit.path_in(self)) => {}
                 Ok(extent) => return extent,
                 Err(error) => {
                     self.back_off(sizing, Instant::now(), &error);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Store;
 use super::level::Level;
-use crate::eviction::{Hold, PinError};
+use crate::eviction::{Holds, PinError};
 use crate::pool::Pool;
 use crate::tier::Tier;
 use crate::{KvCache, Prefix};
@@ -28,9 +28,9 @@ impl Store {
         self.folder().unpin(prefix.key(prefix.len()))
     }
 
-    /// Keeps this process from dropping a prefix's blocks and checkpoints, while the hold lasts.
-    pub fn hold(&self, prefix: Prefix) -> Hold {
-        self.common.retention.hold(prefix)
+    /// The means to keep this process from dropping a prefix for a while.
+    pub fn holds(&self) -> Holds {
+        Holds(self.common.retention.clone())
     }
 
     /// Marks a prefix's blocks as used, which makes them the last to go in other processes too.

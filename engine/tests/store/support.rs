@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use kvkeep_engine::config::Config;
+use kvkeep_engine::eviction::PinError;
 use kvkeep_engine::kernels::{self, Cell, Layout, Plane};
 use kvkeep_engine::{Cursor, KeyBuilder, KvCache, Plan, PlaneGroup, Prefix, Store, Token};
 
@@ -70,6 +71,10 @@ pub fn save_from(store: &Store, prefix: &Prefix, from: usize) {
 
 pub fn fit_budget(store: &Store) {
     store.fit_budget(&Memory::computed(&prefix([0]), 0..0).cache);
+}
+
+pub fn pin(store: &Store, pinned: &Prefix) -> Result<(), PinError> {
+    store.pin(pinned, &Memory::computed(&prefix([0]), 0..0).cache)
 }
 
 pub fn save(store: &Store, prefix: &Prefix) {

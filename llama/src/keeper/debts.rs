@@ -5,13 +5,14 @@
 //! memory stays valid meanwhile, and merely lags behind. A debt has all its tokens and pictures,
 //! so it can always be paid: from a checkpoint if there is one by then, and else by computing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
 use kvkeep_engine::Key;
 
+use super::owed::Owed;
 use super::{FATAL, Keeper, Mode, Phase};
 use crate::api::{Batch, Position, SeqId};
 use crate::process;
@@ -25,7 +26,7 @@ pub(super) struct Debts {
     /// The context's root and its unpaged memory, if it has checkpoints.
     pub terms: Option<(Key, Arc<Unpaged>)>,
     /// What the host takes each sequence to hold, where llama.cpp may hold less.
-    pub texts: BTreeMap<SeqId, Text>,
+    pub texts: Owed,
     /// Sequences that the host changed while their debt could not be paid. Decoding them fails
     /// until it clears them.
     pub lost: BTreeSet<SeqId>,

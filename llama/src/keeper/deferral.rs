@@ -48,7 +48,7 @@ impl Keeper {
         if status == 0 {
             by_sequence.keys().for_each(|seq| self.debts.cancel(*seq));
             let owes_output = wanted.iter().any(|&index| skipped.contains(index as usize));
-            self.debts.texts.extend(deferred);
+            deferred.into_iter().for_each(|(seq, text)| self.debts.texts.insert(seq, text));
             self.outputs.replace(skipped, wanted);
             self.outputs.is_owed = owes_output;
         } else {
@@ -92,7 +92,9 @@ impl Keeper {
             return self.walk(seq, &text, start, route).map(|_| Lead::Reached(0));
         }
         // From here on, llama.cpp's sequence and the host's may differ.
-        self.debts.texts.entry(seq).or_insert_with(|| text.clone());
+        if !self.debts.texts.contains_key(&seq) {
+            self.debts.texts.insert(seq, text.clone());
+        }
         text.extend(&silent, causal);
         if may_defer && silent.len() == entries.len() || may_wait {
             let mut whole = text.clone();

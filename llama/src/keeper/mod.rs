@@ -6,6 +6,7 @@ mod deferral;
 mod defrag;
 mod edits;
 mod outputs;
+mod owed;
 mod requests;
 mod sharing;
 mod states;
@@ -300,6 +301,7 @@ impl Keeper {
             }
             let (summary, unpaged) = (attachment.summary(), attachment.unpaged.clone());
             let store = process.store_for(&attachment.cache, unpaged.as_ref().map(|u| u.bytes))?;
+            self.debts.texts.store = Some(store.holds());
             self.debts.terms = unpaged.map(|unpaged| (attachment.root, unpaged));
             let session = Session::start(attachment, store)
                 .map_err(|error| format!("cannot start a thread: {error}"))?;
