@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs};
 
 use kvkeep_engine::config::Config;
-use kvkeep_engine::tier::{Block, Tier, Visit};
+use kvkeep_engine::tier::{Block, Put, Tier, Visit};
 use kvkeep_engine::{Cursor, KeyBuilder, Prefix, Store, folder};
 
 const PROMPT_TOKENS: usize = 30_000;
@@ -70,7 +70,8 @@ fn save(store: &Store, prefix: &Prefix) {
     let visit = Visit::at(SystemTime::now());
     for (index, tokens) in prefix.tokens().chunks(BLOCK_TOKENS).enumerate() {
         let (id, payload) = (prefix.block_at(index * BLOCK_TOKENS), bytemuck::cast_slice(tokens));
-        store.folder().put(&Block { root: prefix.root(), id, tokens, payload }, &visit).unwrap();
+        let put = store.folder().put(&Block { root: prefix.root(), id, tokens, payload }, &visit);
+        assert_ne!(put.unwrap(), Put::Full);
         store.folder().touch(id, &visit);
     }
 }

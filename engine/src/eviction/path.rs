@@ -19,7 +19,7 @@ const DECAY: f64 = 0.89;
 const STRETCH_TOKENS: usize = 512;
 /// Blocks that come back from the history lose less than this, by chance. In a cycle that is larger
 /// than the tier they would else all be equal, and each would go just before its turn.
-const MAX_HANDICAP: u64 = 3;
+const MAX_HANDICAP: u64 = 2;
 
 /// The blocks that a visit has passed in one tier, from the root on.
 #[derive(Debug, Default)]

@@ -18,9 +18,9 @@ const FIRST_WORTH: f64 = 14.3;
 /// How far the logarithm of that worth may move, either way.
 const MAX_TRUST: f64 = 3.75;
 /// How far it moves for a budget's worth of near misses, each one credit above the usual victim.
-const LEARNING_RATE: f64 = 1.275;
+const LEARNING_RATE: f64 = 1.2;
 /// A block that is wanted this soon after it was dropped is a near miss.
-const NEAR_MISS: i64 = 400;
+const NEAR_MISS: i64 = TURNOVER * 3 / 8;
 
 /// All that the policy knows of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
