@@ -7,18 +7,15 @@ use kvkeep_tests::{Cache, compile, dependency, library_flags, model, our_lines, 
 
 use crate::median;
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 7;
 /// Each model with the lengths of its prompts.
 const CASES: [(&str, usize); 3] =
     [("qwen7b-shape", 4096), ("qwen7b-shape", 28_930), ("conversation", 8192)];
-/// The first is the API's, whose batches hold only what is left.
-const BATCHES: [&str; 3] = ["512", "512", "2048"];
+const BATCHES: [&str; 2] = ["512", "2048"];
 
 pub fn run() {
     println!("\nA restored prompt, through the API and the preload (medians of {ROUNDS} rounds)\n");
-    println!(
-        "| Model | Tokens | API, ms | Preload, batches of 512 | Of 2,048 | API / the faster |"
-    );
+    println!("| Model | Tokens | Batch | API, ms | Preload, ms | API / preload |");
     println!("|---|---|---|---|---|---|");
     let lib = dependency("llama/lib");
     let paths = ["-L", "-Wl,-rpath,"].map(|option| format!("{option}{}", lib.display()));
@@ -32,20 +29,23 @@ pub fn run() {
         let input = cache.scratch().join("prompt");
         fs::write(&input, String::from_iter(words(0, tokens).iter().map(|t| format!("{t} "))))
             .unwrap();
-        let time = |door: usize, is_hit: bool| {
-            let mut command = cache.run("", if door == 0 { &with_api } else { &plain });
-            command.arg(model(name)).arg(BATCHES[door]).stdin(File::open(&input).unwrap());
-            milliseconds(command, is_hit.then_some(tokens))
+        let time = |door: usize, batch: &str, hit| {
+            let mut command = cache.run("", [&with_api, &plain][door]);
+            command.arg(model(name)).arg(batch).stdin(File::open(&input).unwrap());
+            milliseconds(command, hit)
         };
-        time(2, false);
-        let rounds = Vec::from_iter((0..ROUNDS).map(|round| {
-            let mut times = [0.0; 3];
-            (round..round + 3).for_each(|turn| times[turn % 3] = time(turn % 3, true));
-            times
-        }));
-        let [api, small, large] = [0, 1, 2].map(|door| median(rounds.iter().map(|r| r[door])));
-        let ratio = api / small.min(large);
-        println!("| `{name}` | {tokens} | {api:.1} | {small:.1} | {large:.1} | {ratio:.2} |");
+        time(1, "2048", None);
+        for batch in BATCHES {
+            let rounds = Vec::from_iter((0..ROUNDS).map(|round| {
+                let mut times = [0.0; 2];
+                for door in [round % 2, 1 - round % 2] {
+                    times[door] = time(door, batch, Some(tokens));
+                }
+                [times[0], times[1], times[0] / times[1]]
+            }));
+            let [api, preload, ratio] = [0, 1, 2].map(|at| median(rounds.iter().map(|r| r[at])));
+            println!("| `{name}` | {tokens} | {batch} | {api:.1} | {preload:.1} | {ratio:.2} |");
+        }
     }
 }
 

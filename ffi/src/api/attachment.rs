@@ -134,10 +134,7 @@ pub unsafe extern "C" fn kvkeep_prefetch(
     tokens: *const i32,
     token_count: usize,
 ) -> kvkeep_result {
-    call(|| {
-        let (attachment, salt) = unpack(attachment, request)?;
-        attachment.prefetch(array(tokens, token_count, "tokens")?, salt)
-    })
+    with_tokens(attachment, request, tokens, token_count, Attachment::prefetch)
 }
 
 /// Keeps the rows and checkpoints of these tokens from being dropped or expiring, whether they are
@@ -149,10 +146,7 @@ pub unsafe extern "C" fn kvkeep_pin(
     tokens: *const i32,
     token_count: usize,
 ) -> kvkeep_result {
-    call(|| {
-        let (attachment, salt) = unpack(attachment, request)?;
-        attachment.pin(array(tokens, token_count, "tokens")?, salt)
-    })
+    with_tokens(attachment, request, tokens, token_count, Attachment::pin)
 }
 
 /// Undoes the pin of exactly these tokens, however often it was made. Without one it does nothing.
@@ -163,10 +157,7 @@ pub unsafe extern "C" fn kvkeep_unpin(
     tokens: *const i32,
     token_count: usize,
 ) -> kvkeep_result {
-    call(|| {
-        let (attachment, salt) = unpack(attachment, request)?;
-        attachment.unpin(array(tokens, token_count, "tokens")?, salt)
-    })
+    with_tokens(attachment, request, tokens, token_count, Attachment::unpin)
 }
 
 /// Defragments the context's cells and compacts the pools now, whatever the threshold is. `moved` is
@@ -195,6 +186,24 @@ pub unsafe extern "C" fn kvkeep_flush(attachment: *mut kvkeep_attachment) -> kvk
 #[unsafe(no_mangle)]
 pub extern "C" fn kvkeep_synchronized_context() -> *mut llama_context {
     requests::take_synchronized().map_or(ptr::null_mut(), Context::as_ptr)
+}
+
+/// A call that takes tokens and has no output.
+///
+/// # Safety
+///
+/// Each pointer is null or valid.
+unsafe fn with_tokens(
+    attachment: *const kvkeep_attachment,
+    request: *const kvkeep_request,
+    tokens: *const i32,
+    token_count: usize,
+    work: fn(&Attachment, &[i32], Salt) -> Result<(), Error>,
+) -> kvkeep_result {
+    call(|| {
+        let (attachment, salt) = unpack(attachment, request)?;
+        work(attachment, array(tokens, token_count, "tokens")?, salt)
+    })
 }
 
 /// # Safety

@@ -54,10 +54,11 @@ impl Keeper {
         // A restored window lacks older rows, which only the session can bring back.
         let has_window = self.debts.unpaged().is_some_and(|unpaged| unpaged.window.is_some());
         let is_empty = |seq| self.context.ends_at(seq, Position::FIRST);
-        match has_window && !self.context.sequences().all(is_empty) {
-            true => self.tell_session(|session| _ = session.flush()),
-            false => return self.finish(),
-        };
+        if has_window && !self.context.sequences().all(is_empty) {
+            self.tell_session(|session| _ = session.flush());
+        } else {
+            self.finish();
+        }
     }
 
     /// The host is about to free the context. The caller must not hold the gate.

@@ -160,21 +160,6 @@ impl Keeper {
         status
     }
 
-    /// A request may decode before the host has read this batch's outputs, and has to keep them.
-    fn decode_as_it_is(
-        &mut self,
-        batch: Batch,
-        setting: Option<Setting>,
-        real: impl FnOnce() -> i32,
-    ) -> i32 {
-        let wanted = batch.output_indices();
-        let status = self.run(batch, setting, real);
-        if status == 0 {
-            self.outputs.replace(Skipped::default(), wanted);
-        }
-        status
-    }
-
     /// Decodes a batch without the entries that have been seen to.
     fn decode_rest(
         &mut self,

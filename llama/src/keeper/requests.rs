@@ -6,7 +6,7 @@ use kvkeep_engine::{Prefix, Token};
 use super::Keeper;
 use crate::api::{Batch, Entry, Position, SeqId};
 use crate::error::{Error, ErrorKind};
-use crate::session::{Full, Prefetch, Salt, Session, Setting};
+use crate::session::{Full, Prefetch, Salt, Session, Setting, Skipped};
 
 impl Keeper {
     /// Appends what the cache has of a prompt to the part that a sequence holds, and returns how
@@ -77,6 +77,21 @@ impl Keeper {
     pub fn flush(&mut self) -> Result<(), Error> {
         let is_done = self.ask(|session| session.flush())?;
         is_done.then_some(()).ok_or_else(|| ErrorKind::Storage.because("writing is stuck"))
+    }
+
+    /// A request may decode before the host has read this batch's outputs, and has to keep them.
+    pub(super) fn decode_as_it_is(
+        &mut self,
+        batch: Batch,
+        setting: Option<Setting>,
+        real: impl FnOnce() -> i32,
+    ) -> i32 {
+        let wanted = batch.output_indices();
+        let status = self.run(batch, setting, real);
+        if status == 0 {
+            self.outputs.replace(Skipped::default(), wanted);
+        }
+        status
     }
 
     /// A jump that fails may spoil the present state. The sequence then owes what it held.

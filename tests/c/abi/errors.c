@@ -162,7 +162,8 @@ static void requesting(void) {
     FAILS(NULL_ARGUMENT, kvkeep_store(a, &missing, 0, &n));
     FAILS(INVALID_ARGUMENT, kvkeep_restore(a, &anyone, 0, prompt, (size_t)-1, &n));
     const int sequences[] = {-1, THREADS, INT32_MAX, INT32_MIN};
-    const int tokens[] = {-1, llama_vocab_n_tokens(llama_model_get_vocab(model)), INT32_MAX, INT32_MIN};
+    const int words = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    const int tokens[] = {-1, words, INT32_MAX, INT32_MIN};
     for (int i = 0; i < 4; i++) {
         FAILS(UNKNOWN_SEQUENCE, kvkeep_restore(a, &anyone, sequences[i], prompt, LENGTH, &n));
         FAILS(UNKNOWN_SEQUENCE, kvkeep_store(a, &anyone, sequences[i], &n));

@@ -7,7 +7,8 @@
 #define NUMBER(name, number) \
     CHECK(KVKEEP_ERROR_##name == number && strcmp(kvkeep_result_message(number), unknown) != 0)
 // The assignment checks the function's type, and the linker that it is exported.
-#define HAS(result, name, ...) { result (*volatile function)(__VA_ARGS__) = name; CHECK(function != 0); }
+#define HAS(result, name, ...) \
+    { result (*volatile function)(__VA_ARGS__) = name; CHECK(function != 0); }
 
 typedef kvkeep_attachment *A;
 typedef kvkeep_planes *P;
@@ -36,7 +37,8 @@ static void functions(void) {
     HAS(void, kvkeep_planes_free, P)
     HAS(int32_t, kvkeep_planes_token_size, const kvkeep_planes *, size_t *)
     HAS(int32_t, kvkeep_planes_gather, P, const uint32_t *, size_t, void *, size_t)
-    HAS(int32_t, kvkeep_planes_scatter, P, const uint32_t *, size_t, const void *, size_t, size_t, int32_t)
+    HAS(int32_t, kvkeep_planes_scatter, P, const uint32_t *, size_t, const void *, size_t, size_t,
+        int32_t)
     HAS(int32_t, kvkeep_planes_rope, P, const uint32_t *, size_t, int32_t)
     HAS(int32_t, kvkeep_planes_move, P, const uint32_t *, const uint32_t *, size_t)
 }

@@ -80,10 +80,11 @@ static double turned(const float *key, int index, int shift, uint32_t flags) {
     int place = index % HEAD, step = flags & KVKEEP_PLANE_NEOX ? HEAD / 2 : 1;
     int is_second = place / step % 2;
     double angle = shift * frequencies[step == 1 ? place / 2 : place % step];
-    return key[index] * cos(angle) + (is_second ? key[index - step] : -key[index + step]) * sin(angle);
+    double partner = is_second ? key[index - step] : -key[index + step];
+    return key[index] * cos(angle) + partner * sin(angle);
 }
 
-// Checks that each cell `to[i]` has what `from[i]` had, and the others are untouched. Frees the planes.
+// Checks that each cell `to[i]` has what `from[i]` had, and no other changed. Frees the planes.
 static void expect(kvkeep_planes *planes, const uint32_t *from, const uint32_t *to, int count,
                    int shift, uint32_t flags) {
     double tolerance = flags & KVKEEP_PLANE_QUANTIZE ? 0.01 : shift ? 1e-5 : 0;
@@ -121,7 +122,7 @@ static void rows_go_out_and_back(uint32_t flags, int shift) {
     size_t size;
     kvkeep_planes *planes = fresh_planes(flags);
     OK(kvkeep_planes_token_size(planes, &size));
-    CHECK(size == (flags & KVKEEP_PLANE_QUANTIZE ? 2 * VALUES / 32 * 34 : 2 * VALUES * sizeof(float)));
+    CHECK(size == (flags & KVKEEP_PLANE_QUANTIZE ? 2 * VALUES / 32 * 34 : 2 * VALUES * 4));
     void *payload = allocate(size * ROWS);
     OK(kvkeep_planes_gather(planes, cells, ROWS, payload, size * ROWS));
     OK(kvkeep_planes_scatter(planes, others, ROWS, payload, size * ROWS, 0, shift));
@@ -142,7 +143,7 @@ static void bad_calls_write_nothing(void) {
     FAILS(INVALID_ARGUMENT, kvkeep_planes_gather(planes, cells, 3, payload, sizeof payload));
     FAILS(INVALID_ARGUMENT, kvkeep_planes_scatter(planes, twice, 2, payload, sizeof payload, 0, 0));
     FAILS(INVALID_ARGUMENT, kvkeep_planes_scatter(planes, cells, 2, payload, sizeof payload, 1, 0));
-    FAILS(INVALID_ARGUMENT, kvkeep_planes_scatter(planes, cells, 1, payload, sizeof payload - 1, 0, 0));
+    FAILS(INVALID_ARGUMENT, kvkeep_planes_scatter(planes, cells, 1, payload, 777, 0, 0));
 
     kvkeep_plane list[2];
 #define REFUSES(error, change) \

@@ -18,7 +18,8 @@ static int8_t outputs[CELLS];
 
 static void decode(struct llama_context *ctx, int start, int count) {
     for (int size = llama_n_batch(ctx); start < count; start += size) {
-        llama_batch batch = llama_batch_get_one(tokens + start, size < count - start ? size : count - start);
+        llama_batch batch =
+            llama_batch_get_one(tokens + start, size < count - start ? size : count - start);
         batch.logits = outputs + start;
         if (llama_decode(ctx, batch) != 0) exit(1);
     }
@@ -58,6 +59,7 @@ int main(int argc, char **argv) {
         if (kvkeep_restore(attachment, &request, 0, tokens, count, &restored)) return 1;
 #endif
         decode(ctx, restored, count);
+        if (!llama_get_logits_ith(ctx, -1)) return 1;
         time = llama_time_us() - start;
         usleep(200000);
     }

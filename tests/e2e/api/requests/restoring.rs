@@ -2,7 +2,7 @@
 
 use kvkeep_tests::{Cache, then, words};
 
-use super::{HYBRID, PLAIN, each_kind, prompt, serve, serve_and_store};
+use super::{HYBRID, MISMATCH, PLAIN, each_kind, prompt, serve, serve_and_store};
 use crate::api::{Program, batch};
 
 #[test]
@@ -23,6 +23,25 @@ fn a_new_process_restores_a_stored_prompt_and_what_continues_it() {
         assert_eq!(warm.counts("lookup"), [same, more], "{program:?}");
         assert_eq!(warm.counts("restore"), [same, more, more], "{program:?}");
         assert_eq!(warm.computed, 700 - same + 100 + 2 * (750 - more), "{program:?}");
+    }
+}
+
+#[test]
+fn a_sequence_that_is_cut_back_to_what_it_shares_is_restored_from_there() {
+    let system = words(1, 300);
+    let [known, other] = [2, 3].map(|seed| then(&system, seed, 300));
+    for program in each_kind()
+        .filter(|p| ["plain", "swa"].contains(&p.model()) && !p.arguments.contains("ring"))
+    {
+        let cache = Cache::default();
+        program.request(&cache, &format!("api attach - {}", serve_and_store(0, &known)));
+        let retry = "api restore 0 rm 0 300 -1 0 api restore 0 feed 0 600";
+        let script = format!("api attach - {} {} {retry}", serve(0, &other), prompt(&known));
+        let hit = if program.has_checkpoints() { 596 } else { 599 };
+        assert_eq!(
+            program.request(&cache, &script).results("restore")[1..],
+            [Err(MISMATCH), Ok(hit)]
+        );
     }
 }
 
