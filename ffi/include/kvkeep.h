@@ -1,6 +1,6 @@
 // kvkeep, a prefix cache for llama.cpp. cbindgen writes this file: see `make header`.
 //
-// Linking   libkvkeep defines some of llama.cpp's functions again. Load it before the model.
+// Linking   libkvkeep defines some of llama.cpp's functions again, and must be loaded before the model.
 // Results   A call that fails writes no output, and leaves every sequence holding what it held.
 // Pointers  None may be NULL, unless its comment says so or it is an array of no elements. Only
 //           handles and the memory of planes are kept beyond a call.

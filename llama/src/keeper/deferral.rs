@@ -10,7 +10,7 @@ use crate::session::{Fork, PROMPT_TAIL, Prompt, Route, Setting, Skipped, Text};
 /// What became of the first entries of one sequence.
 enum Lead {
     /// All are owed now, as the end of this text.
-    Deferred(Text),
+    Deferred(Box<Text>),
     /// llama.cpp has this many, and all before them.
     Reached(usize),
 }
@@ -38,7 +38,7 @@ impl Keeper {
                 Lead::Reached(count) => taken.extend_from_slice(&indices[..count]),
                 Lead::Deferred(text) => {
                     taken.extend_from_slice(indices);
-                    deferred.push((seq, text));
+                    deferred.push((seq, *text));
                 }
             }
             Ok(())
@@ -100,7 +100,7 @@ impl Keeper {
             let mut whole = text.clone();
             whole.extend(&Vec::from_iter(entries[silent.len()..].iter().copied().cloned()), causal);
             if self.with_session(|session| Ok(session.defer(seq, &whole, start))) == Some(true) {
-                return Ok(Lead::Deferred(whole));
+                return Ok(Lead::Deferred(whole.into()));
             }
         }
         self.tell_session(|session| session.checkpoint_neighbour(seq, &text));
