@@ -1,8 +1,8 @@
 //! Flushing, prefetching, pinning, defragmenting, and the statistics.
 
-use kvkeep_tests::{Cache, words};
+use kvkeep_tests::{Cache, then, words};
 
-use super::{HYBRID, PLAIN, prompt, serve, serve_and_store};
+use super::{HYBRID, PLAIN, each_kind, prompt, serve, serve_and_store};
 
 const OVER_BUDGET: i32 = 16;
 
@@ -55,18 +55,17 @@ fn a_pinned_prompt_outlasts_a_flood_until_it_is_unpinned() {
 
 #[test]
 fn defragmenting_moves_stranded_cells_and_changes_no_answer() {
-    let (cache, tokens) = (Cache::default(), words(2, 120));
-    let start = format!(
-        "api attach defrag-thold=-1 {} {}",
-        serve(0, &words(1, 900)),
-        serve(1, &tokens[..100])
-    );
-    let moves = "rm 0 -1 -1 0 api defragment - api defragment - again";
-    let end =
-        format!("{} feed 1 120 api store 1 api flush - {}", prompt(&tokens), serve(1, &tokens));
-    let outcome = PLAIN.request(&cache, &format!("{start} {moves} {end}"));
-    assert_eq!(
-        (outcome.counts("defragment"), outcome.counts("restore")),
-        (vec![100, 0], vec![0, 0, 119])
-    );
+    let tokens = words(2, 120);
+    let stranded = serve(0, &words(1, 500)) + &serve(1, &tokens[..100]) + "rm 0 -1 -1 0";
+    let moves = "api defragment - api defragment - again";
+    // Other rows take the old cells before the sequence goes on, and is stored and restored.
+    let rest = format!("{} {} feed 1 120", serve(2, &words(3, 520)), prompt(&tokens));
+    let end = format!("api store 1 api flush - {}", serve(1, &then(&tokens, 4, 9)));
+    let script = format!("api attach defrag-thold=-1 {stranded} {moves} {rest} {end}");
+    for program in each_kind().filter(|program| program.arguments.contains("unified")) {
+        let outcome = program.request(&Cache::default(), &script);
+        assert_eq!(outcome.counts("defragment"), [100, 0], "{program:?}");
+        let hit = if program.has_checkpoints() { 116 } else { 120 };
+        assert!(outcome.counts("restore")[3] >= hit, "{program:?}: {:?}", outcome.lines);
+    }
 }
