@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use kvkeep_engine::kernels::Place;
 use kvkeep_engine::pool::{HostMemory, Pool, STEP_BYTES};
-use kvkeep_engine::tier::{Put, Tier};
+use kvkeep_engine::tier::{Block, Put, Tier, Visit};
 
 use crate::churn::compaction::{self, settle};
 use crate::churn::{holds, id, put};
@@ -129,6 +129,27 @@ fn a_pool_that_must_shrink_drops_its_least_valuable_blocks_wherever_they_lie() {
     conditions.lock().allowance = Some(5 * MIB);
     pool.tend(Instant::now());
     assert_eq!((pool.committed(), kept(&pool)), (4 * MIB, vec![6, 7, 8, 9]));
+}
+
+#[test]
+fn a_pool_that_may_move_nothing_can_lose_a_parent_and_takes_it_back() {
+    let (pool, conditions) = filled(16 * MIB, 2);
+    let put_on = |visit: &Visit, number| {
+        let (id, payload) = (id(number), &payload(number));
+        pool.put(&Block { root: id.key, id, tokens: &[0], payload }, visit).unwrap()
+    };
+    // The child gets a hole below its parent.
+    let visit = Visit::at(SystemTime::now());
+    put_on(&visit, 2);
+    remove(&pool, [0]);
+    put_on(&visit, 3);
+    conditions.lock().allowance = Some(2 * MIB);
+    pool.tend(Instant::now());
+    assert_eq!(kept(&pool), [1, 3]);
+
+    let visit = Visit::at(SystemTime::now());
+    assert_eq!([2, 3].map(|number| put_on(&visit, number)), [Put::Stored, Put::Taken]);
+    assert_eq!(kept(&pool), [2, 3]);
 }
 
 #[test]
