@@ -99,8 +99,11 @@ impl Folder {
     fn store_stamps(&self, path: &mut eviction::Path, time: SystemTime) {
         for &(id, standing) in path.take_changes() {
             let Ok(before) = self.stamp_of(id) else { continue };
-            let after = stamp::new(time, standing.merged(stamp::standing(before, standing.tick)));
-            if after != before {
+            let known = stamp::standing(before, standing.tick);
+            let merged = standing.merged(known);
+            let after = stamp::new(time, merged);
+            // Among equals the earlier second goes first, and that must not be a parent's.
+            if merged != known || after > before {
                 // A block that cannot be stamped is merely dropped sooner.
                 let _ = stamp::set(&self.layout.block_path(id), after);
             }

@@ -86,6 +86,17 @@ fn a_child_goes_before_its_parent() {
 }
 
 #[test]
+fn a_parent_stays_longer_although_its_last_use_was_by_an_earlier_clock() {
+    on_every_tier(|tier| {
+        let (chain, first) = ([id(1, 0), id(1, 100), id(1, 200)], visit(3600));
+        chain.iter().for_each(|id| _ = put(tier, *id, 0, &first));
+        tier.touch(chain[0], &visit(0));
+        put(tier, id(2, 0), 0, &visit(1));
+        assert_eq!(holds(tier, chain), [true, true, false]);
+    });
+}
+
+#[test]
 fn a_block_never_displaces_its_own_path() {
     on_every_tier(|tier| {
         let (chain, visit) = ([id(1, 0), id(1, 100), id(1, 200)], visit(0));
