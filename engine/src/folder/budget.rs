@@ -4,15 +4,15 @@
 //! [`Survey`] of this process's own.
 
 use std::fs::{self, File};
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::thread;
 use std::time::SystemTime;
+use std::{io, mem, thread};
 
 use super::Folder;
 use super::block_file::BlockFile;
 use super::damage::{self, Unusable};
+use super::disk::Kept;
 use super::layout::{self, SECTOR_BYTES, charge};
 use super::ledger::{self, Locked};
 use super::stamp;
@@ -24,8 +24,6 @@ use crate::eviction::{self, History, WINDOW};
 /// The subfolders that are always there.
 const SUBFOLDERS: u64 = 3;
 const NOTE_KINDS: u64 = super::notes::KINDS.len() as u64;
-/// We always leave this much of a file system free, or a twentieth of a small one.
-const HEADROOM_BYTES: u64 = 256 << 20;
 /// The most files that are dropped before others get the lock.
 const ROUND_FILES: usize = 128;
 /// While a long survey looks for victims, the folder may exceed its budget by one part in this many.
@@ -33,11 +31,14 @@ const OVERDRAFT_PARTS: u64 = 32;
 /// Others may take all victims of a survey first, so one that finds none is tried again.
 const MAX_VAIN_SURVEYS: usize = 3;
 
-/// What a process knows of the next files to go.
+/// What a process knows of the next files to go, and of the disk.
 #[derive(Default)]
 pub(super) struct Evictor {
     survey: Option<Survey>,
     victims: Option<Victims>,
+    kept: Kept,
+    /// Whether the log has said that the disk sets the limit.
+    has_warned: bool,
 }
 
 /// One call's search for room.
@@ -50,6 +51,7 @@ struct Search<'a> {
     has_looked: bool,
     /// The surveys that have ended since it last dropped a file, if any has.
     vain_surveys: Option<usize>,
+    /// What it has dropped for the budget's sake.
     freed: u64,
 }
 
@@ -68,7 +70,7 @@ impl Evictor {
 
 impl Folder {
     /// Makes room for a file of `bytes` bytes, and calls `take` under the lock once there is. Returns
-    /// what that returned, unless there is no room, and the bytes that were freed.
+    /// what that returned, unless there is no room, and the bytes that were freed for the budget.
     pub(super) fn make_room<T>(
         &self,
         bytes: u64,
@@ -177,8 +179,17 @@ impl Search<'_> {
         self.path.begin(now);
         let used = ledger.totals.charged.saturating_add(layout.transient_bytes()?);
         let over_budget = used.saturating_add(self.needed).saturating_sub(self.folder.room());
-        let over_disk = disk_shortfall(layout.dir(), used, self.needed)?;
+        let disk = (self.folder.disk)(layout.dir())?;
+        self.evictor.kept.follow(used);
+        let over_disk = disk.shortfall(used, self.needed, self.evictor.kept)?;
         let mut lack = over_budget.max(over_disk);
+        if over_disk > over_budget && !mem::replace(&mut self.evictor.has_warned, true) {
+            let (dir, free) = (layout.dir().display(), disk.free >> 20);
+            log::warn!(
+                "the disk of {dir} has only {free} MiB free, so the cache keeps less than --disk \
+                 allows, or nothing; make room, or choose another --dir"
+            );
+        }
 
         // Each process counts a small folder once, as files may have been changed in place.
         let victims = &mut self.evictor.victims;
@@ -195,6 +206,7 @@ impl Search<'_> {
             return Ok(Round::NeedsSurvey);
         }
 
+        let enough = self.freed.saturating_add(over_budget);
         for _ in 0..ROUND_FILES {
             if lack == 0 {
                 return take().map(Round::Fits);
@@ -206,7 +218,9 @@ impl Search<'_> {
                     && lack <= self.folder.budget / OVERDRAFT_PARTS;
                 return if may_overdraw { take().map(Round::Fits) } else { Ok(Round::NeedsSurvey) };
             };
-            lack = lack.saturating_sub(self.evict(locked, &victim));
+            let bytes = self.evict(locked, &victim);
+            self.freed += if self.freed < enough { bytes } else { 0 };
+            lack = lack.saturating_sub(bytes);
         }
         Ok(Round::Paused)
     }
@@ -231,7 +245,6 @@ impl Search<'_> {
         locked.ledger.policy.evict(folder.share(victim.bytes), standing);
         locked.remember(folder.history(), id, standing);
         self.vain_surveys = self.vain_surveys.map(|_| 0);
-        self.freed += charge(victim.bytes);
         charge(victim.bytes)
     }
 }
@@ -255,44 +268,48 @@ pub(super) fn create_draft(path: &Path, bytes: u64) -> io::Result<File> {
     Ok(file)
 }
 
-fn disk_shortfall(dir: &Path, used: u64, needed: u64) -> io::Result<u64> {
-    let space = rustix::fs::statvfs(dir)?;
-    let [total, free] =
-        [space.f_blocks, space.f_bavail].map(|it| it.saturating_mul(space.f_frsize));
-    Ok(shortfall(total, free, used, needed))
-}
-
-/// How much a folder that takes `used` bytes has to drop before it takes `needed` more.
-///
-/// It leaves a twentieth of the file system free, or as much as it takes itself if that is less, so
-/// that a disk which is nearly full still has a small cache.
-fn shortfall(total: u64, free: u64, used: u64, needed: u64) -> u64 {
-    let to_leave = |headroom: u64| headroom.saturating_add(needed).saturating_sub(free);
-    // What it drops counts twice here: it takes less, and leaves more.
-    let to_leave_as_much = to_leave(used.saturating_add(needed)).div_ceil(2);
-    // Some file systems report no size at all.
-    if total == 0 {
-        0
-    } else {
-        to_leave(total / 20).min(to_leave_as_much.max(to_leave(HEADROOM_BYTES)))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::folder::disk::Disk;
+    use crate::tier::{Block, Put, Tier, Visit};
+    use crate::{Key, Prefix, Token};
 
-    /// What a folder grows to in blocks of 1 MiB, on a disk of 500 GiB that has this much free.
-    fn grown_on(free: u64) -> u64 {
-        (0..)
-            .find(|used| shortfall(500 << 30, (free - used) << 20, used << 20, 1 << 20) > 0)
-            .unwrap()
+    fn with_free<const MIB: u64>(_: &Path) -> io::Result<Disk> {
+        Ok(Disk { total: 500 << 30, free: MIB << 20 })
+    }
+
+    fn id(token: Token) -> BlockId {
+        let mut prefix = Prefix::new(Key([0; 32]));
+        prefix.extend(&[token]);
+        prefix.block_at(0)
+    }
+
+    fn put(folder: &Folder, token: Token) -> Result<Put, io::ErrorKind> {
+        let block =
+            Block { root: Key([0; 32]), id: id(token), tokens: &[token], payload: &[0; 64] };
+        folder.put(&block, &Visit::at(SystemTime::now())).map_err(|error| error.kind())
     }
 
     #[test]
-    fn a_twentieth_of_the_disk_is_left_free_or_half_of_what_there_was() {
-        assert_eq!([100 << 10, 10 << 10, 300, 200].map(grown_on), [75 << 10, 5 << 10, 44, 0]);
-        assert_eq!(shortfall(500 << 30, 2 << 30, 10 << 30, 0), 4 << 30);
-        assert_eq!(shortfall(0, 0, 10 << 30, 1 << 20), 0);
+    fn a_disk_that_others_fill_stops_the_growth_with_a_warning_and_empties_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut folder =
+            Folder { disk: with_free::<9000>, ..Folder::open(dir.path(), 1 << 30).unwrap() };
+        let kept = |folder: &Folder| (0..9).filter(|it| folder.open(id(*it)).is_some()).count();
+        (0..4).for_each(|token| assert_eq!(put(&folder, token), Ok(Put::Stored)));
+        assert!(!folder.evictor.lock().has_warned);
+
+        folder.disk = with_free::<0>;
+        assert_eq!(folder.trim().unwrap(), 0);
+        assert_eq!((put(&folder, 4), kept(&folder)), (Err(io::ErrorKind::StorageFull), 4));
+
+        folder.disk = with_free::<100>;
+        assert_eq!(folder.trim().unwrap(), 0);
+        assert_eq!((put(&folder, 4), kept(&folder)), (Ok(Put::Stored), 4));
+        assert!(folder.evictor.lock().has_warned);
+
+        folder.disk = with_free::<9000>;
+        assert_eq!((put(&folder, 5), kept(&folder)), (Ok(Put::Stored), 5));
     }
 }

@@ -6,6 +6,7 @@
 mod block_file;
 mod budget;
 mod damage;
+mod disk;
 mod labels;
 mod layout;
 mod leases;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use self::budget::Evictor;
+use self::disk::Disk;
 pub use self::labels::Label;
 use self::labels::OwnLabels;
 use self::layout::Layout;
@@ -42,6 +44,8 @@ use crate::eviction::{self, History, Retention};
 pub struct Folder {
     layout: Layout,
     budget: u64,
+    /// Tests put another disk under it.
+    disk: fn(&Path) -> io::Result<Disk>,
     retention: Arc<Retention>,
     evictor: Mutex<Evictor>,
     memo: Mutex<Memo>,
@@ -114,7 +118,7 @@ impl Folder {
         let layout = Layout::new(dir);
         prepare(&layout).or_else(|e| if layout.is_usable_despite(&e) { Ok(()) } else { Err(e) })?;
         let (evictor, memo, labels) = Default::default();
-        let folder = Self { layout, budget, retention, evictor, memo, labels };
+        let folder = Self { layout, budget, disk: Disk::of, retention, evictor, memo, labels };
         folder.read_pins();
         Ok(folder)
     }
