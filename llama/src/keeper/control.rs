@@ -24,7 +24,8 @@ impl Keeper {
             return Err(ErrorKind::AlreadyAttached.because("free its attachment first"));
         }
         self.produce_output();
-        self.settle_all();
+        // As with a saved state, nobody is going to know what a restored window lacks.
+        self.prepare_to_save_all();
         self.control = Control::Detached;
         Ok(())
     }

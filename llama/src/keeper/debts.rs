@@ -124,6 +124,7 @@ impl Keeper {
             log::warn!("a prompt cannot be computed, as the context's settings changed within it");
             return Err(FATAL);
         }
+        self.tell_session(|session| session.reclaim(seq, text));
         self.as_for(text, |keeper| {
             match keeper.with_session(|session| session.resume(seq, text, &mut route)) {
                 Some(Ok(())) => {}

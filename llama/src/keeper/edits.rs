@@ -125,6 +125,7 @@ impl Keeper {
         {
             self.edit_session(Edit::Remove(seq, Positions::ALL));
             self.context.remove_from(seq, Position::FIRST);
+            self.tell_session(|session| session.reclaim(seq, &text));
             let walk = |keeper: &mut Self| keeper.walk(seq, &text, text.len(), Route::default());
             if self.keeping_outputs(|keeper| keeper.as_for(&text, walk)).is_err() {
                 self.debts.texts.insert(seq, text);

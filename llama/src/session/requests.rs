@@ -101,6 +101,16 @@ impl Session {
         self.shared.tracker.lock().sequence(seq).claim(salt.on(self.public_root()))
     }
 
+    /// Gives a sequence that is to be computed again the salt of its text. It may have lost that
+    /// with its last row, although the host never saw it empty.
+    pub fn reclaim(&self, seq: SeqId, text: &Text) {
+        if self.shared.attachment.public_root == Some(text.prefix.root()) {
+            let mut start = text.prefix.clone();
+            start.truncate(0);
+            self.shared.tracker.lock().sequence(seq).claim(start);
+        }
+    }
+
     /// Appends what the cache has of these entries, on a model without checkpoints. An error says
     /// why this context must not be cached.
     pub fn restore_entries(

@@ -124,3 +124,14 @@ fn a_context_that_has_cached_by_itself_can_be_attached_and_attached_again() {
     let outcome = PLAIN.request(&cache, &(batch("decode", 0, &tokens) + &again.repeat(2)));
     assert_eq!(outcome.counts("restore"), [299, 299]);
 }
+
+#[test]
+fn a_restored_window_is_right_after_its_context_was_refused() {
+    let program = Program { arguments: "3072 3 unified model=swa", ..PLAIN };
+    let (cache, tokens) = (Cache::default(), words(1, 700));
+    let start = format!("api attach - {} {}", serve_and_store(0, &tokens), serve(0, &tokens));
+    let rest = "api detach - api attach - rm 0 600 -1 0 feed 0 650";
+    let outcome = program.request(&cache, &format!("{start} {rest}"));
+    assert_eq!(outcome.counts("restore"), [0, 696]);
+    assert!(matches!(outcome.results("attach")[..], [Ok(_), Err(_)]), "{:?}", outcome.lines);
+}

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use kvkeep_tests::{Cache, words};
 
-use super::{HYBRID, MISMATCH, PLAIN, prompt, serve, serve_and_store};
+use super::{HYBRID, MISMATCH, PLAIN, Program, prompt, serve, serve_and_store};
 use crate::api::{batch, entry};
 
 const SALT: &str = "a-tenants-secret-name";
@@ -114,4 +114,19 @@ fn a_loaded_state_has_no_salt_until_it_is_stored_and_is_unknown_to_a_program_wit
         let by_itself = program.request(&cache, &more);
         assert_eq!((by_itself.logged("unknown origin"), cache.blocks()), (1, blocks));
     }
+}
+
+#[test]
+fn a_restored_window_that_is_computed_again_keeps_its_salt() {
+    let program = Program { arguments: "3072 3 unified model=swa", ..PLAIN };
+    let (cache, tokens) = (Cache::default(), words(1, 700));
+    let save = format!("save-file {} 0", cache.scratch().join("state").display());
+    let edits = [(&save[..], 700), ("rm 0 300 -1 0 rm 0 200 -1 0 feed 0 250", 250)];
+    let round = |(edit, _)| {
+        format!("{} {edit} api salt b api store 0 api salt a api store 0 ", serve(0, &tokens))
+    };
+    let start = format!("api attach - api salt a {}", serve_and_store(0, &tokens));
+    let outcome = program.request(&cache, &(start + &edits.map(round).concat()));
+    assert_eq!(outcome.counts("restore"), [0, 696, 696]);
+    assert_eq!(outcome.results("store")[1..], edits.map(|(_, n)| [Err(MISMATCH), Ok(n)]).concat());
 }
