@@ -27,6 +27,8 @@ class Case:
     pools: tuple[str, ...] = ()
     # Whether it is also stored as q8_0, and restored from that.
     lossy: bool = False
+    # Whether a sequence is also left above freed cells, and moved down.
+    stranded: bool = False
 
     @property
     def has_checkpoints(self) -> bool:
@@ -42,6 +44,7 @@ class Case:
             self.kv_type,
             "" if self.gpu_layers == ALL_LAYERS else "partial-offload",
             "lossy" if self.lossy else "",
+            "stranded" if self.stranded else "",
             f"timed-{self.prompt_tokens + REPLY_TOKENS}" if self.timed else "",
         ]
         return "/".join(filter(None, words))
@@ -98,4 +101,5 @@ def all_cases(quick: bool, on_gpu: bool) -> list[Case]:
     ]
     small = Case("plain", prompt_tokens=601, batch=256, threads=1, lossy=True)
     lossy = [small, replace(small, flash=False, gpu_layers=2)]
-    return offloaded + partly_offloaded + checkpointed + lossy + timed
+    stranded = [replace(case, lossy=False, stranded=True) for case in lossy]
+    return offloaded + partly_offloaded + checkpointed + lossy + stranded + timed

@@ -10,6 +10,7 @@ import dense_model
 import lossy
 import pool
 import random_model
+import stranded
 import times
 import trial
 from cases import Case, all_cases
@@ -54,6 +55,8 @@ def check(case: Case, args: argparse.Namespace, rows: list[times.Row]) -> bool:
     if not passes(done.problems(on_gpu=args.device == "cuda")):
         return False
     if case.lossy and not passes(lossy.problems(done, args.kvkeep, args.work)):
+        return False
+    if case.stranded and not passes(stranded.problems(done, args.kvkeep, args.work)):
         return False
     if case.timed:
         rows += times.of_trial(done)
