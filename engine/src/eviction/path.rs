@@ -80,6 +80,7 @@ impl Path {
             (self.tick, self.stored) = (policy.now(), 0);
             self.steps.iter_mut().for_each(|(_, standing)| standing.tick = self.tick);
         }
+        self.credit_tip();
         let (credit, is_new) = match (memory, self.steps.last()) {
             (Some(memory), _) => {
                 let handicap = *self.handicap.get_or_insert((digest(id) % MAX_HANDICAP) as u8);
@@ -89,7 +90,8 @@ impl Path {
             (None, Some((_, parent))) if id.kind == BlockKind::Checkpoint => {
                 (parent.credit, parent.is_new)
             }
-            (None, Some(&(parent, standing))) => (inherited(parent, standing, id), true),
+            // The end of a request is what the next one most often changes.
+            (None, Some(_)) => (0, true),
             (None, None) => (FIRST_CREDIT, true),
         };
         let standing = Standing { tick: self.tick, credit, is_new };
@@ -100,6 +102,18 @@ impl Path {
     /// The standings that the tier has yet to store, parents first.
     pub fn take_changes(&mut self) -> &[(BlockId, Standing)] {
         &self.steps[std::mem::replace(&mut self.stored, self.steps.len())..]
+    }
+
+    /// Gives the last block its credit, if that is due now that it gets a child.
+    fn credit_tip(&mut self) {
+        if let [.., (parent, above), (id, tip @ Standing { credit: 0, is_new: true, .. })] =
+            &mut self.steps[..]
+        {
+            tip.credit = inherited(*parent, *above, *id);
+            if tip.credit > 0 {
+                self.stored = self.stored.min(self.steps.len() - 1);
+            }
+        }
     }
 
     fn push(&mut self, id: BlockId, standing: Standing) {
