@@ -1,6 +1,8 @@
 //! Runs a plan. Blocks in pools are scattered from where they lie, all at once. Those in the folder
 //! are read into staging and verified first.
 
+use std::ops::Range;
+
 use super::level::{Level, Share};
 use super::{Piece, Plan, Store};
 use crate::kernels::Cell;
@@ -35,7 +37,7 @@ struct Batch<'a> {
 
 impl Store {
     /// Fills `cells`, which stand for the plan's positions. Returns the position up to which that
-    /// worked: a block may have been damaged, or dropped since the plan was made.
+    /// worked: a block may have been damaged, or dropped from all tiers since the plan was made.
     pub fn restore(&self, plan: &Plan, prefix: &Prefix, cache: &KvCache, cells: &[Cell]) -> usize {
         let restore = Restore { store: self, prefix, cache, cells, start: plan.positions.start };
         let in_pools = plan.pieces.partition_point(|piece| piece.tier != self.folder().name());
@@ -76,7 +78,20 @@ impl Restore<'_> {
             self.cache.warn(FAILED, &error);
             return Err(self.start);
         }
-        opened
+        let end = pieces.last().map_or(self.start, |piece| piece.positions.end);
+        opened.or_else(|start| self.replace_from_folder(start..end))
+    }
+
+    /// A pool may drop a block at any time, which the folder then still has.
+    fn replace_from_folder(&self, positions: Range<usize>) -> Result<(), usize> {
+        let (levels, tier) = (self.store.levels(), self.store.folder().name());
+        let folder = levels.iter().find(|level| level.name() == tier).ok_or(positions.start)?;
+        let blocks = folder.walk(self.prefix, 0..positions.end);
+        let pieces = blocks.map(|(block, positions)| Piece { tier, block, positions }).collect();
+        let Plan { pieces, .. } = Plan { positions: 0..0, pieces }.within(positions.clone());
+        self.read_from_folder(&pieces)?;
+        let end = pieces.last().map_or(positions.start, |piece| piece.positions.end);
+        (end == positions.end).then_some(()).ok_or(end)
     }
 
     fn open_shares<'a>(

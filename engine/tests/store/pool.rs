@@ -1,16 +1,18 @@
 //! How a pool takes memory and gives it back.
 
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
+use std::{fs, io};
 
+use kvkeep_engine::Cursor;
 use kvkeep_engine::kernels::{self, Kernels, Place};
 use kvkeep_engine::pool::{AHEAD_BYTES, Backing, HostMemory, LATE, Page, Pool};
 use kvkeep_engine::tier::{Put, Tier};
 use parking_lot::Mutex;
 
 use crate::churn::{self, holds, id, put};
+use crate::support::{block_file, prefix, restore_plan, save, store};
 
 pub const MIB: usize = 1 << 20;
 
@@ -174,4 +176,22 @@ fn a_block_counts_as_pinned_only_if_all_its_pages_are() {
     put(&pool, 1, &vec![0; 2 * MIB]);
     let places = [0, 1].map(|number| pool.get(id(number)).unwrap().extent().place());
     assert_eq!(places, [Place::Pinned, Place::Heap]);
+}
+
+#[test]
+fn what_a_pool_drops_between_a_plan_and_its_restore_comes_from_the_folder() {
+    let (dir, prompt) = (tempfile::tempdir().unwrap(), prefix(0..600));
+    let store = store(dir.path(), |config| config.ram = Some(2 * MIB as u64));
+    save(&store, &prompt);
+    let plans = [0, 300].map(|from| store.plan(&prompt, from, &mut Cursor::default()));
+    assert!(plans[0].pieces.iter().all(|piece| piece.tier == "ram"));
+    let is_in_ram = || store.plan(&prompt, 0, &mut Cursor::default()).pieces[0].tier == "ram";
+    for other in (1..200).take_while(|_| is_in_ram()) {
+        (0..2).for_each(|_| save(&store, &prefix(other * 10_000..other * 10_000 + 4000)));
+    }
+    assert!(!is_in_ram());
+    assert_eq!(plans.each_ref().map(|plan| restore_plan(&store, &prompt, plan)), [600; 2]);
+
+    fs::remove_file(block_file(dir.path(), &prompt, 256)).unwrap();
+    assert_eq!(plans.each_ref().map(|plan| restore_plan(&store, &prompt, plan)), [256, 300]);
 }
