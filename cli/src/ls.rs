@@ -12,8 +12,8 @@ use kvkeep_engine::folder::Label;
 use kvkeep_engine::folder::upkeep::{self, Holding};
 use serde::Serialize;
 
-use crate::output::{self, Format};
-use crate::settings::Folder;
+use crate::output;
+use crate::settings::FolderArgs;
 use crate::units::{Age, Count, Size};
 
 /// What `ls` shows, and `clear` takes, for the model of files that have no label.
@@ -21,16 +21,6 @@ pub const UNKNOWN_MODEL: &str = "unknown";
 
 const TEXT_COLUMNS: [&str; 5] = ["ID", "MODEL", "NAMESPACE", "KV", "STORE"];
 const NUMBER_COLUMNS: [&str; 6] = ["TOKENS", "CHECKPOINTS", "SIZE", "PINNED", "NEWEST", "OLDEST"];
-
-/// The arguments of `kvkeep ls`.
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    folder: Folder,
-
-    #[command(flatten)]
-    format: Format,
-}
 
 #[derive(Serialize)]
 struct Report {
@@ -60,7 +50,7 @@ struct Entry {
 }
 
 /// Prints the report.
-pub fn main(args: Args) -> Result<ExitCode> {
+pub fn main(args: FolderArgs) -> Result<ExitCode> {
     let path = args.folder.path()?;
     let dir = path.display().to_string();
     let contents = output::with_progress_bar("reading", |progress| upkeep::list(&path, progress))

@@ -29,11 +29,11 @@ enum Cli {
     /// Run a llama.cpp program with the cache attached
     Run(run::Args),
     /// Show what the cache holds, and what it has saved
-    Stats(stats::Args),
+    Stats(settings::FolderArgs),
     /// Undo all pins, so that their blocks can be dropped again
-    Unpin(unpin::Args),
+    Unpin(settings::FolderArgs),
     /// List the models and namespaces in the cache, with their sizes and ages
-    Ls(ls::Args),
+    Ls(settings::FolderArgs),
     /// Check every file of the cache, and repair it
     Verify(verify::Args),
     /// Remove all that the cache holds, or a model, a namespace or what is old

@@ -11,6 +11,7 @@ use kvkeep_engine::config::{
 };
 
 use crate::UsageError;
+use crate::output::Format;
 
 /// Where the cache folder is.
 #[derive(clap::Args)]
@@ -31,6 +32,16 @@ impl Folder {
     fn chosen(&self) -> Option<PathBuf> {
         self.dir.clone().or_else(|| variable("KVKEEP_DIR").map(PathBuf::from))
     }
+}
+
+/// The arguments of a command that takes only a folder, and prints a report.
+#[derive(clap::Args)]
+pub struct FolderArgs {
+    #[command(flatten)]
+    pub folder: Folder,
+
+    #[command(flatten)]
+    pub format: Format,
 }
 
 /// The options of `run`. One that is left out falls to its variable, then to the library's default.

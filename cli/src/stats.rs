@@ -7,18 +7,7 @@ use anyhow::{Context, Result};
 use kvkeep_engine::folder::{self, Stats};
 use serde::Serialize;
 
-use crate::output::Format;
-use crate::settings::Folder;
-
-/// The arguments of `kvkeep stats`.
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    folder: Folder,
-
-    #[command(flatten)]
-    format: Format,
-}
+use crate::settings::FolderArgs;
 
 /// Apart from the engine's `Stats`, because these names are a promise to users.
 #[derive(Serialize)]
@@ -34,7 +23,7 @@ struct Report {
 }
 
 /// Prints the report.
-pub fn main(args: Args) -> Result<ExitCode> {
+pub fn main(args: FolderArgs) -> Result<ExitCode> {
     let path = args.folder.path()?;
     let dir = path.display().to_string();
     let Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints, pins } =

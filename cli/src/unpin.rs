@@ -7,18 +7,8 @@ use anyhow::{Context, Result};
 use kvkeep_engine::folder;
 use serde::Serialize;
 
-use crate::output::Format;
-use crate::settings::Folder;
-
-/// The arguments of `kvkeep unpin`.
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    folder: Folder,
-
-    #[command(flatten)]
-    format: Format,
-}
+use crate::settings::FolderArgs;
+use crate::units::Count;
 
 #[derive(Serialize)]
 struct Report {
@@ -26,7 +16,7 @@ struct Report {
 }
 
 /// Undoes all pins. Their blocks stay until they are dropped like any other.
-pub fn main(args: Args) -> Result<ExitCode> {
+pub fn main(args: FolderArgs) -> Result<ExitCode> {
     let dir = args.folder.path()?;
     let unpinned = folder::unpin_all(&dir)
         .with_context(|| format!("cannot undo the pins in {}", dir.display()))?;
@@ -36,6 +26,6 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "undid {} pin{}", self.unpinned, if self.unpinned == 1 { "" } else { "s" })
+        write!(f, "undid {}", Count(self.unpinned, "pin"))
     }
 }
