@@ -21,6 +21,7 @@ mod identity;
 pub mod kernels;
 mod key;
 mod kv_cache;
+pub mod live;
 mod memory_class;
 mod memory_limit;
 mod parallel;
