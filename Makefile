@@ -9,6 +9,7 @@ VULKAN_DRIVER := .deps/lavapipe
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla smollm2
 TEST_MODELS += swa hybrid hybrid-lora hybrid-swa recurrent
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
+TEST_MODELS += $(addprefix rope-,expanded normed tempered absolute)
 TEST_MODELS += $(addprefix shape-,sinks chunked shared granite rwkv)
 TEST_MODELS += $(addprefix projector-,whole mrope audio)
 TEST_MODELS += $(addprefix lasting-,plain plain-lora hybrid swa)

@@ -6,8 +6,8 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
 use kvkeep_engine::config::{
-    self, GpuBudget, StoreType, parse_block_size, parse_defrag_thold, parse_expiry,
-    parse_gpu_budget, parse_pin, parse_size, parse_store_type,
+    self, GpuBudget, Reuse, StoreType, parse_block_size, parse_defrag_thold, parse_expiry,
+    parse_gpu_budget, parse_pin, parse_reuse, parse_size, parse_store_type, parse_tokens,
 };
 
 use crate::UsageError;
@@ -74,6 +74,18 @@ pub struct Settings {
     #[arg(long, value_name = "native|q8_0", value_parser = parse_store_type)]
     pub store_type: Option<StoreType>,
 
+    /// shifted also reuses text that has moved or lies behind a change, which is approximate [default: exact] [env: KVKEEP_REUSE]
+    #[arg(long, value_name = "exact|shifted", value_parser = parse_reuse)]
+    pub reuse: Option<Reuse>,
+
+    /// With --reuse shifted, compute this many first tokens of each moved run again [default: 16] [env: KVKEEP_REUSE_HEAD]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_tokens, allow_hyphen_values = true)]
+    pub reuse_head: Option<usize>,
+
+    /// With --reuse shifted, never take this many last tokens of a prompt from a moved run [default: 32] [env: KVKEEP_REUSE_TAIL]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_tokens, allow_hyphen_values = true)]
+    pub reuse_tail: Option<usize>,
+
     /// Compact the pools and a unified KV cache once this share of them is holes; negative never does. Also -dt [default: 0.1] [env: KVKEEP_DEFRAG_THOLD]
     #[arg(long, value_name = "F", value_parser = parse_defrag_thold, allow_hyphen_values = true)]
     pub defrag_thold: Option<f64>,
@@ -102,6 +114,9 @@ impl Settings {
             setting("KVKEEP_NAMESPACE", &self.namespace, |name| Ok(name.into()))?,
             setting("KVKEEP_BLOCK_SIZE", &self.block_size, parse_block_size)?,
             setting("KVKEEP_STORE_TYPE", &self.store_type, parse_store_type)?,
+            setting("KVKEEP_REUSE", &self.reuse, parse_reuse)?,
+            setting("KVKEEP_REUSE_HEAD", &self.reuse_head, parse_tokens)?,
+            setting("KVKEEP_REUSE_TAIL", &self.reuse_tail, parse_tokens)?,
             setting("KVKEEP_DEFRAG_THOLD", &self.defrag_thold, parse_defrag_thold)?,
             setting("KVKEEP_EXPIRE", &self.expire, checked_expiry)?,
             setting("KVKEEP_PIN", &self.pin, parse_pin)?,

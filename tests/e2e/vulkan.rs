@@ -5,8 +5,12 @@ use kvkeep_tests::{Cache, Launch, dependency, model, words};
 use crate::{assert_restores_like_a_warm_slot, fill};
 
 pub fn on_vulkan(arguments: &str) -> Launch {
+    model_on_vulkan("plain", arguments)
+}
+
+pub fn model_on_vulkan(model: &str, arguments: &str) -> Launch {
     let driver = dependency("lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json");
-    let launch = Launch::new("plain").args("-c 512 --no-warmup").args(arguments);
+    let launch = Launch::new(model).args("-c 512 --no-warmup").args(arguments);
     launch.env("VK_DRIVER_FILES", driver).env("GGML_VK_VISIBLE_DEVICES", "0")
 }
 

@@ -1,5 +1,6 @@
 //! The settings, and how they are read from `KVKEEP_*` variables.
 
+mod reuse;
 mod source;
 
 use std::ffi::OsStr;
@@ -7,6 +8,7 @@ use std::path::{self, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
+pub use self::reuse::{DEFAULT_REUSE_HEAD, DEFAULT_REUSE_TAIL, Reuse, parse_reuse, parse_tokens};
 pub use self::source::ConfigError;
 use self::source::Source;
 use crate::memory_limit;
@@ -40,6 +42,12 @@ pub struct Config {
     pub block_size: usize,
     /// How rows are encoded in the tiers.
     pub store_type: StoreType,
+    /// Which rows may stand for a prompt's tokens.
+    pub reuse: Reuse,
+    /// This many tokens at the start of each moved run are computed again.
+    pub reuse_head: usize,
+    /// This many tokens at the end of a prompt are never taken from a moved run.
+    pub reuse_tail: usize,
     /// Cells and pools are compacted once holes are more than this share of their span. A negative
     /// one means never.
     pub defrag_thold: f64,
@@ -104,6 +112,9 @@ impl Config {
             namespace: String::new(),
             block_size: DEFAULT_BLOCK_SIZE,
             store_type: StoreType::Native,
+            reuse: Reuse::Exact,
+            reuse_head: DEFAULT_REUSE_HEAD,
+            reuse_tail: DEFAULT_REUSE_TAIL,
             defrag_thold: DEFAULT_DEFRAG_THOLD,
             expire: None,
             pin: 0,
@@ -137,6 +148,13 @@ impl Config {
                 .parsed("KVKEEP_BLOCK_SIZE", parse_block_size)?
                 .unwrap_or(defaults.block_size),
             store_type: source.parsed("KVKEEP_STORE_TYPE", parse_store_type)?.unwrap_or_default(),
+            reuse: source.parsed("KVKEEP_REUSE", parse_reuse)?.unwrap_or_default(),
+            reuse_head: source
+                .parsed("KVKEEP_REUSE_HEAD", parse_tokens)?
+                .unwrap_or(defaults.reuse_head),
+            reuse_tail: source
+                .parsed("KVKEEP_REUSE_TAIL", parse_tokens)?
+                .unwrap_or(defaults.reuse_tail),
             defrag_thold: source
                 .parsed("KVKEEP_DEFRAG_THOLD", parse_defrag_thold)?
                 .unwrap_or(defaults.defrag_thold),

@@ -49,11 +49,7 @@ impl<'a> Graph<'a> {
     pub(crate) fn input(self, mut tensor: Tensor<'a>) -> Option<(Tensor<'a>, &'a [u8])> {
         loop {
             tensor = if let Some(name) = tensor.original_name() {
-                let name = CString::new(name).ok()?;
-                // SAFETY: the graph is live, and so is a tensor that it finds.
-                unsafe {
-                    Tensor::from_raw(real::ggml_graph_get_tensor(self.0.as_ptr(), name.as_ptr()))
-                }?
+                self.named(name)?
             } else if tensor.operation() == "CPY" {
                 tensor.source(0)?
             } else {
@@ -65,6 +61,26 @@ impl<'a> Graph<'a> {
         }
         // SAFETY: an input in host memory holds that many bytes, and is set before the computation.
         Some((tensor, unsafe { slice::from_raw_parts(tensor.0.data.cast(), tensor.bytes()) }))
+    }
+
+    /// The values of a weight of f32, on whichever device it lies.
+    pub(crate) fn floats(self, weight: Tensor<'a>) -> Option<Vec<f32>> {
+        let weight = weight.original_name().map_or(Some(weight), |name| self.named(name))?;
+        // ggml aborts on most reads of a buffer that is split by tensor.
+        let is_readable = weight.address() != 0 && !weight.buffer_name().starts_with("Meta");
+        (is_readable && weight.operation() == "NONE" && weight.element_type() == "f32").then(|| {
+            let mut values = vec![0.0_f32; weight.bytes() / size_of::<f32>()];
+            let (data, bytes) = (values.as_mut_ptr().cast(), size_of_val(&values[..]));
+            // SAFETY: the tensor is live and allocated, and both sides have that many bytes.
+            unsafe { real::ggml_backend_tensor_get(weight.0, data, 0, bytes) };
+            values
+        })
+    }
+
+    fn named(self, name: &str) -> Option<Tensor<'a>> {
+        let name = CString::new(name).ok()?;
+        // SAFETY: the graph is live, and so is a tensor that it finds.
+        unsafe { Tensor::from_raw(real::ggml_graph_get_tensor(self.0.as_ptr(), name.as_ptr())) }
     }
 }
 

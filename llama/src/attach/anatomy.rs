@@ -1,8 +1,9 @@
 //! Reads a context's planes, and what it computes, from one of its graphs.
 
 use kvkeep_engine::Key;
-use kvkeep_engine::kernels::Layout;
+use kvkeep_engine::kernels::{Element, Layout, Plane};
 
+use super::rope::{self, Ropes};
 use super::{Streams, signature};
 use crate::api::{Graph, Tensor, TensorId};
 use crate::watch::{is_cache_write, placements};
@@ -18,6 +19,8 @@ pub struct Anatomy {
     /// Whether RoPE scales keys as it turns them, as YaRN does. A context shift turns every key of
     /// every sequence, if only by nothing, and so scales them all once more.
     pub shift_scales_keys: bool,
+    /// How keys depend on their position, or why that is more than a turn.
+    pub ropes: Result<Ropes, String>,
 }
 
 /// One layer's keys or values.
@@ -59,7 +62,18 @@ impl Anatomy {
             streams: first.map_or(Streams { count: 1, cells: 0 }, |first| streams_of(*first)),
             signature: signature::of(graph),
             shift_scales_keys: graph.nodes().any(is_scaling_rope),
+            ropes: rope::of(graph),
         })
+    }
+
+    /// One of its tensors for a back end that knows it by `address`, at an offset in a payload.
+    pub fn plane(&self, tensor: &CacheTensor, address: usize, offset: usize) -> Plane {
+        let cells = self.streams.count * self.streams.cells;
+        Plane {
+            element: Element::named(tensor.element_type),
+            rope: self.ropes.as_ref().ok().and_then(|ropes| ropes.get(&tensor.tensor).cloned()),
+            ..Plane::opaque(address, cells, tensor.row_bytes, offset, tensor.layout)
+        }
     }
 }
 

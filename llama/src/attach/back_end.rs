@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kvkeep_engine::kernels::{self, Element, KernelError, Kernels, Layout, Place, Plane};
+use kvkeep_engine::kernels::{self, KernelError, Kernels, Layout, Place, Plane};
 use kvkeep_engine::{KvCache, PlaneGroup};
 
 use super::anatomy::{Anatomy, CacheTensor};
@@ -51,17 +51,13 @@ fn route(
     anatomy: &Anatomy,
     choose: impl Fn(&CacheTensor) -> BackEnd,
 ) -> Result<Route, KernelError> {
-    let cells = anatomy.streams.count * anatomy.streams.cells;
     let mut planes = BTreeMap::<BackEnd, Vec<Plane>>::new();
     let mut offset = 0;
-    for tensor @ &CacheTensor { row_bytes, layout, .. } in &anatomy.planes {
+    for tensor in &anatomy.planes {
         let back_end = choose(tensor);
         let address = if back_end == BackEnd::Ggml { tensor.tensor.0 } else { tensor.address };
-        planes.entry(back_end).or_default().push(Plane {
-            element: Element::named(tensor.element_type),
-            ..Plane::opaque(address, cells, row_bytes, offset, layout)
-        });
-        offset += row_bytes;
+        planes.entry(back_end).or_default().push(anatomy.plane(tensor, address, offset));
+        offset += tensor.row_bytes;
     }
     let calls_ggml = planes.contains_key(&BackEnd::Ggml);
     let group = |(back_end, planes)| {

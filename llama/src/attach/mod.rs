@@ -6,7 +6,9 @@ mod booking_test;
 mod defrag_test;
 mod label;
 mod root;
+mod rope;
 mod self_test;
+mod shift_test;
 mod signature;
 mod unpaged_test;
 
@@ -14,7 +16,7 @@ use std::env;
 use std::path::Path;
 use std::sync::Arc;
 
-use kvkeep_engine::config::StoreType;
+use kvkeep_engine::config::{Reuse, StoreType};
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Key, KvCache, MemoryKind, memory_kind};
 
@@ -56,6 +58,9 @@ pub struct Attachment {
     pub streams: Streams,
     /// See [`Anatomy::shift_scales_keys`].
     pub shift_scales_keys: bool,
+    /// Why its rows cannot be moved to another position. Otherwise the planes of `cache` have
+    /// their RoPE.
+    pub cannot_shift: Option<String>,
     /// The first layer's keys and the size of their rows. Writes to them show where a loaded
     /// state goes.
     pub first_plane: Option<(TensorId, usize)>,
@@ -134,7 +139,9 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     let probe = Probe { context, seq: free.ok_or(Refusal::NotYet)? };
 
     let tensors = if has_unpaged { unpaged_test::tensors(&probe)? } else { Vec::new() };
-    let (anatomy, cells) = probe.reserve(&tensors)?;
+    let (mut anatomy, cells) = probe.reserve(&tensors)?;
+    let is_shifted = process.config.reuse == Reuse::Shifted;
+    let is_unturned = is_shifted && shift_test::leave_unturned(&mut anatomy);
     let store_type = process.config.store_type;
     let Route { cache, calls_ggml } =
         self_test::choose_route(&probe, &anatomy, cells, has_unpaged, store_type)?;
@@ -146,6 +153,10 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
     });
     if matches!(table, Some(None)) && process.config.defrag_thold >= 0.0 {
         log::info!("moving cells failed its self-test, so the KV cache is not defragmented");
+    }
+    let mut shifts = shift_test::by_graph(&anatomy, has_unpaged);
+    if is_shifted && !is_unturned {
+        shifts = shifts.and_then(|()| shift_test::by_trial(&probe, &anatomy, &cache));
     }
     // Checkpoints were spaced by native rows, so the store's type does not change what hits.
     let cache = cache.stored_as(store_type);
@@ -169,6 +180,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         table: table.flatten(),
         streams: anatomy.streams,
         shift_scales_keys: anatomy.shift_scales_keys,
+        cannot_shift: shifts.err(),
         first_plane,
         unpaged: unpaged.map(Arc::new),
     })

@@ -14,6 +14,8 @@ mod states;
 use std::collections::BTreeSet;
 use std::mem;
 
+use kvkeep_engine::config::Reuse;
+
 use self::control::Control;
 use self::debts::Debts;
 pub use self::outputs::KeptLogits;
@@ -285,6 +287,10 @@ impl Keeper {
                 attachment.root = session::unclaimed_root(attachment.root);
             }
             let (summary, unpaged) = (attachment.summary(), attachment.unpaged.clone());
+            if let (Reuse::Shifted, Some(reason)) = (process.config.reuse, &attachment.cannot_shift)
+            {
+                log::info!("this model cannot shift, so it gets exact reuse: {reason}");
+            }
             let store = process.store_for(&attachment.cache, unpaged.as_ref().map(|u| u.bytes))?;
             self.debts.texts.store = Some(store.holds());
             self.debts.terms = unpaged.map(|unpaged| (attachment.root, unpaged));

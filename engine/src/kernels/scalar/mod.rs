@@ -19,6 +19,11 @@ use super::{Cell, Codec, Element, KernelError, Kernels, MovePlan, Part, Plane};
 pub struct Scalar;
 
 impl Scalar {
+    /// The values of a row, whose type must not be opaque.
+    pub fn values(row: &[u8], element: Element) -> Vec<f32> {
+        decode(row, element, Element::F32)
+    }
+
     /// A row in another type.
     pub(crate) fn convert(row: &[u8], from: Element, to: Element) -> Vec<u8> {
         encode(&decode(row, from, to), to)

@@ -1,0 +1,189 @@
+//! Reads from a graph how each layer's keys depend on their position.
+//!
+//! A model's metadata ignores flags and overrides, and says nothing of what happens to keys between
+//! RoPE and the cache. So this follows each result of RoPE through the graph. Attention ends that
+//! trail, since it sees only distances.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use kvkeep_engine::kernels::{Pairing, Rope, Sections, Spectrum, Yarn};
+
+use super::{PROBE_START, attention_mask};
+use crate::api::{Graph, Tensor, TensorId};
+use crate::watch::is_cache_write;
+
+/// The RoPE of each cache tensor that has one.
+pub type Ropes = HashMap<TensorId, Arc<Rope>>;
+
+/// ggml's modes.
+const ADJACENT: i32 = 0;
+const NEOX: i32 = 2;
+const SECTIONS: i32 = 8;
+const INTERLEAVED_SECTIONS: i32 = 40;
+
+/// A tensor whose elements, in their order, are heads with a part that RoPE has turned.
+#[derive(Clone, Copy)]
+struct Turned<'a> {
+    rope: Tensor<'a>,
+    head: usize,
+    offset: usize,
+    hadamard: Option<usize>,
+}
+
+/// What has become of a result of RoPE. An error names the first operation that a turn does not
+/// commute with.
+type Trail<'a> = Result<Turned<'a>, &'static str>;
+
+/// The trails of the nodes so far.
+#[derive(Default)]
+struct Trails<'a> {
+    by_id: HashMap<TensorId, Trail<'a>>,
+    /// A copy on another device has only its original's name and size, which later nodes may reuse.
+    by_name: HashMap<(&'a str, [usize; 4]), Option<Trail<'a>>>,
+}
+
+impl<'a> Trails<'a> {
+    fn of(&self, tensor: Tensor<'a>) -> Option<Trail<'a>> {
+        match tensor.original_name().filter(|_| tensor.operation() == "NONE") {
+            Some(name) => *self.by_name.get(&(name, tensor.extents()))?,
+            None => self.by_id.get(&tensor.id()).copied(),
+        }
+    }
+
+    fn record(&mut self, node: Tensor<'a>, trail: Option<Trail<'a>>) {
+        self.by_id.extend(trail.map(|trail| (node.id(), trail)));
+        self.by_name.insert((node.name(), node.extents()), trail);
+    }
+}
+
+/// Reads a probe's graph. An error says why its rows cannot be moved to another position.
+pub fn of(graph: Graph<'_>) -> Result<Ropes, String> {
+    let (mut trails, mut ropes) = (Trails::default(), Ropes::new());
+    for node in graph.nodes() {
+        check_use_of_positions(graph, node)?;
+        if !is_cache_write(node, "cache_") {
+            trails.record(node, follow(graph, node, &trails));
+        } else if let Some(trail) = node.source(0).and_then(|rows| trails.of(rows)) {
+            if !is_cache_write(node, "cache_k") {
+                return Err("its values depend on their position".into());
+            }
+            let turned = trail.map_err(|step| format!("its keys go through {step} after RoPE"))?;
+            ropes.insert(node.owner().id(), Arc::new(turned.describe(graph)?));
+        }
+    }
+    Ok(ropes)
+}
+
+fn check_use_of_positions<'a>(graph: Graph<'a>, node: Tensor<'a>) -> Result<(), &'static str> {
+    let input = |source: Tensor<'a>, element_type| {
+        (source.element_type() == element_type).then(|| graph.input(source)).flatten()
+    };
+    let is_positions = |source| {
+        input(source, "i32")
+            .is_some_and(|(_, bytes)| bytes.starts_with(&PROBE_START.0.to_ne_bytes()))
+    };
+    match node.operation() {
+        "ROPE" => Ok(()),
+        "MUL" if node.source(1).and_then(|factors| input(factors, "f32")).is_some() => {
+            Err("its attention has a temperature that depends on the position")
+        }
+        _ if node.sources().any(is_positions) => Err("it has absolute positions"),
+        _ => Ok(()),
+    }
+}
+
+/// `None` for a node that does not depend on where its tokens are.
+fn follow<'a>(graph: Graph<'a>, node: Tensor<'a>, trails: &Trails<'a>) -> Option<Trail<'a>> {
+    if attention_mask(node).is_some() {
+        return None;
+    }
+    let on_trail = |(index, source)| Some((index, source, trails.of(source)?));
+    match Vec::from_iter(node.sources().enumerate().filter_map(on_trail))[..] {
+        [] if node.operation() == "ROPE" => {
+            let offset = node.parameters()[15] as usize;
+            Some(Ok(Turned { rope: node, head: node.extents()[0], offset, hadamard: None }))
+        }
+        [] => None,
+        [(index, source, trail)] => {
+            Some(trail.and_then(|turned| {
+                turned.after(graph, node, index, source).ok_or(node.operation())
+            }))
+        }
+        _ => Some(Err(node.operation())),
+    }
+}
+
+impl<'a> Turned<'a> {
+    /// What a node makes of these heads, which are its source of that index, if a turn is still
+    /// all that another position would change.
+    fn after(
+        self,
+        graph: Graph<'a>,
+        node: Tensor<'a>,
+        index: usize,
+        source: Tensor<'a>,
+    ) -> Option<Self> {
+        let elements = |tensor: Tensor<'_>| tensor.extents().iter().product::<usize>();
+        let (width, is_plain) = (node.extents()[0], self.hadamard.is_none());
+        let has_head_rows = source.extents()[0] == self.head;
+        match (node.operation(), index) {
+            ("RESHAPE" | "CONT" | "CPY" | "VIEW", 0) if elements(node) == elements(source) => {
+                Some(self)
+            }
+            // Its second parameter is a bias.
+            ("SCALE", 0) if node.parameters()[1] == 0 => Some(self),
+            // A turn keeps a head's length. A learned weight would follow as a product.
+            ("RMS_NORM", 0) if has_head_rows => Some(self),
+            ("REPEAT", 0) if has_head_rows && width == self.head => Some(self),
+            ("CONCAT", _) if has_head_rows && is_plain && node.parameters()[0] == 0 => {
+                let before = if index == 0 { 0 } else { width - self.head };
+                Some(Self { head: width, offset: before + self.offset, ..self })
+            }
+            ("MUL_MAT", 1) if is_plain && is_hadamard(graph.input(node.source(0)?)?.1, width) => {
+                Some(Self { hadamard: Some(width), ..self })
+            }
+            _ => None,
+        }
+    }
+
+    fn describe(self, graph: Graph<'a>) -> Result<Rope, String> {
+        let Self { rope, head, offset, hadamard } = self;
+        let parameters = rope.parameters();
+        let float = |index: usize| f32::from_bits(parameters[index].cast_unsigned());
+        let factors = match rope.source(2) {
+            Some(factors) => graph.floats(factors).ok_or("its RoPE factors cannot be read")?,
+            None => Vec::new(),
+        };
+        let yarn = (float(7) != 0.0).then(|| Yarn {
+            extrapolation: float(7),
+            trained_context: parameters[4].cast_unsigned(),
+            fast_circles: float(9),
+            slow_circles: float(10),
+        });
+        let pairs = parameters[1] as usize / 2;
+        let spectrum = Spectrum { pairs, base: float(5), scale: float(6), factors: &factors, yarn };
+        let (pairing, frequencies) = match parameters[2] {
+            ADJACENT => (Pairing::Adjacent, spectrum.frequencies()),
+            NEOX => (Pairing::NeoX, spectrum.frequencies()),
+            mode @ (SECTIONS | INTERLEAVED_SECTIONS) => {
+                let sizes = [11, 12, 13, 14].map(|index| parameters[index] as usize);
+                let sections = Sections { sizes, interleaved: mode == INTERLEAVED_SECTIONS };
+                (Pairing::NeoX, spectrum.text_frequencies(sections))
+            }
+            mode => return Err(format!("its RoPE has the unknown mode {mode}")),
+        };
+        Ok(Rope { head, offset, pairing, frequencies, hadamard })
+    }
+}
+
+/// Whether these f32 are the orthonormal Walsh-Hadamard matrix of a size.
+fn is_hadamard(matrix: &[u8], size: usize) -> bool {
+    let is_right = |(index, bytes): (usize, &[u8; 4])| {
+        let is_negative = ((index / size) & (index % size)).count_ones() % 2 == 1;
+        let scaled = f32::from_ne_bytes(*bytes) * (size as f32).sqrt();
+        (scaled - if is_negative { -1.0 } else { 1.0 }).abs() < 1e-5
+    };
+    matrix.len() == size * size * size_of::<f32>()
+        && matrix.as_chunks().0.iter().enumerate().all(is_right)
+}
