@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use kvkeep_engine::kernels::{Cell, KernelError, Kernels, MovePlan, Part, Plane};
+use kvkeep_engine::kernels::{
+    Blend, Cell, Comparison, KernelError, Kernels, MovePlan, Part, Plane,
+};
 
 use crate::catalogue::Catalogue;
 use crate::defrag;
 use crate::driver::{Context, Current, Result};
+use crate::segments::{blend, distance};
 use crate::staging::Staging;
 use crate::tiles::{self, Operation};
 
@@ -37,7 +40,7 @@ impl Cuda {
         Ok(Self { context: context.clone(), catalogue, staging })
     }
 
-    fn launch(&self, work: impl FnOnce(&Launcher) -> Result<()>) -> Result<()> {
+    fn launch<T>(&self, work: impl FnOnce(&Launcher) -> Result<T>) -> Result<T> {
         if self.is_off() {
             return Err(KernelError("the CUDA back end is off".into()));
         }
@@ -80,5 +83,15 @@ impl Kernels for Cuda {
     unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<()> {
         // SAFETY: the caller's guarantees are passed on.
         self.launch(|launcher| unsafe { defrag::run(launcher, planes, plan) })
+    }
+
+    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>> {
+        // SAFETY: the caller's guarantees are passed on.
+        self.launch(|launcher| unsafe { distance::run(launcher, comparisons) })
+    }
+
+    unsafe fn blend(&self, blends: &[Blend]) -> Result<()> {
+        // SAFETY: the caller's guarantees are passed on.
+        self.launch(|launcher| unsafe { blend::run(launcher, blends) })
     }
 }

@@ -15,6 +15,8 @@ pub(crate) const THREADS: u32 = 256;
 pub(crate) type Kernel = &'static CStr;
 
 pub(crate) const DEFRAG: Kernel = c"defrag";
+pub(crate) const DISTANCE: Kernel = c"distance";
+pub(crate) const BLEND: Kernel = c"blend";
 
 macro_rules! fatbin {
     ($name:literal) => {
@@ -22,7 +24,7 @@ macro_rules! fatbin {
     };
 }
 
-static FATBINS: [(&Fatbin, &[Kernel]); 5] = [
+static FATBINS: [(&Fatbin, &[Kernel]); 7] = [
     (
         fatbin!("paged_copy"),
         &[
@@ -35,6 +37,8 @@ static FATBINS: [(&Fatbin, &[Kernel]); 5] = [
     (fatbin!("quantize"), &[c"quantize", c"quantize_in_bands"]),
     (fatbin!("dequantize"), &[c"dequantize"]),
     (fatbin!("defrag"), &[DEFRAG]),
+    (fatbin!("distance"), &[DISTANCE]),
+    (fatbin!("blend"), &[BLEND]),
     (
         fatbin!("rope"),
         &[

@@ -5,6 +5,7 @@ mod catalogue;
 mod defrag;
 mod driver;
 mod pool;
+mod segments;
 mod staging;
 mod tables;
 mod tiles;

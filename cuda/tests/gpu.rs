@@ -5,19 +5,20 @@ mod device;
 mod suite;
 
 use std::io::{Write, stderr};
+use std::sync::Arc;
 
 use kvkeep_engine::kernels::Kernels;
 
 use device::OnGpu;
 
-fn on_a_real_gpu(test: impl FnOnce(&dyn Kernels)) {
+fn on_a_real_gpu(test: impl FnOnce(&Arc<dyn Kernels>)) {
     // Written past the harness, which would swallow the output of a test that passes.
     let mut log = stderr();
     match kvkeep_cuda::devices() {
         Ok(names) => writeln!(log, "testing on {}", names[0]).unwrap(),
         Err(error) => return writeln!(log, "SKIPPED a test on a real GPU: {error}").unwrap(),
     }
-    test(&*kvkeep_cuda::kernels(0).unwrap());
+    test(&kvkeep_cuda::kernels(0).unwrap());
 }
 
 /// A module with one family's tests.
@@ -44,6 +45,8 @@ family!(quantize);
 family!(dequantize);
 family!(rope);
 family!(defrag);
+family!(distance);
+family!(blend);
 
 #[test]
 fn only_a_range_wholly_in_a_gpus_memory_has_a_device() {

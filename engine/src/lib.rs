@@ -27,6 +27,7 @@ mod memory_limit;
 mod parallel;
 mod payload;
 pub mod pool;
+pub mod segments;
 mod shape;
 mod store;
 pub mod tier;

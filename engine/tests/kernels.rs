@@ -2,6 +2,8 @@
 
 mod suite;
 
+use std::sync::Arc;
+
 use kvkeep_engine::kernels::{self, Portable, Scalar};
 
 use suite::Host;
@@ -14,22 +16,22 @@ macro_rules! family {
 
             #[test]
             fn the_scalar_reference_writes_the_models_bytes() {
-                suite::$family::run::<Host>(&Scalar);
+                suite::$family::run::<Host>(&(Arc::new(Scalar) as _));
             }
 
             #[test]
             fn portable_code_writes_the_models_bytes() {
-                suite::$family::run::<Host>(&Portable);
+                suite::$family::run::<Host>(&(Arc::new(Portable) as _));
             }
 
             #[test]
             fn this_processors_back_end_writes_the_models_bytes() {
-                suite::$family::run::<Host>(&*kernels::for_host());
+                suite::$family::run::<Host>(&kernels::for_host());
             }
 
             #[test]
             fn huge_calls_are_complete() {
-                suite::$family::run_huge::<Host>(&*kernels::for_host());
+                suite::$family::run_huge::<Host>(&kernels::for_host());
             }
         }
     };
@@ -40,6 +42,8 @@ family!(quantize);
 family!(dequantize);
 family!(rope);
 family!(defrag);
+family!(distance);
+family!(blend);
 
 #[test]
 #[cfg(target_arch = "x86_64")]

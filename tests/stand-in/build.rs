@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const KERNELS: &str = "../../cuda/kernels";
-const FAMILIES: [&str; 5] = ["paged_copy", "quantize", "dequantize", "rope", "defrag"];
+const FAMILIES: [&str; 7] =
+    ["paged_copy", "quantize", "dequantize", "rope", "defrag", "distance", "blend"];
 
 fn main() {
     for folder in ["driver", "shim", "simt", KERNELS] {

@@ -9,6 +9,7 @@ mod gpu;
 mod measure;
 mod memory;
 mod moves;
+mod segments;
 mod setup;
 mod table;
 mod targets;
@@ -57,7 +58,9 @@ fn measure_device(device: Device) -> Vec<Row> {
         .without_plots()
         .configure_from_args();
     let workloads: Vec<_> = device.cases().map(|&case| Workload::new(device, case)).collect();
-    let memory = Memory::new(workloads.iter().flat_map(Workload::needs));
+    let on_segments = segments::cases(device);
+    let needs = workloads.iter().flat_map(Workload::needs);
+    let memory = Memory::new(needs.chain(on_segments.iter().flat_map(|case| case.needs())));
     let mut rows = Vec::new();
     for workload in &workloads {
         for (name, prepare) in entrants(workload) {
@@ -66,6 +69,7 @@ fn measure_device(device: Device) -> Vec<Row> {
             rows.extend(measure(&mut criterion, id, bytes, prepare));
         }
     }
+    rows.extend(on_segments.iter().flat_map(|case| case.measure(&mut criterion, &memory)));
     if device.is_cpu() {
         rows.extend(measure_planning(&mut criterion));
     }

@@ -18,6 +18,10 @@ pub struct OnGpu<const DEVICE: i32> {
 }
 
 impl<const DEVICE: i32> Memory for OnGpu<DEVICE> {
+    fn place() -> Place {
+        Place::Gpu(DEVICE as usize)
+    }
+
     fn holding(bytes: &[u8]) -> Self {
         // SAFETY: the allocation has room for the bytes, which outlive the stream.
         let address = on_stream(DEVICE, |stream| unsafe {
@@ -32,7 +36,7 @@ impl<const DEVICE: i32> Memory for OnGpu<DEVICE> {
         match choice {
             0 => (Box::new(Host::holding(bytes)), Place::Heap),
             1 => (Box::new(Pinned::holding(bytes)), Place::Pinned),
-            _ => (Box::new(Self::holding(bytes)), Place::Gpu(DEVICE as usize)),
+            _ => (Box::new(Self::holding(bytes)), Self::place()),
         }
     }
 

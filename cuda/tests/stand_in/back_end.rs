@@ -51,12 +51,12 @@ macro_rules! passes_under_the_sanitizer {
 mod the_suite_passes_under_the_sanitizer {
     use super::*;
 
-    passes_under_the_sanitizer!(paged_copy, quantize, dequantize, rope, defrag);
+    passes_under_the_sanitizer!(paged_copy, quantize, dequantize, rope, defrag, distance, blend);
 }
 
 #[test]
 fn huge_calls_are_complete_on_a_second_gpu() {
-    Child::new().check(|| suite::run_huge::<OnGpu<1>>(&*kernels(1).unwrap()));
+    Child::new().check(|| suite::run_huge::<OnGpu<1>>(&kernels(1).unwrap()));
 }
 
 #[test]

@@ -20,7 +20,9 @@ fn run_family(family: &str) {
         "dequantize" => suite::dequantize::run::<device::OnGpu<0>>,
         "rope" => suite::rope::run::<device::OnGpu<0>>,
         "defrag" => suite::defrag::run::<device::OnGpu<0>>,
+        "distance" => suite::distance::run::<device::OnGpu<0>>,
+        "blend" => suite::blend::run::<device::OnGpu<0>>,
         _ => panic!("{family}.cu has no suite"),
     };
-    run(&*kvkeep_cuda::kernels(0).unwrap());
+    run(&kvkeep_cuda::kernels(0).unwrap());
 }

@@ -75,4 +75,13 @@ planted! {
     closing_a_cycle_with_what_was_overwritten_is_caught: defrag, "defrag.cu",
         ", closing);" => ", last ? load<Word>(plane.byte_of(strip.moves[last].from, byte)) : closing);",
         WRONG_BYTE;
+
+    summing_a_row_in_another_order_is_caught: distance, "distance.cu",
+        "two(0), two(2)), __fadd_rn(two(1)" => "two(0), two(1)), __fadd_rn(two(2)", WRONG_BYTE;
+    reading_beyond_a_rows_end_is_caught: distance, "octets.cuh",
+        "if (8 * octet + value < values) found" => "found", WRONG_BYTE;
+
+    a_fused_weight_is_caught: blend, "blend.cu",
+        "__fadd_rn(__fmul_rn(added.values[index], factor), " => "__fmaf_rn(added.values[index], factor, ",
+        WRONG_BYTE;
 }

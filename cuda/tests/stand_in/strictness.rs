@@ -84,7 +84,7 @@ fn the_corrupting_fault_makes_results_wrong() {
         let memory = OnGpu::<0>::holding(&[0; 64]);
         scatter_ones(memory.address(), 1, 1, 64).unwrap();
         assert!(!memory.read().contains(&1));
-        suite::paged_copy::run::<OnGpu<0>>(&*kvkeep_cuda::kernels(0).unwrap());
+        suite::paged_copy::run::<OnGpu<0>>(&kvkeep_cuda::kernels(0).unwrap());
     });
     outcome.assert_failed_with("wrong byte in the payload after gather");
 }

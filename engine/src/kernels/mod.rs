@@ -3,6 +3,7 @@
 mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod bands;
 mod cell;
 mod element;
 mod lookahead;
@@ -19,6 +20,7 @@ mod schedule;
 mod scratch;
 mod span;
 mod threads;
+mod tile;
 mod turning;
 mod writer;
 
@@ -34,13 +36,17 @@ pub use plane::{Codec, Layout, Plane};
 pub use portable::Portable;
 pub use rope::{MAX_HEAD, Pairing, Rope, Sections, Spectrum, Turn, Yarn};
 pub use scalar::Scalar;
+pub use tile::{
+    Blend, Comparison, Factors, MAX_PICKS, MAX_TILE_VALUES, ROW_SUMS, RowTerm, Terms, Tile,
+    max_terms,
+};
 
 /// A kernel was refused, or its back end could not run it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct KernelError(pub String);
 
-/// Moves rows within a KV cache, and between it and payloads.
+/// Moves rows within a KV cache, and between it and payloads, and computes on payloads.
 ///
 /// An implementation returns only when its work is complete, may be called from several threads at
 /// once, and writes no byte but those of the given planes and cells: other cells are in use by
@@ -51,7 +57,8 @@ pub struct KernelError(pub String);
 ///
 /// # Safety
 ///
-/// [`crate::KvCache`] checks what can be checked of this. The caller guarantees that
+/// [`crate::KvCache`] and [`crate::segments::Segments`] check what can be checked of this. The caller
+/// guarantees that
 /// - each plane passes [`Plane::check`] and, with a shift, [`Plane::check_shift`];
 /// - each plane describes live memory of the kind that this back end works on, and none overlap;
 /// - each cell is below every plane's `cells`;
@@ -59,6 +66,10 @@ pub struct KernelError(pub String);
 /// - each part has `first_row + cells.len() <= shape.rows`;
 /// - the planes' stored rows lie within `shape.token_bytes`, and none overlap;
 /// - if any plane is converted or turned, all addresses, offsets and sizes are even;
+/// - each tile is live, and lies in the memory that this back end works on: host memory, unless it
+///   has its own `distance` and `blend`;
+/// - a tile's rows are whole units within [`MAX_TILE_VALUES`], and a blend's [`Terms`] keep their
+///   limits and have all their factors and rows;
 /// - nothing is written twice, and nobody else uses it, or writes what is read, meanwhile.
 pub trait Kernels: Send + Sync {
     /// The back end's name in logs.
@@ -102,6 +113,28 @@ pub trait Kernels: Send + Sync {
     ///
     /// See the trait.
     unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<(), KernelError>;
+
+    /// Returns for each comparison the [sums](Comparison::sums) of one anchor after another: the
+    /// differences' magnitudes in each row, and their squares in each column.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
+        // SAFETY: the caller's guarantees are passed on.
+        Ok(unsafe { portable::distance::distance(Portable, comparisons) })
+    }
+
+    /// Writes each blend's target.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn blend(&self, blends: &[Blend]) -> Result<(), KernelError> {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { portable::blend::blend(Portable, blends) };
+        Ok(())
+    }
 }
 
 /// The fastest back end for host memory that this processor runs.

@@ -11,5 +11,10 @@ const MOST_THREADS: usize = 4;
 
 /// Calls `work` once with each number below `tasks`. `bytes` is what they move together.
 pub(super) fn for_each(tasks: usize, bytes: usize, work: impl Fn(usize) + Sync) {
-    parallel::map(tasks, (bytes / BYTES_PER_THREAD).min(MOST_THREADS), work);
+    map(tasks, bytes, work);
+}
+
+/// As [`for_each`], and returns the results in order.
+pub(super) fn map<T: Send>(tasks: usize, bytes: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    parallel::map(tasks, (bytes / BYTES_PER_THREAD).min(MOST_THREADS), work)
 }

@@ -228,6 +228,18 @@ impl KvCache {
         }
     }
 
+    /// The planes in the order of a payload.
+    pub(crate) fn planes_in_order(&self) -> impl Iterator<Item = &Plane> {
+        let mut planes = Vec::from_iter(self.planes());
+        planes.sort_by_key(|plane| plane.offset);
+        planes.into_iter()
+    }
+
+    /// The back ends whose memory is known, each with its place.
+    pub(crate) fn placed_kernels(&self) -> impl Iterator<Item = (Place, Arc<dyn Kernels>)> {
+        self.groups.iter().filter_map(|group| Some((group.place?, Arc::clone(&group.kernels))))
+    }
+
     fn planes(&self) -> impl Iterator<Item = &Plane> {
         self.groups.iter().flat_map(|group| &group.planes)
     }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use kvkeep_engine::kernels::{
-    Cell, Element, KernelError, Kernels, Layout, MovePlan, Pairing, Part, Place, Plane, Rope,
+    Blend, Cell, Comparison, Element, KernelError, Kernels, Layout, MovePlan, Pairing, Part, Place,
+    Plane, Rope,
 };
 use kvkeep_engine::{KvCache, PlaneGroup};
 
@@ -42,6 +43,14 @@ impl Kernels for Spy {
     }
 
     unsafe fn defrag(&self, _: &[Plane], _: &MovePlan) -> Outcome {
+        self.count()
+    }
+
+    unsafe fn distance(&self, _: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
+        self.count().map(|()| Vec::new())
+    }
+
+    unsafe fn blend(&self, _: &[Blend]) -> Outcome {
         self.count()
     }
 }

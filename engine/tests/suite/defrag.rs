@@ -1,5 +1,7 @@
 //! Defragmentation: each target gets what its source held before any move.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use kvkeep_engine::kernels::{Cell, Kernels, MAX_MOVES, Move, MovePlan};
 
@@ -31,7 +33,7 @@ enum Pattern {
     Any,
 }
 
-pub fn run<M: Memory>(kernels: &dyn Kernels) {
+pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     use Pattern::*;
     let rng = &mut Rng::with_seed(0);
     for seed in 0..180 {
@@ -39,26 +41,26 @@ pub fn run<M: Memory>(kernels: &dyn Kernels) {
         let simple = [Disjoint, Compaction, Slide(1), Slide(-1), slide];
         let cyclic = [Cycles(2), cycles, Ring, SwappedRuns, Permutation, Any];
         let pattern = [&simple[..], &cyclic].concat()[seed as usize % 11];
-        check::<M>(kernels, seed, &Size::small(seed), pattern);
+        check::<M>(&**kernels, seed, &Size::small(seed), pattern);
     }
     let long_chains = Size { planes: 2..=3, values: 1..=64, rows: 2500..=5000 };
     let patterns = [Slide(1), Slide(-1), Slide(3), Slide(-64), Ring, Cycles(1100), Compaction, Any];
     for (seed, pattern) in (200..).zip(patterns) {
-        check::<M>(kernels, seed, &long_chains, pattern);
+        check::<M>(&**kernels, seed, &long_chains, pattern);
     }
     for (seed, pattern) in (300..).zip([Disjoint, Slide(-5), Compaction, Permutation]) {
-        check::<M>(kernels, seed, &Size::large(), pattern);
+        check::<M>(&**kernels, seed, &Size::large(), pattern);
     }
-    check::<M>(kernels, 400, &Size::deep(), Ring);
-    check::<M>(kernels, 401, &Size::long(), Ring);
-    check::<M>(kernels, 402, &Size::long(), Slide(1));
+    check::<M>(&**kernels, 400, &Size::deep(), Ring);
+    check::<M>(&**kernels, 401, &Size::long(), Ring);
+    check::<M>(&**kernels, 402, &Size::long(), Slide(1));
 }
 
-pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
-    check::<M>(kernels, 0, &Size::huge(), Pattern::Any);
-    Size::extremes().iter().for_each(|size| check::<M>(kernels, 1, size, Pattern::Ring));
+pub fn run_huge<M: Memory>(kernels: &Arc<dyn Kernels>) {
+    check::<M>(&**kernels, 0, &Size::huge(), Pattern::Any);
+    Size::extremes().iter().for_each(|size| check::<M>(&**kernels, 1, size, Pattern::Ring));
     let most_moves = Size { planes: 1..=1, values: 1..=2, rows: MAX_MOVES..=MAX_MOVES };
-    check::<M>(kernels, 1, &most_moves, Pattern::Cycles(4096));
+    check::<M>(&**kernels, 1, &most_moves, Pattern::Cycles(4096));
 }
 
 fn check<M: Memory>(kernels: &dyn Kernels, seed: u64, size: &Size, pattern: Pattern) {

@@ -1,5 +1,7 @@
 //! Dequantize and scatter in one pass, beside planes that are only copied.
 
+use std::sync::Arc;
+
 use kvkeep_engine::kernels::Kernels;
 
 use super::Memory;
@@ -9,12 +11,12 @@ use super::transfer;
 
 const KINDS: [Subject; 2] = [|planes| planes.quantized(), |planes| planes.any()];
 
-pub fn run<M: Memory>(kernels: &dyn Kernels) {
+pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     for case in transfer::cases(150, &[Grain::Even, Grain::Tidy], KINDS) {
-        case.check_scatter::<M>(kernels, 0);
+        case.check_scatter::<M>(&**kernels, 0);
     }
 }
 
-pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
-    transfer::huge_cases(1, KINDS).for_each(|case| case.check_scatter::<M>(kernels, 0));
+pub fn run_huge<M: Memory>(kernels: &Arc<dyn Kernels>) {
+    transfer::huge_cases(1, KINDS).for_each(|case| case.check_scatter::<M>(&**kernels, 0));
 }

@@ -7,6 +7,14 @@ use kvkeep_engine::kernels::Place;
 
 /// Bytes that a back end may write through their address, which is a multiple of 256.
 pub trait Memory: Sync {
+    /// Where it lies.
+    fn place() -> Place
+    where
+        Self: Sized,
+    {
+        Place::Heap
+    }
+
     /// Memory for a cache.
     fn holding(bytes: &[u8]) -> Self
     where

@@ -5,8 +5,10 @@
 //! panics at the first difference, and a `run_huge` with the few cases that reach a back end's
 //! limits.
 
+pub mod blend;
 pub mod defrag;
 pub mod dequantize;
+pub mod distance;
 pub mod paged_copy;
 pub mod quantize;
 pub mod rope;
@@ -17,8 +19,11 @@ mod memory;
 mod model;
 mod payloads;
 mod planes;
+mod segments;
 mod transfer;
 mod values;
+
+use std::sync::Arc;
 
 use fastrand::Rng;
 use kvkeep_engine::kernels::Kernels;
@@ -27,12 +32,14 @@ pub use memory::{Host, Memory};
 
 /// Runs every family's huge cases.
 #[allow(dead_code, reason = "some test programs name the families one by one")]
-pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
+pub fn run_huge<M: Memory>(kernels: &Arc<dyn Kernels>) {
     paged_copy::run_huge::<M>(kernels);
     quantize::run_huge::<M>(kernels);
     dequantize::run_huge::<M>(kernels);
     rope::run_huge::<M>(kernels);
     defrag::run_huge::<M>(kernels);
+    distance::run_huge::<M>(kernels);
+    blend::run_huge::<M>(kernels);
 }
 
 fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {

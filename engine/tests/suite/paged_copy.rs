@@ -1,5 +1,7 @@
 //! Paged KV copy: rows arrive as they were, whatever their size and alignment.
 
+use std::sync::Arc;
+
 use kvkeep_engine::kernels::{Codec, Kernels, Plane};
 
 use super::Memory;
@@ -9,9 +11,9 @@ use super::transfer::{self, Spread, Transfer};
 
 const KINDS: [Subject; 2] = [|planes| planes.copied(), copied_or_keys];
 
-pub fn run<M: Memory>(kernels: &dyn Kernels) {
+pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     for case in transfer::cases(200, &[Grain::Tidy, Grain::Odd, Grain::Even], KINDS) {
-        check::<M>(kernels, &case);
+        check::<M>(&**kernels, &case);
     }
     // Several turns of a GPU's staging buffers, and then a page that is larger than one.
     let tall = Size { planes: 6..=6, values: 1900..=2100, rows: 750..=800 };
@@ -19,12 +21,12 @@ pub fn run<M: Memory>(kernels: &dyn Kernels) {
     for (seed, size) in [(0, &tall), (1, &tall), (2, &wide), (3, &wide)] {
         let grain = if seed % 3 == 0 { Grain::Tidy } else { Grain::Odd };
         let spread = Spread::In(seed as usize % 2);
-        check::<M>(kernels, &Transfer::draw(seed, grain, size, spread, KINDS));
+        check::<M>(&**kernels, &Transfer::draw(seed, grain, size, spread, KINDS));
     }
 }
 
-pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
-    transfer::huge_cases(0, KINDS).for_each(|case| check::<M>(kernels, &case));
+pub fn run_huge<M: Memory>(kernels: &Arc<dyn Kernels>) {
+    transfer::huge_cases(0, KINDS).for_each(|case| check::<M>(&**kernels, &case));
 }
 
 fn check<M: Memory>(kernels: &dyn Kernels, case: &Transfer) {

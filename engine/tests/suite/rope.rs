@@ -1,5 +1,6 @@
 //! RoPE offset correction: within a scatter, and in place.
 
+use std::sync::Arc;
 use std::thread;
 
 use fastrand::Rng;
@@ -14,30 +15,30 @@ use super::{Memory, cells, pick};
 const KINDS: [Subject; 2] = [|planes| planes.keys(), |planes| planes.any()];
 const GRAINS: [Grain; 2] = [Grain::Tidy, Grain::Even];
 
-pub fn run<M: Memory>(kernels: &dyn Kernels) {
+pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     let rng = &mut Rng::with_seed(0);
     for case in transfer::cases(160, &GRAINS, KINDS) {
-        case.check_scatter::<M>(kernels, shift(rng));
+        case.check_scatter::<M>(&**kernels, shift(rng));
     }
     for seed in 0..100 {
         let shift = if seed % 21 == 20 { 0 } else { shift(rng) };
-        check_in_place::<M>(kernels, seed, &Size::small(seed), &[shift]);
+        check_in_place::<M>(&**kernels, seed, &Size::small(seed), &[shift]);
     }
-    check_in_place::<M>(kernels, 100, &Size::deep(), &[shift(rng)]);
-    check_in_place::<M>(kernels, 101, &Size::long(), &[shift(rng)]);
-    check_in_place::<M>(kernels, 102, &Size::large(), &[1, -7, 300, 4096, -50_000, 999_999]);
+    check_in_place::<M>(&**kernels, 100, &Size::deep(), &[shift(rng)]);
+    check_in_place::<M>(&**kernels, 101, &Size::long(), &[shift(rng)]);
+    check_in_place::<M>(&**kernels, 102, &Size::large(), &[1, -7, 300, 4096, -50_000, 999_999]);
     // Without keys there is nothing to turn, and then nothing needs to be even.
     let no_keys: [Subject; 2] = [|planes| planes.copied(); 2];
     for seed in 0..6 {
         let case = Transfer::draw(seed, Grain::Odd, &Size::small(seed), Spread::Any, no_keys);
-        case.check_scatter::<M>(kernels, shift(rng));
+        case.check_scatter::<M>(&**kernels, shift(rng));
     }
 }
 
-pub fn run_huge<M: Memory>(kernels: &dyn Kernels) {
-    transfer::huge_cases(2, KINDS).for_each(|case| case.check_scatter::<M>(kernels, -28_930));
-    check_in_place::<M>(kernels, 0, &Size::huge(), &[28_930]);
-    Size::extremes().iter().for_each(|size| check_in_place::<M>(kernels, 1, size, &[-1]));
+pub fn run_huge<M: Memory>(kernels: &Arc<dyn Kernels>) {
+    transfer::huge_cases(2, KINDS).for_each(|case| case.check_scatter::<M>(&**kernels, -28_930));
+    check_in_place::<M>(&**kernels, 0, &Size::huge(), &[28_930]);
+    Size::extremes().iter().for_each(|size| check_in_place::<M>(&**kernels, 1, size, &[-1]));
 }
 
 fn shift(rng: &mut Rng) -> i32 {

@@ -21,6 +21,15 @@ pub fn random_bytes(rng: &mut Rng, count: usize) -> Vec<u8> {
 pub fn row(rng: &mut Rng, element: Element, bytes: usize) -> Vec<u8> {
     // One NaN spoils a whole head, so most rows have none.
     let kinds = pick(rng, &[1, 1, 7, 7, 10]);
+    row_of_kinds(rng, element, bytes, kinds)
+}
+
+/// As [`row`], with values like a model's.
+pub fn ordinary_row(rng: &mut Rng, element: Element, bytes: usize) -> Vec<u8> {
+    row_of_kinds(rng, element, bytes, 1)
+}
+
+fn row_of_kinds(rng: &mut Rng, element: Element, bytes: usize, kinds: usize) -> Vec<u8> {
     let mut row = Vec::with_capacity(bytes + 4 * Q8_VALUES);
     while row.len() < bytes {
         match (element, rng.usize(..kinds)) {

@@ -2,9 +2,13 @@
 
 #[macro_use]
 mod floats;
+#[macro_use]
+mod groups;
 
+mod blend;
 mod defrag;
 mod dequantize;
+mod distance;
 mod hadamard;
 mod memory;
 mod paged_copy;
@@ -14,11 +18,15 @@ mod rope;
 use std::arch::x86_64::_mm_sfence;
 
 use super::arithmetic::Arithmetic;
+use super::bands::{Bands, Stream};
 use super::matrix::{Extent, Matrix};
 use super::moves::Moves;
 use super::span::{Span, Stores};
 use super::turning::Turning;
-use super::{Cell, Element, KernelError, Kernels, MovePlan, Part, Plane, Portable, portable};
+use super::{
+    Blend, Cell, Comparison, Element, Factors, KernelError, Kernels, MovePlan, Part, Plane,
+    Portable, Q8_VALUES, Tile, portable,
+};
 
 /// The AVX2 back end, for host memory. Having one proves that the processor can run it.
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +70,17 @@ impl Kernels for Avx2 {
     unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
         unsafe { portable::defrag::defrag(*self, planes, plan) };
+        Ok(())
+    }
+
+    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
+        // SAFETY: the caller's guarantees are passed on.
+        Ok(unsafe { portable::distance::distance(*self, comparisons) })
+    }
+
+    unsafe fn blend(&self, blends: &[Blend]) -> Result<(), KernelError> {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { portable::blend::blend(*self, blends) };
         Ok(())
     }
 }
@@ -116,6 +135,54 @@ impl Arithmetic for Avx2 {
                 rope::turn(span, turning, row, stores);
             } else {
                 Portable.turn(span, turning, row, stores);
+            }
+        }
+    }
+}
+
+/// Rows that are no whole groups are rare, and left to the portable code.
+impl Bands for Avx2 {
+    unsafe fn widen(self, band: &mut [f32], from: Stream) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe {
+            if band.len().is_multiple_of(Q8_VALUES) {
+                with_group!(from.tile.element, G => groups::widen::<G>(band, from));
+            } else {
+                Portable.widen(band, from);
+            }
+        }
+    }
+
+    unsafe fn narrow(self, to: Tile, band: &[f32]) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe {
+            if band.len().is_multiple_of(Q8_VALUES) {
+                groups::narrow(to, band);
+            } else {
+                Portable.narrow(to, band);
+            }
+        }
+    }
+
+    unsafe fn compare(self, band: &[f32], anchor: Stream, rows: &mut [f32], columns: &mut [f32]) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe {
+            if anchor.values.is_multiple_of(Q8_VALUES) {
+                let element = anchor.tile.element;
+                with_group!(element, G => distance::compare::<G>(band, anchor, rows, columns));
+            } else {
+                Portable.compare(band, anchor, rows, columns);
+            }
+        }
+    }
+
+    unsafe fn add(self, band: &mut [f32], term: Stream, factors: Factors) {
+        // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
+        unsafe {
+            if term.values.is_multiple_of(Q8_VALUES) {
+                with_group!(term.tile.element, G => blend::add::<G>(band, term, factors));
+            } else {
+                Portable.add(band, term, factors);
             }
         }
     }

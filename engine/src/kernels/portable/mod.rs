@@ -1,16 +1,21 @@
 //! The back end for processors that have no tuned one. The tuned ones share its loops.
 
+pub(super) mod blend;
 pub(super) mod defrag;
 pub(super) mod dequantize;
+pub(super) mod distance;
 pub(super) mod paged_copy;
 mod quantize;
 pub(super) mod rope;
 
+use std::slice;
+
 use super::arithmetic::Arithmetic;
+use super::bands::{Bands, Stream};
 use super::moves::Moves;
 use super::span::{Span, Stores};
 use super::turning::Turning;
-use super::{Cell, Element, KernelError, Kernels, MovePlan, Part, Plane, Q8_VALUES};
+use super::{Cell, Element, Factors, KernelError, Kernels, MovePlan, Part, Plane, Q8_VALUES, Tile};
 
 /// How many values pass through the stack at a time, as f32, when their type changes.
 const BATCH_VALUES: usize = 8 * Q8_VALUES;
@@ -71,6 +76,43 @@ impl Arithmetic for Portable {
         // SAFETY: the caller's guarantees are passed on.
         unsafe { convert(span, turning.from, turning.to, row, |row| rope::turn(row, turning)) }
     }
+}
+
+impl Bands for Portable {
+    unsafe fn widen(self, band: &mut [f32], from: Stream) {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { widen(band, from.tile) };
+    }
+
+    unsafe fn narrow(self, Tile { address, element }: Tile, band: &[f32]) {
+        // SAFETY: the tile has room for the band, and is ours alone.
+        let to =
+            unsafe { slice::from_raw_parts_mut(address as *mut u8, element.bytes(band.len())) };
+        quantize::encode(to, band, element);
+    }
+
+    unsafe fn compare(self, band: &[f32], anchor: Stream, rows: &mut [f32], columns: &mut [f32]) {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { distance::compare(band, anchor, rows, columns) }
+    }
+
+    unsafe fn add(self, band: &mut [f32], term: Stream, factors: Factors) {
+        // SAFETY: the caller's guarantees are passed on.
+        unsafe { blend::add(band, term, factors) }
+    }
+}
+
+/// Reads a tile's first values, and returns the rest of it.
+///
+/// # Safety
+///
+/// The tile has as many, in whole units, and nobody writes them meanwhile.
+unsafe fn widen(values: &mut [f32], tile: Tile) -> Tile {
+    let bytes = tile.element.bytes(values.len());
+    // SAFETY: the caller guarantees it.
+    let bytes = unsafe { slice::from_raw_parts(tile.address as *const u8, bytes) };
+    dequantize::decode(values, bytes, tile.element, Element::F32);
+    tile.behind(values.len())
 }
 
 /// Widens a span to f32, a `batch` at a time, changes the values, and rounds them to the type `to`.

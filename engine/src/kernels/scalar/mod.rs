@@ -1,7 +1,9 @@
 //! The reference back end: plain code that defines what every other one must compute.
 
+mod blend;
 mod defrag;
 mod dequantize;
+mod distance;
 mod paged_copy;
 mod quantize;
 mod recover;
@@ -12,7 +14,9 @@ use std::slice;
 use self::dequantize::decode;
 use self::paged_copy::{read_cell, write_cell};
 use self::quantize::encode;
-use super::{Cell, Codec, Element, KernelError, Kernels, MovePlan, Part, Plane};
+use super::{
+    Blend, Cell, Codec, Comparison, Element, KernelError, Kernels, MovePlan, Part, Plane, Tile,
+};
 
 /// The reference back end, for host memory on any processor.
 #[derive(Clone, Copy, Debug)]
@@ -104,4 +108,24 @@ impl Kernels for Scalar {
         planes.iter().for_each(|plane| unsafe { defrag::defrag(plane, plan.moves()) });
         Ok(())
     }
+
+    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
+        // SAFETY: the caller's guarantees are passed on.
+        Ok(comparisons.iter().map(|one| unsafe { distance::distance(one) }).collect())
+    }
+
+    unsafe fn blend(&self, blends: &[Blend]) -> Result<(), KernelError> {
+        // SAFETY: the caller's guarantees are passed on.
+        blends.iter().for_each(|one| unsafe { blend::blend(one) });
+        Ok(())
+    }
+}
+
+/// # Safety
+///
+/// The tile has this many values, which nobody writes meanwhile.
+unsafe fn read_tile(Tile { address, element }: Tile, values: usize) -> Vec<f32> {
+    // SAFETY: the caller guarantees it.
+    let bytes = unsafe { slice::from_raw_parts(address as *const u8, element.bytes(values)) };
+    decode(bytes, element, Element::F32)
 }

@@ -1,0 +1,109 @@
+//! The launcher of `kernels/blend.cu`.
+
+use std::collections::HashMap;
+
+use bytemuck::{Pod, Zeroable};
+use kvkeep_engine::kernels::{Blend, Factors, RowTerm, Terms};
+
+use super::{KernelRows, launches};
+use crate::backend::Launcher;
+use crate::catalogue::{BLEND, THREADS};
+use crate::driver::Result;
+use crate::staging::Slot;
+use crate::tables::Tables;
+
+/// The kernel's `Term`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct KernelTerm {
+    tile: KernelRows,
+    factors: u64,
+    factor: f32,
+    is_by_column: u32,
+}
+
+/// The kernel's `Blend`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct KernelBlend {
+    base: KernelRows,
+    target: KernelRows,
+    terms: u64,
+    row_starts: u64,
+    rows: u32,
+    values: u32,
+    term_count: u64,
+}
+
+/// # Safety
+///
+/// That of [`kvkeep_engine::kernels::Kernels::blend`], on the launcher's GPU.
+pub(crate) unsafe fn run(launcher: &Launcher, blends: &[Blend]) -> Result<()> {
+    let Launcher { current, catalogue, staging } = launcher;
+    let start = |blends: &&[Blend], Slot { stream, host, device }: &mut Slot| {
+        let tables = Tables::new(host, device.address(), 0);
+        let mut writer = Writer { tables, factors: HashMap::new() };
+        let table = Vec::from_iter(blends.iter().map(|blend| writer.blend(blend)));
+        let (argument, end) = (writer.tables.push(&table), writer.tables.end());
+        let grid = (blends.len() as u32, 1);
+        // SAFETY: the tables fit the slot, which the pipeline leaves alone until the stream is
+        // idle. The caller answers for the tiles.
+        unsafe {
+            stream.upload(current, device.address(), &host[..end])?;
+            stream.launch(current, catalogue.function(BLEND), grid, THREADS, argument)
+        }
+    };
+    staging.pipeline(current, &launches(blends, room), start, |_, _| {})
+}
+
+/// The most that a blend's tables take.
+fn room(blend: &Blend) -> usize {
+    let factors = |(_, factors): &(_, Factors)| Tables::room::<f32>(factors.all().len());
+    let (terms, more) = match &blend.terms {
+        Terms::Tiles(terms) => (terms.len(), terms.iter().map(factors).sum()),
+        Terms::Rows(terms) => (terms.len(), Tables::room::<u32>(blend.rows + 1)),
+    };
+    size_of::<KernelBlend>() + Tables::room::<KernelTerm>(terms) + more
+}
+
+struct Writer<'a> {
+    tables: Tables<'a>,
+    /// Where each list of factors went. Many tiles share one.
+    factors: HashMap<*const [f32], u64>,
+}
+
+impl Writer<'_> {
+    fn blend(&mut self, blend: &Blend) -> KernelBlend {
+        let &Blend { rows, values, base, ref terms, target } = blend;
+        let term = |tile| KernelTerm { tile: KernelRows::of(tile, values), ..KernelTerm::zeroed() };
+        let (terms, row_starts) = match terms {
+            Terms::Tiles(terms) => {
+                let terms = terms.iter().map(|&(tile, factors)| KernelTerm {
+                    factors: self.factors(factors.all()),
+                    is_by_column: matches!(factors, Factors::ByColumn(_)).into(),
+                    ..term(tile)
+                });
+                (Vec::from_iter(terms), 0)
+            }
+            Terms::Rows(terms) => {
+                let start = |row| terms.partition_point(|term| term.row < row) as u32;
+                let row_starts = self.tables.push(&Vec::from_iter((0..=rows).map(start)));
+                let single = |&RowTerm { tile, factor, .. }| KernelTerm { factor, ..term(tile) };
+                (terms.iter().map(single).collect(), row_starts)
+            }
+        };
+        KernelBlend {
+            base: KernelRows::of(base, values),
+            target: KernelRows::of(target, values),
+            terms: self.tables.push(&terms),
+            row_starts,
+            rows: rows as u32,
+            values: values as u32,
+            term_count: terms.len() as u64,
+        }
+    }
+
+    fn factors(&mut self, factors: &[f32]) -> u64 {
+        *self.factors.entry(factors).or_insert_with(|| self.tables.push(factors))
+    }
+}

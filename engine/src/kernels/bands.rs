@@ -1,0 +1,54 @@
+//! The computations on tiles that each processor does in its own way.
+//!
+//! Tiles pass through the processor's cache in bands. A band of the content, or of the sum, stays
+//! there as f32 while the same rows of all other tiles stream by, so each byte is read once.
+
+use super::{Factors, Tile};
+
+/// A band has as many whole rows as fit in this, and at least one.
+const BAND_VALUES: usize = 4096;
+
+/// The rows of a band.
+pub(super) fn band_rows(values: usize) -> usize {
+    (BAND_VALUES / values).max(1)
+}
+
+/// A band of a tile that is read once.
+#[derive(Clone, Copy)]
+pub(super) struct Stream {
+    pub tile: Tile,
+    /// The values in a row.
+    pub values: usize,
+    /// What will be read next, to be prefetched in step. Any address will do.
+    pub ahead: usize,
+}
+
+/// Streams of which each leads to the next, and the last to `then`.
+pub(super) fn streams(
+    tiles: impl Iterator<Item = Tile> + Clone,
+    values: usize,
+    then: Tile,
+) -> impl Iterator<Item = Stream> {
+    let next = tiles.clone().skip(1).chain([then]);
+    tiles.zip(next).map(move |(tile, next)| Stream { tile, values, ahead: next.address })
+}
+
+/// What the loops ask of a processor for one band. Each method computes the bits of
+/// [`super::Scalar`].
+///
+/// # Safety
+///
+/// The slice of f32 has whole rows. The tile has as many, and nobody else writes it meanwhile.
+pub(super) trait Bands: Copy + Sync {
+    /// Reads a tile's values.
+    unsafe fn widen(self, band: &mut [f32], from: Stream);
+
+    /// Writes a tile's values. Nobody else reads it meanwhile.
+    unsafe fn narrow(self, to: Tile, band: &[f32]);
+
+    /// Sets the distance of each row from the anchor's, and adds to that of each column.
+    unsafe fn compare(self, band: &[f32], anchor: Stream, rows: &mut [f32], columns: &mut [f32]);
+
+    /// Adds a tile's values, each times its factor.
+    unsafe fn add(self, band: &mut [f32], term: Stream, factors: Factors);
+}

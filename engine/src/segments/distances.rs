@@ -1,0 +1,76 @@
+//! How far a segment is from its anchors.
+
+use std::iter::zip;
+
+use super::{Segment, Segments, Spot};
+use crate::kernels::{Comparison, KernelError};
+
+/// The distances between two segments. Pairs are indexed by [`super::Side`], and a side without
+/// planes has distances of 0.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Distances {
+    /// For each token, the mean absolute difference over all layers, heads and dimensions.
+    pub by_token: [Vec<f32>; 2],
+    /// For each value of a token in each plane, in the order of a payload: the L2 distance over all
+    /// tokens.
+    pub by_element: Vec<f32>,
+    /// The L2 distance over everything.
+    pub whole: [f32; 2],
+}
+
+impl Segments {
+    /// The distances of the content from each anchor, in one pass. An anchor may be longer than the
+    /// content, and its first rows count.
+    pub fn distances(
+        &self,
+        content: Segment,
+        anchors: &[Segment],
+    ) -> Result<Vec<Distances>, KernelError> {
+        let content = self.leader(content)?;
+        let anchors = anchors.iter().map(|&anchor| self.follower(anchor, &content));
+        let anchors = anchors.collect::<Result<Vec<_>, _>>()?;
+        let comparison = |spot: Spot| Comparison {
+            rows: spot.rows.len(),
+            values: spot.plane.elements.len(),
+            content: content.tile(&spot),
+            anchors: anchors.iter().map(|anchor| anchor.tile(&spot)).collect(),
+        };
+        let comparisons = Vec::from_iter(self.spots(content.shape).map(comparison));
+        // SAFETY: each tile lies in a segment that was just checked, and that nobody writes.
+        let tile_sums = unsafe { self.kernels(&content)?.distance(&comparisons) }?;
+
+        let zeros = Distances {
+            by_token: [(); 2].map(|()| vec![0.0; content.shape.rows]),
+            by_element: vec![0.0; self.elements()],
+            whole: [0.0; 2],
+        };
+        let mut all = vec![zeros; anchors.len()];
+        for (Spot { plane, rows, .. }, sums) in zip(self.spots(content.shape), tile_sums) {
+            for (totals, sums) in zip(&mut all, sums.chunks(rows.len() + plane.elements.len())) {
+                let (by_row, by_column) = sums.split_at(rows.len());
+                add(&mut totals.by_token[plane.role.side as usize][rows.clone()], by_row);
+                add(&mut totals.by_element[plane.elements.clone()], by_column);
+            }
+        }
+        Ok(all.into_iter().map(|totals| self.finish(totals)).collect())
+    }
+
+    /// Turns sums of magnitudes into means, and sums of squares into their roots.
+    fn finish(&self, Distances { mut by_token, mut by_element, .. }: Distances) -> Distances {
+        let (mut values, mut squares) = ([0; 2], [0.0; 2]);
+        for plane in &self.planes {
+            let (side, sums) = (plane.role.side as usize, &by_element[plane.elements.clone()]);
+            values[side] += sums.len();
+            squares[side] += sums.iter().copied().map(f64::from).sum::<f64>();
+        }
+        for (sums, values) in zip(&mut by_token, values) {
+            sums.iter_mut().for_each(|sum| *sum /= values.max(1) as f32);
+        }
+        by_element.iter_mut().for_each(|sum| *sum = sum.sqrt());
+        Distances { by_token, by_element, whole: squares.map(|sum| sum.sqrt() as f32) }
+    }
+}
+
+fn add(totals: &mut [f32], sums: &[f32]) {
+    zip(totals, sums).for_each(|(total, sum)| *total += sum);
+}

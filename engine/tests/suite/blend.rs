@@ -1,0 +1,187 @@
+//! Offsets and their weighted sums have the reference's bits, and are what they should be in f64.
+
+use std::iter::zip;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use kvkeep_engine::kernels::{Element, Kernels, MAX_PICKS, MAX_TILE_VALUES, max_terms};
+use kvkeep_engine::segments::{Pick, Segments, Side, Weights};
+
+use self::Weighing::{ByElement, ByToken};
+use super::segments::{Drawn, Placed, Shapes, is_same};
+use super::{Host, Memory, one_in, pick};
+
+#[derive(Debug)]
+enum Work {
+    Subtract,
+    /// Each term's offset and weights.
+    AddOffsets(Vec<(usize, Weighing)>),
+    AddRows(Vec<Pick>),
+}
+
+#[derive(Debug)]
+enum Weighing {
+    ByToken([Vec<f32>; 2]),
+    ByElement(Vec<f32>),
+}
+
+struct Case {
+    shapes: Shapes,
+    base: Drawn,
+    offsets: Vec<Drawn>,
+    target: Drawn,
+    work: Work,
+}
+
+pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
+    for seed in 0..90 {
+        let rng = &mut Rng::with_seed(seed);
+        let (shapes, rows) = (Shapes::draw(rng), pick(rng, &[0, 1, 5, 63, 64, 65, 150]));
+        let offsets = Vec::from_iter((0..3).map(|_| shapes.longer(rng, rows.max(1))));
+        let work = match (seed % 3, rng.usize(..6)) {
+            (0, _) => Work::Subtract,
+            (1, terms) => Work::offsets(rng, &shapes, rows, terms),
+            (_, most) => Work::rows(rng, &offsets, rows, |rng| rng.usize(..=most)),
+        };
+        let (base, target) = (shapes.longer(rng, rows), shapes.segment(rng, rows));
+        Case { shapes, base, offsets, target, work }.check::<M>(kernels);
+    }
+}
+
+/// Enough for several threads, and the most terms and picks, which fill a GPU's staging buffer.
+pub fn run_huge<M: Memory>(kernels: &Arc<dyn Kernels>) {
+    let rng = &mut Rng::with_seed(0);
+    let sizes = [(2048, 420, 20), (MAX_TILE_VALUES, 1, 0), (32, 64, 0), (32, 130, MAX_PICKS)];
+    for (values, rows, terms) in sizes {
+        let shapes = Shapes::layers(1, values);
+        let offsets = Vec::from_iter((0..3).map(|_| shapes.segment(rng, rows)));
+        let work = match terms {
+            0 => Work::offsets(rng, &shapes, rows, max_terms(values)),
+            MAX_PICKS => Work::rows(rng, &offsets, rows, |_| MAX_PICKS),
+            _ => Work::offsets(rng, &shapes, rows, terms),
+        };
+        let (base, target) = (shapes.segment(rng, rows), shapes.segment(rng, rows));
+        Case { shapes, base, offsets, target, work }.check::<M>(kernels);
+    }
+}
+
+fn weight(rng: &mut Rng) -> f32 {
+    if one_in(rng, 8) { 0.0 } else { rng.f32() - 0.25 }
+}
+
+impl Work {
+    fn offsets(rng: &mut Rng, shapes: &Shapes, rows: usize, terms: usize) -> Self {
+        let weights = |rng: &mut Rng, count| Vec::from_iter((0..count).map(|_| weight(rng)));
+        let term = |_| match rng.bool() {
+            true => (rng.usize(..3), ByToken([weights(rng, rows), weights(rng, rows)])),
+            false => (rng.usize(..3), ByElement(weights(rng, shapes.elements()))),
+        };
+        Self::AddOffsets((0..terms).map(term).collect())
+    }
+
+    fn rows(
+        rng: &mut Rng,
+        offsets: &[Drawn],
+        rows: usize,
+        count: impl Fn(&mut Rng) -> usize,
+    ) -> Self {
+        let mut picks = Vec::new();
+        for row in 0..rows {
+            for _ in 0..count(rng) {
+                let offset = rng.usize(..offsets.len());
+                let source_row = rng.usize(..offsets[offset].rows);
+                picks.push(Pick { row, offset, source_row, weights: [weight(rng), weight(rng)] });
+            }
+        }
+        Self::AddRows(picks)
+    }
+}
+
+impl Case {
+    fn check<M: Memory>(&self, kernels: &Arc<dyn Kernels>) {
+        let Self { shapes, target, .. } = self;
+        let expected = self.run::<Host>(&shapes.reference());
+        let found = self.run::<M>(&shapes.on::<M>(kernels.clone()));
+        assert!(found.margins() == target.margins(), "wrong byte beside the target: {shapes:?}");
+        let tokens = shapes.values(&found);
+        for (row, (found, expected)) in zip(&tokens, shapes.values(&expected)).enumerate() {
+            let wrong = zip(found, expected).position(|(&a, b)| !is_same(a, b));
+            assert_eq!(wrong, None, "wrong byte in row {row} of {} of {shapes:?}", target.rows);
+        }
+        if shapes.is_tame {
+            self.check_definition(&tokens);
+        }
+    }
+
+    fn run<M: Memory>(&self, segments: &Segments) -> Drawn {
+        let (base, mut placed) = (self.base.place::<M>(), self.target.place::<M>());
+        let offsets = Vec::from_iter(self.offsets.iter().map(Drawn::place::<M>));
+        let offsets = Vec::from_iter(offsets.iter().map(Placed::segment));
+        let (base, target) = (base.segment(), placed.target());
+        let outcome = match &self.work {
+            Work::Subtract => segments.subtract(base, offsets[0], target),
+            Work::AddRows(picks) => segments.add_rows(base, &offsets, picks, target),
+            Work::AddOffsets(terms) => {
+                let terms = terms.iter().map(|(offset, weights)| match weights {
+                    ByToken([keys, values]) => (offsets[*offset], Weights::ByToken([keys, values])),
+                    ByElement(all) => (offsets[*offset], Weights::ByElement(all)),
+                });
+                segments.add_offsets(base, &Vec::from_iter(terms), target)
+            }
+        };
+        outcome.unwrap();
+        placed.read()
+    }
+
+    /// A result may be off by the rounding of its type, and of its sums in f32.
+    fn check_definition(&self, found: &[Vec<f64>]) {
+        let (shapes, roles) = (&self.shapes, self.shapes.roles());
+        let offsets = Vec::from_iter(self.offsets.iter().map(|offset| shapes.values(offset)));
+        for (row, (found, base)) in zip(found, shapes.values(&self.base)).enumerate() {
+            let (mut sums, mut sizes) =
+                (base.clone(), Vec::from_iter(base.iter().map(|v| v.abs())));
+            let mut add = |values: &[f64], weight: &dyn Fn(usize, Side) -> f32| {
+                for (at, role) in roles.iter().enumerate() {
+                    if role.takes_offsets || matches!(self.work, Work::Subtract) {
+                        let term = values[at] * f64::from(weight(at, role.side));
+                        (sums[at], sizes[at]) = (sums[at] + term, sizes[at] + term.abs());
+                    }
+                }
+            };
+            match &self.work {
+                Work::Subtract => add(&offsets[0][row], &|_, _| -1.0),
+                Work::AddOffsets(terms) => terms.iter().for_each(|(offset, weights)| {
+                    add(&offsets[*offset][row], &|at, side| match weights {
+                        ByToken(sides) => sides[side as usize][row],
+                        ByElement(all) => all[at],
+                    });
+                }),
+                Work::AddRows(picks) => picks.iter().filter(|p| p.row == row).for_each(|p| {
+                    add(&offsets[p.offset][p.source_row], &|_, side| p.weights[side as usize]);
+                }),
+            }
+            let mut end = 0;
+            for (element, values) in shapes.stored(self.target.store_type) {
+                let (start, unit) = (end, element.unit().1);
+                end += values;
+                for at in start..end {
+                    let group = &sums[at - (at - start) % unit..][..unit];
+                    let largest = group.iter().fold(0.0, |most, sum| sum.abs().max(most));
+                    let allowed = largest * step(element) + sizes[at] * 1e-5 + 1e-5;
+                    let (found, sum) = (found[at], sums[at]);
+                    assert!((found - sum).abs() <= allowed, "{row}, {at} is {found}, not {sum}");
+                }
+            }
+        }
+    }
+}
+
+/// The most that rounding to a type changes a value by, as a share of its group's largest.
+fn step(element: Element) -> f64 {
+    match element {
+        Element::F16 => 1.0 / 2048.0,
+        Element::Bf16 => 1.0 / 256.0,
+        Element::Q8_0 => 1.0 / 254.0 + 1.0 / 2048.0,
+        _ => 0.0,
+    }
+}
