@@ -1,11 +1,9 @@
-//! What the command reads: settings, programs, traces and other programs' output.
+//! What the command reads: settings, programs and other programs' output.
 
 // Only the parsers in these files are used.
 #[allow(dead_code)]
 #[path = "../../cli/src/program/elf.rs"]
 mod elf;
-#[path = "../../cli/src/bench/mooncake.rs"]
-mod mooncake;
 #[path = "../../cli/src/bench/server_log.rs"]
 mod server_log;
 
@@ -21,7 +19,6 @@ pub const PARSERS: &[Parser] = &[
         seeds: || texts(&["512MiB", "1.5 gb", "0.85", "256", "q8_0", "-1", "30d"]),
         run: read_setting,
     },
-    Parser { name: "trace", seeds: || texts(&[TRACE]), run: read_trace },
     Parser { name: "elf", seeds: || vec![program()], run: read_program },
     Parser {
         name: "server_log",
@@ -32,9 +29,6 @@ pub const PARSERS: &[Parser] = &[
         run: read_log,
     },
 ];
-
-const TRACE: &str = "\u{feff}{\"timestamp\": 0, \"input_length\": 600, \"hash_ids\": [0, 1]}\r\n\n\
-                     {\"output_length\": 9, \"hash_ids\": [0]}\n";
 
 /// Stands in for libkvkeep, of which the reader of programs wants the architecture.
 pub mod library {
@@ -60,15 +54,6 @@ fn read_setting(input: &[u8]) -> bool {
         | config::parse_expiry(&text).is_ok()
         | config::parse_pin(&text).is_ok()
         | config::parse_duration(&text).is_ok()
-}
-
-fn read_trace(input: &[u8]) -> bool {
-    let dir = scratch();
-    let path = dir.path().join("trace");
-    fs::write(&path, input).unwrap();
-    let mut trace = mooncake::Trace::open(&path).unwrap();
-    let blocks = trace.try_fold(0, |blocks, request| request.map(|it| blocks + it.hash_ids.len()));
-    blocks.inspect_err(|error| assert!(error.to_string().contains(", line "))).is_ok_and(|n| n > 0)
 }
 
 /// A small program for x86-64 with a loader, a symbol that it defines, one that it imports, and

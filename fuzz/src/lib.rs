@@ -9,6 +9,7 @@ mod folder;
 #[cfg(test)]
 mod mutations;
 mod states;
+mod workloads;
 
 use std::path::Path;
 use std::{env, fs};
@@ -27,7 +28,8 @@ pub struct Parser {
     pub run: fn(&[u8]) -> bool,
 }
 
-static PARSERS: [&[Parser]; 3] = [folder::PARSERS, states::PARSERS, command::PARSERS];
+static PARSERS: [&[Parser]; 4] =
+    [folder::PARSERS, states::PARSERS, command::PARSERS, workloads::PARSERS];
 
 fn parsers() -> impl Iterator<Item = &'static Parser> {
     PARSERS.into_iter().flatten()

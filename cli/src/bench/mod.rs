@@ -2,8 +2,9 @@
 
 mod agents;
 mod client;
+#[expect(dead_code, reason = "only replay reads files so far")]
+mod input;
 mod interrupt;
-mod mooncake;
 mod replay;
 mod server;
 mod server_log;

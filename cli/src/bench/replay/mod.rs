@@ -12,7 +12,7 @@ use clap::ValueEnum;
 
 use self::policies::Policy;
 use self::report::Report;
-use super::mooncake::Trace;
+use super::input::mooncake;
 use crate::output::Format;
 
 /// The arguments of `kvkeep bench replay`.
@@ -39,7 +39,7 @@ pub struct Args {
 
 /// Replays the trace for each capacity and policy.
 pub fn main(mut args: Args) -> Result<()> {
-    let requests = Trace::open(&args.trace)?.map(|request| Ok(request?.hash_ids));
+    let requests = mooncake::requests(&args.trace)?.map(|request| Ok(request?.hash_ids));
     let requests: Vec<Vec<u64>> = requests.collect::<Result<_>>()?;
     let has_blocks = requests.iter().any(|blocks| !blocks.is_empty());
     ensure!(has_blocks, "{} has no request with hash_ids", args.trace.display());

@@ -1,0 +1,71 @@
+//! When requests are due.
+
+use std::fmt;
+use std::iter;
+use std::time::Duration;
+
+use anyhow::Result;
+use rand_distr::{Distribution, Exp, Gamma};
+
+use super::Lazy;
+use super::random::Stream;
+use super::trace::Trace;
+use crate::UsageError;
+
+/// Ten years. A run that long is a mistake in a unit.
+const MAX_SECONDS: f64 = 10.0 * 365.0 * 86_400.0;
+/// Gaps that vary less than this are all equal.
+const MIN_CV: f64 = 1e-6;
+
+/// A process of arrivals.
+pub enum Arrivals {
+    Static,
+    Poisson { qps: f64 },
+    Gamma { qps: f64, cv: f64 },
+    Trace { trace: Trace, scale: f64 },
+}
+
+impl Arrivals {
+    /// The times from 0 on, in order. Only a trace's have an end.
+    pub fn draw(&self, seed: u64) -> Result<Lazy<Duration>> {
+        let random = Stream::Arrivals.seeded(seed);
+        let seconds = match *self {
+            Self::Static => after(iter::repeat(0.0)),
+            Self::Poisson { qps } => after(Exp::new(qps)?.sample_iter(random)),
+            Self::Gamma { qps, cv } if cv < MIN_CV => after(iter::repeat(1.0 / qps)),
+            Self::Gamma { qps, cv } => {
+                after(Gamma::new(cv.powi(-2), cv.powi(2) / qps)?.sample_iter(random))
+            }
+            Self::Trace { ref trace, scale } => {
+                let mut start = None;
+                Box::new(trace.rows()?.map(move |row| {
+                    let micros = row?.micros;
+                    Ok((micros - *start.get_or_insert(micros)).max(0) as f64 / 1e6 * scale)
+                }))
+            }
+        };
+        Ok(Box::new(seconds.map(|seconds| match seconds? {
+            seconds if seconds <= MAX_SECONDS => Ok(Duration::from_secs_f64(seconds)),
+            _ => Err(UsageError(
+                "the arrivals would take over ten years: raise --qps, or lower --time-scale".into(),
+            ))?,
+        })))
+    }
+}
+
+fn after(gaps: impl Iterator<Item = f64> + Send + 'static) -> Lazy<f64> {
+    Box::new(gaps.scan(0.0, |next, gap| Some(Ok(std::mem::replace(next, *next + gap)))))
+}
+
+impl fmt::Display for Arrivals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Static => write!(f, "all at once"),
+            Self::Poisson { qps } => write!(f, "poisson arrivals at {qps} a second"),
+            Self::Gamma { qps, cv } => write!(f, "gamma arrivals (cv {cv}) at {qps} a second"),
+            Self::Trace { trace, scale } => {
+                write!(f, "the arrivals of {} with gaps times {scale}", trace.path().display())
+            }
+        }
+    }
+}
