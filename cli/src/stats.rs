@@ -15,6 +15,7 @@ struct Report {
     dir: String,
     tokens_restored: u64,
     tokens_computed: u64,
+    tokens_shifted: u64,
     hits: u64,
     disk_bytes: u64,
     blocks: u64,
@@ -26,12 +27,21 @@ struct Report {
 pub fn main(args: FolderArgs) -> Result<ExitCode> {
     let path = args.folder.path()?;
     let dir = path.display().to_string();
-    let Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints, pins } =
-        folder::stats(&path).with_context(|| format!("cannot read the cache folder {dir}"))?;
+    let Stats {
+        tokens_restored,
+        tokens_computed,
+        tokens_shifted,
+        hits,
+        disk_bytes,
+        blocks,
+        checkpoints,
+        pins,
+    } = folder::stats(&path).with_context(|| format!("cannot read the cache folder {dir}"))?;
     args.format.print(&Report {
         dir,
         tokens_restored,
         tokens_computed,
+        tokens_shifted,
         hits,
         disk_bytes,
         blocks,
@@ -43,8 +53,10 @@ pub fn main(args: FolderArgs) -> Result<ExitCode> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let tokens = self.tokens_restored as f64 + self.tokens_computed as f64;
-        let percent = 100.0 * self.tokens_restored as f64 / tokens.max(1.0);
+        let tokens =
+            [self.tokens_restored, self.tokens_shifted, self.tokens_computed].map(|n| n as f64);
+        let [restored, shifted, _] =
+            tokens.map(|n| 100.0 * n / tokens.iter().sum::<f64>().max(1.0));
         let mebibytes = self.disk_bytes as f64 / f64::from(1 << 20);
         writeln!(f, "folder           {}", self.dir)?;
         writeln!(f, "size             {mebibytes:.1} MiB in {} blocks", self.blocks)?;
@@ -55,7 +67,11 @@ impl fmt::Display for Report {
             writeln!(f, "pins             {}", self.pins)?;
         }
         writeln!(f, "hits             {}", self.hits)?;
-        writeln!(f, "tokens restored  {} ({percent:.1}% of prompt tokens)", self.tokens_restored)?;
+        writeln!(f, "tokens restored  {} ({restored:.1}% of prompt tokens)", self.tokens_restored)?;
+        if self.tokens_shifted > 0 {
+            let share = format!("{shifted:.1}% of prompt tokens, approximate");
+            writeln!(f, "tokens shifted   {} ({share})", self.tokens_shifted)?;
+        }
         write!(f, "tokens computed  {}", self.tokens_computed)
     }
 }

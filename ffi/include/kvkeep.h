@@ -108,6 +108,8 @@ typedef struct kvkeep_stats {
     uint64_t blocks;
     // The number of checkpoints.
     uint64_t checkpoints;
+    // Prompt tokens that got approximate rows. They count neither as restored nor as computed.
+    uint64_t tokens_shifted;
 } kvkeep_stats;
 
 // One layer's keys, or its values: a row for each cell.

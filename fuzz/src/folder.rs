@@ -170,7 +170,8 @@ fn read_ledger(input: &[u8]) -> bool {
     planted("ledger", &[input, &resealed(input)], |specimen, path| {
         let (is_damaged, other) = (specimen.has_damage(path), prefix(6));
         folder::stats(specimen.dir.path()).unwrap();
-        let _ = specimen.folder.count(Counters { tokens_restored: 1, tokens_computed: 1, hits: 1 });
+        let _ =
+            specimen.folder.count(Counters { tokens_restored: 1, hits: 1, ..Counters::default() });
         put(&specimen.folder, &other);
         let _ = specimen.folder.remove(other.block_at(0));
         assert!(!specimen.has_damage(path));

@@ -44,6 +44,8 @@ pub struct Stats {
     pub blocks: u64,
     /// The number of checkpoints.
     pub checkpoints: u64,
+    /// Prompt tokens that got approximate rows. They count neither as restored nor as computed.
+    pub tokens_shifted: u64,
 }
 
 /// Settings, a folder and pools. Its attachments go on working when it is dropped.

@@ -13,7 +13,7 @@ fn a_folder_that_does_not_exist_is_empty_and_is_not_made() {
     let dir = sandbox.path("home/.cache/kvkeep");
     let zeros = json!({
         "dir": dir, "tokens_restored": 0, "tokens_computed": 0, "hits": 0, "disk_bytes": 0,
-        "blocks": 0, "checkpoints": 0, "pins": 0,
+        "blocks": 0, "checkpoints": 0, "pins": 0, "tokens_shifted": 0,
     });
     assert_eq!(finish(&mut sandbox.kvkeep("stats --json")).exits(0).json(), zeros);
     assert!(!dir.exists());
@@ -22,14 +22,17 @@ fn a_folder_that_does_not_exist_is_empty_and_is_not_made() {
 #[test]
 fn the_counters_of_the_chosen_folder_are_shown() {
     let sandbox = Sandbox::new();
-    let counters = Counters { tokens_restored: 1500, tokens_computed: 500, hits: 3 };
+    let counters =
+        Counters { tokens_restored: 1500, tokens_computed: 400, tokens_shifted: 100, hits: 3 };
     Folder::open(&sandbox.path("cache"), 0).unwrap().count(counters).unwrap();
 
     let report = finish(sandbox.kvkeep("stats --json").env("KVKEEP_DIR", "cache")).exits(0).json();
-    let fields = ["tokens_restored", "tokens_computed", "hits"].map(|name| report[name].clone());
-    assert_eq!(fields, [1500, 500, 3]);
+    let fields = ["tokens_restored", "tokens_computed", "tokens_shifted", "hits"]
+        .map(|name| report[name].clone());
+    assert_eq!(fields, [1500, 400, 100, 3]);
     let text = finish(sandbox.kvkeep("stats --dir cache").env("KVKEEP_DIR", "other")).stdout;
     assert!(text.contains("1500 (75.0% of prompt tokens)"), "{text}");
+    assert!(text.contains("shifted   100 (5.0% of prompt tokens, approximate)"), "{text}");
 }
 
 #[test]

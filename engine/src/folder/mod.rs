@@ -59,6 +59,8 @@ pub struct Stats {
     pub tokens_restored: u64,
     /// Prompt tokens that were computed.
     pub tokens_computed: u64,
+    /// Prompt tokens that got approximate rows. They count neither as restored nor as computed.
+    pub tokens_shifted: u64,
     /// Prompts with at least one restored token.
     pub hits: u64,
     /// The size of all blocks and checkpoints.
@@ -75,7 +77,7 @@ pub struct Stats {
 pub fn stats(dir: &Path) -> io::Result<Stats> {
     let layout = Layout::new(dir);
     let ledger = ledger::peek(&layout);
-    let Counters { tokens_restored, tokens_computed, hits } =
+    let Counters { tokens_restored, tokens_computed, tokens_shifted, hits } =
         ledger.map(|ledger| ledger.counters).unwrap_or_default();
     // Files are the truth, so they are counted wherever that is quick.
     let is_large = ledger.is_some_and(|ledger| ledger.totals.files() >= survey::STEP_FILES);
@@ -83,7 +85,16 @@ pub fn stats(dir: &Path) -> io::Result<Stats> {
     let Totals { bytes: disk_bytes, blocks, checkpoints, .. } =
         known.map_or_else(|| count_files(&layout), Ok)?;
     let pins = layout.list_pins()?.len() as u64;
-    Ok(Stats { tokens_restored, tokens_computed, hits, disk_bytes, blocks, checkpoints, pins })
+    Ok(Stats {
+        tokens_restored,
+        tokens_computed,
+        tokens_shifted,
+        hits,
+        disk_bytes,
+        blocks,
+        checkpoints,
+        pins,
+    })
 }
 
 fn count_files(layout: &Layout) -> io::Result<Totals> {

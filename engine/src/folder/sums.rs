@@ -17,6 +17,8 @@ pub struct Counters {
     pub tokens_computed: u64,
     /// Prompts with at least one restored token.
     pub hits: u64,
+    /// Prompt tokens that got approximate rows. They count neither as restored nor as computed.
+    pub tokens_shifted: u64,
 }
 
 /// Sums over files in `blocks/`.

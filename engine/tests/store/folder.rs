@@ -162,7 +162,7 @@ fn deleting_the_folder_under_a_store_only_empties_it() {
 fn a_damaged_ledger_loses_the_counters_but_not_the_budget() {
     let dir = tempfile::tempdir().unwrap();
     let store = store(dir.path(), |config| config.disk = 100_000);
-    let counters = Counters { tokens_restored: 5, tokens_computed: 7, hits: 1 };
+    let counters = Counters { tokens_restored: 5, tokens_computed: 7, tokens_shifted: 0, hits: 1 };
     store.count(counters);
     store.count(counters);
     assert_eq!(folder::stats(dir.path()).unwrap().tokens_computed, 14);

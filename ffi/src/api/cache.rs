@@ -43,6 +43,8 @@ pub struct kvkeep_stats {
     pub blocks: u64,
     /// The number of checkpoints.
     pub checkpoints: u64,
+    /// Prompt tokens that got approximate rows. They count neither as restored nor as computed.
+    pub tokens_shifted: u64,
 }
 
 // SAFETY: it has a size, and then pointers and a count.
@@ -101,6 +103,7 @@ pub unsafe extern "C" fn kvkeep_cache_stats(
             disk_bytes: found.disk_bytes,
             blocks: found.blocks,
             checkpoints: found.checkpoints,
+            tokens_shifted: found.tokens_shifted,
         };
         arguments::write(stats, size, converted);
         Ok(())

@@ -61,6 +61,7 @@ static void structs(void) {
     LIES(kvkeep_stats, disk_bytes, 32, 8);
     LIES(kvkeep_stats, blocks, 40, 8);
     LIES(kvkeep_stats, checkpoints, 48, 8);
+    LIES(kvkeep_stats, tokens_shifted, 56, 8);
     LIES(kvkeep_plane, data, 8, 8);
     LIES(kvkeep_plane, cell_count, 16, 8);
     LIES(kvkeep_plane, row_size, 24, 8);
