@@ -70,7 +70,10 @@ fn save(store: &Store, prefix: &Prefix) {
     let visit = Visit::at(SystemTime::now());
     for (index, tokens) in prefix.tokens().chunks(BLOCK_TOKENS).enumerate() {
         let (id, payload) = (prefix.block_at(index * BLOCK_TOKENS), bytemuck::cast_slice(tokens));
-        let put = store.folder().put(&Block { root: prefix.root(), id, tokens, payload }, &visit);
+        let put = store.folder().put(
+            &Block { root: prefix.root(), id, lineage: Default::default(), tokens, payload },
+            &visit,
+        );
         assert_ne!(put.unwrap(), Put::Full);
         store.folder().touch(id, &visit);
     }

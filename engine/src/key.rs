@@ -122,6 +122,11 @@ impl Prefix {
         Self { links: vec![start], ..Self::new(root) }
     }
 
+    /// An empty prefix with the same root and salt.
+    pub(crate) fn emptied(&self) -> Self {
+        Self { links: vec![self.links[0]], ..Self::new(self.root) }
+    }
+
     /// The root, which does not cover the salt.
     pub fn root(&self) -> Key {
         self.root
@@ -216,7 +221,7 @@ fn within(marks: &[Mark], rows: Range<usize>) -> &[Mark] {
     &marks[before(rows.start)..before(rows.end)]
 }
 
-fn common_len<T: PartialEq>(ours: &[T], theirs: &[T]) -> usize {
+pub(crate) fn common_len<T: PartialEq>(ours: &[T], theirs: &[T]) -> usize {
     ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count()
 }
 

@@ -21,6 +21,7 @@ mod identity;
 pub mod kernels;
 mod key;
 mod kv_cache;
+mod lineage;
 pub mod live;
 mod memory_class;
 mod memory_limit;
@@ -30,6 +31,7 @@ pub mod pool;
 pub mod segments;
 mod shape;
 mod store;
+mod texts;
 pub mod tier;
 
 pub use checkpoint::{Checkpoint, Role, Spacing, Trail};
@@ -37,10 +39,12 @@ pub use checksum::{Checksum, checksum, checksum_file, seal, unseal};
 pub use identity::WatchedFile;
 pub use key::{BlockId, BlockKind, Key, KeyBuilder, Mark, Prefix, Token};
 pub use kv_cache::{KvCache, PlaneGroup};
+pub use lineage::Lineage;
 pub use memory_class::{MemoryKind, memory_kind};
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
-pub use store::{Cursor, OpenCheckpoint, Piece, Plan, Store};
+pub use store::{Cursor, MovedRun, OpenCheckpoint, Piece, Plan, RunCursor, Store};
+pub use texts::RunLimits;
 
 /// The version of all that is stored: files, keys and the layout of a payload.
 const FORMAT_VERSION: u32 = 1;

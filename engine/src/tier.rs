@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use crate::eviction::Path;
 use crate::pool::Pool;
-use crate::{BlockId, Key, Prefix, Shape, Token};
+use crate::{BlockId, Key, Lineage, Prefix, Shape, Token};
 
 /// A place that keeps blocks within a budget.
 ///
@@ -55,6 +55,11 @@ pub trait OpenBlock {
     /// Its tokens: at least one.
     fn tokens(&self) -> &[Token];
 
+    /// What it was put with. Only a tier that others write to need keep that.
+    fn lineage(&self) -> Lineage {
+        Lineage::default()
+    }
+
     /// The layout of its payload.
     fn shape(&self) -> Shape;
 
@@ -70,6 +75,8 @@ pub struct Block<'a> {
     pub root: Key,
     /// Its name.
     pub id: BlockId,
+    /// Its parent and its scope.
+    pub lineage: Lineage,
     /// Its tokens: at least one.
     pub tokens: &'a [Token],
     /// Their rows.

@@ -86,7 +86,8 @@ fn prefix(token: i32) -> Prefix {
 /// A ledger of a later format refuses it.
 fn put(folder: &Folder, prefix: &Prefix) {
     let (id, tokens) = (prefix.block_at(0), prefix.tokens());
-    let block = Block { root: ROOT, id, tokens, payload: &[3; 2 * ROWS] };
+    let block =
+        Block { root: ROOT, id, lineage: Default::default(), tokens, payload: &[3; 2 * ROWS] };
     let _ = folder.put(&block, &Visit::at(UNIX_EPOCH));
 }
 
@@ -136,7 +137,7 @@ fn read_block(input: &[u8]) -> bool {
 fn with_right_checksums(file: &[u8]) -> Option<Vec<u8>> {
     let rows = u32::from_le_bytes(*file.get(12..)?.first_chunk()?) as usize;
     let token_bytes = usize::from_le_bytes(*file.get(24..)?.first_chunk()?);
-    let (pages, tokens_end) = (rows.div_ceil(PAGE_ROWS), 96 + 4 * rows);
+    let (pages, tokens_end) = (rows.div_ceil(PAGE_ROWS), 152 + 4 * rows);
     let payload = file.get(tokens_end + 16 * (pages + 1)..)?;
     let content = payload.chunks(token_bytes.saturating_mul(PAGE_ROWS).max(1));
     let sums = content.chain(std::iter::repeat(&[][..])).take(pages).flat_map(checksum);

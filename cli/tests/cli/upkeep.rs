@@ -46,7 +46,13 @@ impl Cache {
         let (mut prefix, tokens) = (Prefix::new(root), &[5; 10]);
         for start in [0, 10, 20] {
             prefix.extend(tokens);
-            let block = Block { root, id: prefix.block_at(start), tokens, payload: &[1; 1000] };
+            let block = Block {
+                root,
+                id: prefix.block_at(start),
+                lineage: Default::default(),
+                tokens,
+                payload: &[1; 1000],
+            };
             folder.put(&block, &Visit::at(SystemTime::now() - Duration::from_secs(age))).unwrap();
         }
     }

@@ -57,6 +57,6 @@ impl Checkpoint {
     pub(crate) fn as_block(&self) -> Block<'_> {
         let Self { prefix, payload } = self;
         let (id, tokens) = (self.id(), &prefix.tokens()[prefix.len() - 1..]);
-        Block { root: prefix.root(), id, tokens, payload }
+        Block { root: prefix.root(), id, lineage: Default::default(), tokens, payload }
     }
 }

@@ -11,7 +11,7 @@ use super::damage::{self, Preamble, Unusable, ensure};
 use crate::checksum::{Checksum, checksum, checksum_file, seal, unseal};
 use crate::config::MAX_BLOCK_SIZE;
 use crate::tier::{Block, OpenBlock};
-use crate::{BlockId, Key, Shape, Token, staged};
+use crate::{BlockId, Key, Lineage, Shape, Token, staged};
 
 const PREAMBLE: Preamble = Preamble::of(b'b');
 const WRONG_PAGE: &str = "a page's checksum is wrong";
@@ -27,6 +27,7 @@ struct Header {
     token_bytes: u64,
     root: [u8; 32],
     key: [u8; 32],
+    lineage: Lineage,
 }
 
 /// All of a block's file that comes before the payload.
@@ -39,6 +40,7 @@ pub(super) fn header(block: &Block<'_>) -> Vec<u8> {
         token_bytes: shape.token_bytes as u64,
         root: block.root.0,
         key: block.id.key.0,
+        lineage: block.lineage,
     };
     let mut bytes = [bytemuck::bytes_of(&header), bytemuck::cast_slice(block.tokens)].concat();
     for page in 0..shape.pages() {
@@ -57,6 +59,7 @@ pub(super) struct BlockFile {
     path: PathBuf,
     file: File,
     root: Key,
+    lineage: Lineage,
     shape: Shape,
     tokens: Vec<Token>,
     checksums: Vec<Checksum>,
@@ -105,7 +108,8 @@ impl BlockFile {
         let (tokens, checksums) = rest.split_at(shape.rows * size_of::<Token>());
         let tokens = tokens.as_chunks().0.iter().copied().map(Token::from_le_bytes).collect();
         let checksums = checksums.as_chunks().0.to_vec();
-        Ok(Self { path: path.into(), file, root: Key(header.root), shape, tokens, checksums })
+        let (root, lineage) = (Key(header.root), header.lineage);
+        Ok(Self { path: path.into(), file, root, lineage, shape, tokens, checksums })
     }
 
     /// The root of its chain of keys.
@@ -137,6 +141,10 @@ impl BlockFile {
 impl OpenBlock for BlockFile {
     fn tokens(&self) -> &[Token] {
         &self.tokens
+    }
+
+    fn lineage(&self) -> Lineage {
+        self.lineage
     }
 
     fn shape(&self) -> Shape {

@@ -286,8 +286,13 @@ mod tests {
     }
 
     fn put(folder: &Folder, token: Token) -> Result<Put, io::ErrorKind> {
-        let block =
-            Block { root: Key([0; 32]), id: id(token), tokens: &[token], payload: &[0; 64] };
+        let block = Block {
+            root: Key([0; 32]),
+            id: id(token),
+            lineage: Default::default(),
+            tokens: &[token],
+            payload: &[0; 64],
+        };
         folder.put(&block, &Visit::at(SystemTime::now())).map_err(|error| error.kind())
     }
 

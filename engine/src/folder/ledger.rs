@@ -73,6 +73,11 @@ impl Ledger {
         self.doubt != self.settled
     }
 
+    /// The number of files that have ever been added, and the last doubt about it.
+    pub fn additions(&self) -> (u64, u64) {
+        (self.added.files(), self.doubt)
+    }
+
     pub fn add(&mut self, files: Totals) {
         self.totals += files;
         self.added += files;

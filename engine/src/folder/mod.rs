@@ -14,6 +14,7 @@ mod ledger;
 mod memo;
 mod notes;
 mod pins;
+mod scan;
 mod stamp;
 mod sums;
 mod survey;
@@ -23,6 +24,7 @@ pub mod upkeep;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
@@ -36,6 +38,7 @@ use self::ledger::Locked;
 use self::memo::Memo;
 pub use self::notes::Notes;
 pub use self::pins::unpin_all;
+pub(crate) use self::scan::Scan;
 pub use self::sums::Counters;
 use self::sums::Totals;
 use crate::eviction::{self, History, Retention};
@@ -50,6 +53,8 @@ pub struct Folder {
     evictor: Mutex<Evictor>,
     memo: Mutex<Memo>,
     labels: OwnLabels,
+    /// How many files this process has added to `blocks/`.
+    written: AtomicU64,
 }
 
 /// What a folder holds, and what the processes that used it have counted.
@@ -128,8 +133,9 @@ impl Folder {
     ) -> io::Result<Self> {
         let layout = Layout::new(dir);
         prepare(&layout).or_else(|e| if layout.is_usable_despite(&e) { Ok(()) } else { Err(e) })?;
-        let (evictor, memo, labels) = Default::default();
-        let folder = Self { layout, budget, disk: Disk::of, retention, evictor, memo, labels };
+        let (evictor, memo, labels, written) = Default::default();
+        let folder =
+            Self { layout, budget, disk: Disk::of, retention, evictor, memo, labels, written };
         folder.read_pins();
         Ok(folder)
     }

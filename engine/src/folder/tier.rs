@@ -3,6 +3,7 @@
 use std::fs::{self, Metadata};
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use super::block_file::{self, BlockFile};
@@ -159,6 +160,7 @@ impl Folder {
         let target = self.layout.block_path(id);
         fs::rename(draft, &target)?;
         locked.ledger.add(Totals::of(id, bytes));
+        self.written.fetch_add(1, Ordering::Relaxed);
         let memory = locked.recall(self.history(), id);
         let standing = path.add(id, self.share(bytes), memory, &mut locked.ledger.policy);
         let _ = stamp::set(&target, stamp::new(time, standing));

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod level;
+mod moved;
 mod plan;
 mod pools;
 mod prefetch;
@@ -11,14 +12,16 @@ mod save;
 
 use std::collections::HashSet;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 
 pub use self::checkpoints::OpenCheckpoint;
 use self::level::Level;
+use self::moved::Tracked;
+pub use self::moved::{MovedRun, RunCursor};
 pub use self::plan::{Cursor, Piece, Plan};
 use self::pools::Pools;
 use crate::KvCache;
@@ -47,6 +50,8 @@ struct Common {
     /// Buffers that are kept for reuse, since fresh memory costs a page fault for every 4 KiB.
     staging: Mutex<Vec<Vec<u8>>>,
     reported: Mutex<HashSet<io::ErrorKind>>,
+    /// Only for shifted reuse.
+    tracked: OnceLock<Tracked>,
 }
 
 impl Store {
@@ -63,6 +68,7 @@ impl Store {
             has_refused_pin: AtomicBool::default(),
             staging: Mutex::default(),
             reported: Mutex::default(),
+            tracked: OnceLock::new(),
         };
         Ok(Self { common: Arc::new(common), gpu: RwLock::default() })
     }
@@ -92,7 +98,7 @@ impl Store {
     /// Calls [`Pool::tend`] on each pool, deletes what has expired, and returns when that is due
     /// again.
     pub fn tend(&self, now: Instant) -> Option<Instant> {
-        let upkeep = self.keep_up(now);
+        let upkeep = self.keep_up(now).into_iter().chain(self.catch_up(false));
         self.each_pool(|pool| pool.tend(now)).into_iter().flatten().chain(upkeep).min()
     }
 

@@ -27,6 +27,8 @@ struct Restore<'a> {
     cells: &'a [Cell],
     /// The position of the first cell.
     start: usize,
+    /// Keys are turned to lie this many positions later.
+    shift: i32,
 }
 
 /// The blocks for one scatter, which all hold the same planes.
@@ -39,7 +41,20 @@ impl Store {
     /// Fills `cells`, which stand for the plan's positions. Returns the position up to which that
     /// worked: a block may have been damaged, or dropped from all tiers since the plan was made.
     pub fn restore(&self, plan: &Plan, prefix: &Prefix, cache: &KvCache, cells: &[Cell]) -> usize {
-        let restore = Restore { store: self, prefix, cache, cells, start: plan.positions.start };
+        self.restore_shifted(plan, prefix, cache, cells, 0)
+    }
+
+    /// The same, with the keys turned to lie `shift` positions later.
+    pub(super) fn restore_shifted(
+        &self,
+        plan: &Plan,
+        prefix: &Prefix,
+        cache: &KvCache,
+        cells: &[Cell],
+        shift: i32,
+    ) -> usize {
+        let start = plan.positions.start;
+        let restore = Restore { store: self, prefix, cache, cells, start, shift };
         let in_pools = plan.pieces.partition_point(|piece| piece.tier != self.folder().name());
         let (in_pools, in_folder) = plan.pieces.split_at(in_pools);
         restore
@@ -72,7 +87,7 @@ impl Restore<'_> {
                 first_row: piece.positions.start - piece.block.start,
                 cells: self.cells_of(piece),
             });
-            planes.scatter_all(&Vec::from_iter(rows), 0)
+            planes.scatter_all(&Vec::from_iter(rows), self.shift)
         });
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {
             self.cache.warn(FAILED, &error);
@@ -129,8 +144,10 @@ impl Restore<'_> {
             let row = position - piece.block.start;
             let count = (step - row % PAGE_ROWS).min(cells.len() - filled);
             let pages = row / PAGE_ROWS..(row + count).div_ceil(PAGE_ROWS);
-            let payload = block.read(pages, staging).ok_or(position)?;
-            let scattered = cache.scatter(&cells[filled..][..count], payload, row % PAGE_ROWS);
+            let payload = block.read(pages, staging).ok_or(position)?.into();
+            let rows =
+                Rows { payload, first_row: row % PAGE_ROWS, cells: &cells[filled..][..count] };
+            let scattered = cache.scatter_all(&[rows], self.shift);
             scattered.inspect_err(|error| cache.warn(FAILED, error)).or(Err(position))?;
             filled += count;
         }

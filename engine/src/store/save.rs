@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::Store;
 use super::level::{Level, Share};
 use crate::tier::{Block, OpenBlock, Put, Visit};
-use crate::{KvCache, PayloadMut, Prefix, Token, staged};
+use crate::{BlockId, KvCache, Lineage, PayloadMut, Prefix, Token, staged};
 
 /// A block of a model with very large rows ends early, to bound the buffer that it is built in.
 const MAX_BLOCK_BYTES: usize = 64 << 20;
@@ -26,6 +26,8 @@ struct Walker<'a> {
     visit: Visit,
     /// The tier has the rows up to here.
     held: usize,
+    /// The block that has the last of them.
+    last: Option<BlockId>,
 }
 
 /// A call's arguments.
@@ -87,7 +89,7 @@ impl Store {
 
 impl<'a> Walker<'a> {
     fn new(level: &'a Level, prefix: &Prefix, end: usize) -> Self {
-        let mut walker = Self { level, visit: Visit::at(SystemTime::now()), held: 0 };
+        let mut walker = Self { level, visit: Visit::at(SystemTime::now()), held: 0, last: None };
         walker.advance(prefix, end);
         walker
     }
@@ -97,7 +99,7 @@ impl<'a> Walker<'a> {
         let before = self.held;
         for (id, matched) in self.level.walk(prefix, before..end) {
             self.level.visit(id, &self.visit);
-            self.held = matched.end;
+            (self.held, self.last) = (matched.end, Some(id));
         }
         self.held > before
     }
@@ -126,6 +128,7 @@ impl Save<'_> {
                         && walker.held < offered.end
             });
         }
+        self.store.note_text(self.prefix, offered.end);
     }
 
     /// Gives a tier one block. `None` if it has no room, or the rows are gone.
@@ -133,7 +136,7 @@ impl Save<'_> {
     /// Rows cross the bus once: they go straight to the RAM pool, and from there to the folder.
     fn add(
         &self,
-        Walker { level, visit, .. }: &Walker<'_>,
+        walker @ Walker { level, visit, .. }: &Walker<'_>,
         positions: &Range<usize>,
         source: Source<'_>,
         in_ram: &mut Option<Box<dyn OpenBlock>>,
@@ -169,32 +172,28 @@ impl Save<'_> {
                 is_copied.then_some(payload)?
             }
         };
-        self.put(level, positions.start, tokens, payload, visit)
+        self.put(walker, tokens, payload)
     }
 
     /// Gives a tier the block that it lacks next, as a slower one has it.
     fn copy_up(&self, slower: &Share, walker: &Walker, staging: &mut Vec<u8>) -> Option<()> {
-        let Walker { level, ref visit, held } = *walker;
+        let Walker { level, held, .. } = *walker;
         let block = slower.tier.open(self.prefix.block_at(held))?;
         let shape = block.shape();
         let fits = shape == self.cache.shape(shape.rows);
         (fits && level.can_hold(held + shape.rows, self.cache)).then_some(())?;
-        self.put(level, held, block.tokens(), block.read(0..shape.pages(), staging)?, visit)
+        self.put(walker, block.tokens(), block.read(0..shape.pages(), staging)?)
     }
 
     /// Gives each of a tier's shares its planes of a payload in host memory.
-    fn put(
-        &self,
-        level: &Level,
-        start: usize,
-        tokens: &[Token],
-        payload: &[u8],
-        visit: &Visit,
-    ) -> Option<()> {
+    fn put(&self, walker: &Walker, tokens: &[Token], payload: &[u8]) -> Option<()> {
+        let Walker { level, ref visit, held: start, last } = *walker;
+        let lineage = Lineage::of(self.prefix, start, last);
         let (root, id) = (self.prefix.root(), self.prefix.block_at(start));
         level.shares.iter().try_for_each(|share| {
             let put = |payload: &[u8]| {
-                let put = share.tier.put(&Block { root, id: share.id(id), tokens, payload }, visit);
+                let block = Block { root, id: share.id(id), lineage, tokens, payload };
+                let put = share.tier.put(&block, visit);
                 // A back end that is off has said why.
                 let put = if self.cache.is_off() { put.ok() } else { self.store.report(put) };
                 (put? != Put::Full).then_some(())

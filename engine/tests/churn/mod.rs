@@ -25,7 +25,13 @@ pub fn id(number: u64) -> BlockId {
 
 /// Puts a block of one token, as used at the time of its number.
 pub fn put(pool: &Pool, number: u64, payload: &[u8]) -> Put {
-    let block = Block { root: Key([0; 32]), id: id(number), tokens: &[7], payload };
+    let block = Block {
+        root: Key([0; 32]),
+        id: id(number),
+        lineage: Default::default(),
+        tokens: &[7],
+        payload,
+    };
     pool.put(&block, &Visit::at(UNIX_EPOCH + Duration::from_secs(number))).unwrap()
 }
 

@@ -66,7 +66,7 @@ fn a_flipped_byte_anywhere_in_a_checkpoint_is_a_miss() {
     for at in 0..200 {
         store.save_checkpoint(&checkpoint(&prompt, 10, 48));
         let mut bytes = fs::read(&path).unwrap();
-        assert_eq!(bytes.len(), 200);
+        assert_eq!(bytes.len(), 256);
         bytes[at] ^= 1;
         fs::write(&path, bytes).unwrap();
         assert_eq!((latest(&store, &prompt), path.exists()), (None, false), "byte {at}");
@@ -84,7 +84,7 @@ fn the_format_of_a_checkpoint_is_fixed() {
         [file.file_name().to_str().unwrap(), content.to_hex().as_str()],
         [
             "ac13ee8e87a4dccd96aa4ebca195678686879a9bfd998fc71a32d95ef32412c4-300.state",
-            "fa241aafaae9415401836b3dd9995c51d97870b850afd518d3c17366e4f0bef6"
+            "fbb14030a750fe35ebfbf893b2d033e2b9dc5ddd6daac69de56f370a26ebbb7c"
         ]
     );
 }

@@ -136,7 +136,11 @@ fn a_pool_that_may_move_nothing_can_lose_a_parent_and_takes_it_back() {
     let (pool, conditions) = filled(16 * MIB, 2);
     let put_on = |visit: &Visit, number| {
         let (id, payload) = (id(number), &payload(number));
-        pool.put(&Block { root: id.key, id, tokens: &[0], payload }, visit).unwrap()
+        pool.put(
+            &Block { root: id.key, id, lineage: Default::default(), tokens: &[0], payload },
+            visit,
+        )
+        .unwrap()
     };
     // The child gets a hole below its parent.
     let visit = Visit::at(SystemTime::now());

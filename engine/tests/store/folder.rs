@@ -217,6 +217,6 @@ fn the_format_of_version_1_is_fixed() {
     let content = blake3::hash(&fs::read(dir.path().join(name)).unwrap());
     assert_eq!(
         content.to_hex().as_str(),
-        "adbbda2313e1b6c5091c0ae9997738eb353adeaf7fd2e5d8d2c12864028ba18f"
+        "275a78ad90cf65f1c31048545da9b9a1bd8b0abc5ce6899ccbc1f72ee272610b"
     );
 }

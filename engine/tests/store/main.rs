@@ -11,6 +11,7 @@ mod folder;
 mod identity;
 mod leases;
 mod lookup;
+mod moved;
 mod pool;
 mod support;
 mod tiers;

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use kvkeep_engine::config::Config;
 use kvkeep_engine::eviction::PinError;
 use kvkeep_engine::kernels::{self, Cell, Layout, Plane};
-use kvkeep_engine::{Cursor, KeyBuilder, KvCache, Plan, PlaneGroup, Prefix, Store, Token};
+use kvkeep_engine::{
+    Cursor, KeyBuilder, KvCache, MovedRun, Plan, PlaneGroup, Prefix, Store, Token,
+};
 
 pub const TOKEN_BYTES: usize = 64;
 const ROW_BYTES: usize = TOKEN_BYTES / 2;
@@ -96,6 +98,15 @@ pub fn restore_plan(store: &Store, prefix: &Prefix, plan: &Plan) -> usize {
         assert!(memory.bytes[known.clone()] == expected.bytes[known], "wrong rows were restored");
     }
     end
+}
+
+/// Restores a run, checks that it has its source's rows, and returns how many there are.
+pub fn restore_run(store: &Store, run: &MovedRun) -> usize {
+    let (source, memory) = (run.source(), Memory::computed(run.source(), 0..0));
+    let start = (run.rows.start as i32 - run.shift) as usize;
+    let filled = store.restore_run(run, &memory.cache, &cells(start..start + run.rows.len()));
+    assert!(memory.bytes == Memory::computed(source, start..start + filled).bytes);
+    filled
 }
 
 pub fn restore(store: &Store, prefix: &Prefix) -> usize {

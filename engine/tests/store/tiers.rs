@@ -34,7 +34,11 @@ fn payload(seed: u8) -> Vec<u8> {
 
 fn put(tier: &dyn Tier, id: BlockId, seed: u8, visit: &Visit) -> Put {
     let (tokens, payload) = (&[seed.into(); ROWS], &payload(seed));
-    tier.put(&Block { root: prefix([]).root(), id, tokens, payload }, visit).unwrap()
+    tier.put(
+        &Block { root: prefix([]).root(), id, lineage: Default::default(), tokens, payload },
+        visit,
+    )
+    .unwrap()
 }
 
 fn holds<const N: usize>(tier: &dyn Tier, ids: [BlockId; N]) -> [bool; N] {

@@ -1,0 +1,78 @@
+//! Where a block stands among the texts of a tier, for a reader that has come to it without a prefix.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{BlockId, BlockKind, Key, KeyBuilder, Mark, Prefix};
+
+/// What rows depend on beside their tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Ancestry {
+    /// Stands for the root, the salt, and all marks so far but those of approximate rows. Rows move
+    /// only within a scope.
+    pub scope: u64,
+    /// The number of [`Mark::approximate`] so far.
+    pub approximations: u64,
+}
+
+/// A block's parent and scope. It is a hint: a wrong one hides the block from shifted reuse, and
+/// does no other harm. The default is that of a block that is not to be found in that way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Lineage {
+    parent_key: [u8; 32],
+    parent_start: u64,
+    pub(crate) ancestry: Ancestry,
+}
+
+impl Lineage {
+    /// That of the block at `start` of a prefix. Its parent holds the token before that.
+    pub fn of(prefix: &Prefix, start: usize, parent: Option<BlockId>) -> Self {
+        let stretch = stretches(prefix).find(|(rows, _)| rows.contains(&start));
+        Self {
+            parent_key: parent.map_or([0; 32], |parent| parent.key.0),
+            parent_start: parent.map_or(0, |parent| parent.start as u64),
+            ancestry: stretch.map(|(_, ancestry)| ancestry).unwrap_or_default(),
+        }
+    }
+
+    pub(crate) fn parent(&self) -> BlockId {
+        let (key, start) = (Key(self.parent_key), self.parent_start as usize);
+        BlockId { key, start, kind: BlockKind::Rows }
+    }
+}
+
+impl Mark {
+    /// Says that rows from this one on have been moved here, or computed behind such rows. No exact
+    /// lookup has this mark. Where a row has others, it is the last.
+    pub fn approximate(row: usize) -> Self {
+        Self { row, key: KeyBuilder::new("approximate").finish() }
+    }
+
+    /// Whether it is a [`Self::approximate`].
+    pub fn is_approximate(&self) -> bool {
+        *self == Self::approximate(self.row)
+    }
+}
+
+/// A prefix's rows from one mark to the next.
+pub(crate) fn stretches(prefix: &Prefix) -> impl Iterator<Item = (Range<usize>, Ancestry)> {
+    let mut scope = KeyBuilder::new("scope").bytes(prefix.key(0).0).finish();
+    let (mut marks, mut start, mut approximations) = (prefix.marks().iter().peekable(), 0, 0);
+    std::iter::from_fn(move || {
+        while let Some(mark) = marks.next_if(|mark| mark.row == start) {
+            if mark.is_approximate() {
+                approximations += 1;
+            } else {
+                let mut next = KeyBuilder::new("scope");
+                scope = next.bytes(scope.0).number(mark.row as i64).bytes(mark.key.0).finish();
+            }
+        }
+        let rows = start..marks.peek().map_or(prefix.len(), |mark| mark.row);
+        start = rows.end;
+        let scope = bytemuck::pod_read_unaligned(&scope.0[..size_of::<u64>()]);
+        (!rows.is_empty()).then_some((rows, Ancestry { scope, approximations }))
+    })
+}

@@ -1,0 +1,192 @@
+//! Shifted reuse: finds runs of a prompt that the tiers hold elsewhere, and restores them.
+//!
+//! The [index](Texts) only suggests a source. Its prefix is then built under the prompt's own root,
+//! salt and marks, and looked up and restored like any other. So no run crosses one of those, and
+//! none comes from a block that is damaged or has expired.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+
+use super::{Cursor, Plan, Store};
+use crate::folder::Scan;
+use crate::kernels::Cell;
+use crate::texts::{Match, RunLimits, TextId, Texts};
+use crate::tier::Tier;
+use crate::{BlockId, KvCache, Prefix};
+
+/// How often a prompt is searched again because a source has turned out to be gone.
+const MAX_RETRIES: usize = 16;
+/// For how long a source's plan serves further batches.
+const SOURCE_LIFE: Duration = Duration::from_secs(1);
+
+/// What a process knows of the tiers' texts. The scan is locked first.
+#[derive(Default)]
+pub(super) struct Tracked {
+    scan: Mutex<Scan>,
+    texts: Mutex<Texts>,
+}
+
+/// Rows of a prompt whose tokens the tiers hold at another position, or behind another prefix.
+#[derive(Clone, Debug)]
+pub struct MovedRun {
+    /// The rows of the prompt to restore. The run's head is not among them.
+    pub rows: Range<usize>,
+    /// How many rows later they lie in the prompt than in their source.
+    pub shift: i32,
+    /// Whether its source has the prompt's very tokens up to there, and approximate rows for them.
+    pub is_continuation: bool,
+    source: Arc<Source>,
+}
+
+/// The sources of a sequence's last runs, so that they are not looked up again for each batch.
+#[derive(Clone, Debug, Default)]
+pub struct RunCursor(Vec<Arc<Source>>);
+
+/// A text that has been looked up.
+#[derive(Debug)]
+struct Source {
+    text: TextId,
+    prefix: Prefix,
+    plan: Plan,
+    planned: Instant,
+    /// Its blocks are marked as used up to this row.
+    touched: AtomicUsize,
+}
+
+impl MovedRun {
+    /// The prefix whose rows it takes.
+    pub fn source(&self) -> &Prefix {
+        &self.source.prefix
+    }
+
+    /// The names of the tiers that supply it.
+    pub fn tiers(&self) -> Vec<&'static str> {
+        let mut names = Vec::from_iter(self.plan(self.rows.len()).pieces.iter().map(|it| it.tier));
+        names.dedup();
+        names
+    }
+
+    /// The plan for its first rows.
+    fn plan(&self, rows: usize) -> Plan {
+        let start = self.rows.start.wrapping_add_signed(-(self.shift as isize));
+        self.source.plan.within(start..start + rows.min(self.rows.len()))
+    }
+}
+
+impl Store {
+    /// Has the process index what it saves from now on, and what the folder holds. Without that,
+    /// [`Self::find_runs`] finds nothing.
+    pub fn track_texts(&self) {
+        self.common.tracked.get_or_init(Tracked::default);
+    }
+
+    /// The runs of a prompt from a row on, in order and apart. Equal tokens before that row count
+    /// as a run's head, so one that goes on in the next batch is simply found again.
+    pub fn find_runs(
+        &self,
+        prompt: &Prefix,
+        from: usize,
+        limits: RunLimits,
+        cursor: &mut RunCursor,
+    ) -> Vec<MovedRun> {
+        let Some(Tracked { texts, .. }) = self.common.tracked.get() else { return Vec::new() };
+        self.catch_up(true);
+        cursor.0.retain(|source| source.planned.elapsed() < SOURCE_LIFE);
+        let mut runs = Vec::new();
+        for _ in 0..=MAX_RETRIES {
+            let matches = texts.lock().search(prompt, from, limits);
+            let run = |found| self.look_up(found, prompt, texts, cursor);
+            runs = Vec::from_iter(matches.iter().filter_map(run));
+            if runs.len() == matches.len() {
+                break;
+            }
+        }
+        runs
+    }
+
+    /// Fills `cells` with a run's first rows, and turns their keys. Returns for how many that worked.
+    /// This counts as a use of its source.
+    pub fn restore_run(&self, run: &MovedRun, cache: &KvCache, cells: &[Cell]) -> usize {
+        let (plan, Source { prefix, touched, .. }) = (run.plan(cells.len()), &*run.source);
+        let end = self.restore_shifted(&plan, prefix, cache, cells, run.shift);
+        let before = touched.load(Ordering::Relaxed);
+        if end > before {
+            // A visit starts at the root, so one for each batch would be quadratic.
+            let len = prefix.len().min(end.max(2 * before));
+            touched.store(len, Ordering::Relaxed);
+            self.levels().iter().for_each(|level| drop(level.visit_along(prefix, len)));
+            self.note_text(prefix, end);
+        }
+        end - plan.positions.start
+    }
+
+    /// Tells the index of a prefix's first rows, which have been saved or used.
+    pub(super) fn note_text(&self, prefix: &Prefix, len: usize) {
+        if let Some(tracked) = self.common.tracked.get() {
+            tracked.texts.lock().add_prefix(prefix, len, this_second());
+        }
+    }
+
+    /// Reads some of what others have written. Returns when to go on with that.
+    pub(super) fn catch_up(&self, is_awaited: bool) -> Option<Instant> {
+        let Tracked { scan, texts } = self.common.tracked.get()?;
+        let (folder, mut scan) = (self.folder(), scan.lock());
+        if folder.budget() == 0 || is_awaited && scan.is_long() {
+            return None;
+        }
+        scan.step(folder, |id, used| learn(texts, folder, id, used))
+    }
+
+    /// The run of a match, if the tiers still hold it. If not, the index is told.
+    fn look_up(
+        &self,
+        found: &Match,
+        prompt: &Prefix,
+        texts: &Mutex<Texts>,
+        RunCursor(sources): &mut RunCursor,
+    ) -> Option<MovedRun> {
+        let &Match { ref rows, text, source_end, is_continuation } = found;
+        let supplies = |it: &Source| it.text == text && it.plan.positions.end >= source_end;
+        if !sources.iter().any(|source| supplies(source)) {
+            let prefix = texts.lock().prefix_of(found, prompt)?;
+            let plan = self.plan(&prefix, 0, &mut Cursor::default());
+            texts.lock().cut(text, plan.positions.end..prefix.len());
+            let (planned, touched) = (Instant::now(), AtomicUsize::new(0));
+            sources.push(Arc::new(Source { text, prefix, plan, planned, touched }));
+        }
+        let source = Arc::clone(sources.iter().rfind(|source| supplies(source))?);
+        let shift = i32::try_from(rows.end as i64 - source_end as i64).ok()?;
+        // The index may have changed since the search.
+        let theirs = source.prefix.tokens().get(source_end - rows.len()..source_end)?;
+        (*theirs == prompt.tokens()[rows.clone()]).then(|| MovedRun {
+            rows: rows.clone(),
+            shift,
+            is_continuation,
+            source,
+        })
+    }
+}
+
+/// Adds a block to the index if it is news, behind those before it. Returns how many were opened.
+fn learn(texts: &Mutex<Texts>, tier: &dyn Tier, mut id: BlockId, used: u64) -> u64 {
+    let (mut chain, used) = (Vec::new(), used.min(this_second()));
+    let mut is_wanted = texts.lock().wants(id, used);
+    while is_wanted && let Some(block) = tier.open(id) {
+        let lineage = block.lineage();
+        chain.push((id, lineage, block.tokens().to_vec()));
+        is_wanted = lineage.parent().start < id.start && !texts.lock().has_parent(id, &lineage);
+        id = lineage.parent();
+    }
+    for (id, lineage, tokens) in chain.iter().rev() {
+        texts.lock().add_block(*id, lineage, tokens, used);
+    }
+    chain.len() as u64
+}
+
+fn this_second() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
