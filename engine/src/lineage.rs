@@ -1,6 +1,7 @@
 //! Where a block stands among the texts of a tier, for a reader that has come to it without a prefix.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -15,6 +16,26 @@ pub(crate) struct Ancestry {
     pub scope: u64,
     /// The number of [`Mark::approximate`] so far.
     pub approximations: u64,
+}
+
+/// How rows came about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Making {
+    Exact,
+    /// They are copies, and no source for another: each turn would add to their error.
+    Moved,
+    /// They were computed behind moved ones.
+    Computed,
+}
+
+impl Ancestry {
+    pub fn making(self) -> Making {
+        match self.approximations {
+            0 => Making::Exact,
+            odd if odd % 2 == 1 => Making::Moved,
+            _ => Making::Computed,
+        }
+    }
 }
 
 /// A block's parent and scope. It is a hint: a wrong one hides the block from shifted reuse, and
@@ -45,10 +66,11 @@ impl Lineage {
 }
 
 impl Mark {
-    /// Says that rows from this one on have been moved here, or computed behind such rows. No exact
-    /// lookup has this mark. Where a row has others, it is the last.
+    /// Stands at the start of each stretch of moved rows, and at the first computed row behind it. No
+    /// exact lookup has this mark. Where a row has others, it is the last.
     pub fn approximate(row: usize) -> Self {
-        Self { row, key: KeyBuilder::new("approximate").finish() }
+        static KEY: LazyLock<Key> = LazyLock::new(|| KeyBuilder::new("approximate").finish());
+        Self { row, key: *KEY }
     }
 
     /// Whether it is a [`Self::approximate`].

@@ -37,8 +37,6 @@ pub struct MovedRun {
     pub rows: Range<usize>,
     /// How many rows later they lie in the prompt than in their source.
     pub shift: i32,
-    /// Whether its source has the prompt's very tokens up to there, and approximate rows for them.
-    pub is_continuation: bool,
     source: Arc<Source>,
 }
 
@@ -149,7 +147,7 @@ impl Store {
         texts: &Mutex<Texts>,
         RunCursor(sources): &mut RunCursor,
     ) -> Option<MovedRun> {
-        let &Match { ref rows, text, source_end, is_continuation } = found;
+        let &Match { ref rows, text, source_end } = found;
         let supplies = |it: &Source| it.text == text && it.plan.positions.end >= source_end;
         if !sources.iter().any(|source| supplies(source)) {
             let prefix = texts.lock().prefix_of(found, prompt)?;
@@ -165,7 +163,6 @@ impl Store {
         (*theirs == prompt.tokens()[rows.clone()]).then(|| MovedRun {
             rows: rows.clone(),
             shift,
-            is_continuation,
             source,
         })
     }

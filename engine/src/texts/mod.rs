@@ -12,11 +12,11 @@ use std::collections::HashMap;
 use std::mem;
 use std::ops::Range;
 
-use self::samples::{WINDOW, samples};
+use self::samples::{GRAM, WINDOW, samples};
 pub(crate) use self::search::Match;
 pub use self::search::RunLimits;
 use self::tree::{Branch, BranchId, Spot, Tree};
-use crate::lineage::{Ancestry, Lineage, stretches};
+use crate::lineage::{Ancestry, Lineage, Making, stretches};
 use crate::{BlockId, Mark, Prefix, Token};
 
 /// Holds some 7 million tokens of ordinary text.
@@ -29,7 +29,7 @@ const PLACE_BYTES: usize = 48;
 /// Where a sample's n-gram ends.
 #[derive(Clone, Copy)]
 struct Place {
-    /// Covers the fingerprint, the scope, and whether the rows are exact.
+    /// Covers the fingerprint, the scope, and the rows' making.
     hash: u64,
     branch: BranchId,
     row: u32,
@@ -158,17 +158,20 @@ impl Texts {
             was_used < used
         });
         self.tokens += new;
-        // The windows that end in new tokens begin before them.
-        let is_exact = ancestry.approximations == 0;
-        let is_alike =
-            |it: Ancestry| (it.scope, it.approximations == 0) == (ancestry.scope, is_exact);
-        let mut text = Vec::from_iter(self.tree.back_from(last, is_alike).take(new + WINDOW - 1));
+        // The windows that end in new tokens begin before them. Those in moved rows only matter as
+        // far as their sample may lie before those.
+        let sampled = if ancestry.making() == Making::Moved { new.min(WINDOW - GRAM) } else { new };
+        let text = self.tree.back_from(last, |it| it.scope == ancestry.scope);
+        let mut text = Vec::from_iter(text.skip(new - sampled).take(sampled + WINDOW - 1));
         text.reverse();
-        for sample in samples(&text, last.row + 1 - text.len()) {
+        for sample in samples(&text, last.row + 1 - (new - sampled) - text.len()) {
             let Spot { branch, row } = self.tree.spot_at(sample.row, last);
-            let hash = hash_of(sample.fingerprint, ancestry.scope, is_exact);
+            let making = self.tree[branch].ancestry.making();
+            let hash = hash_of(sample.fingerprint, ancestry.scope, making);
             // Of a branch that repeats itself, the first place has the most text behind it.
-            if self.places_of(hash).next().is_none_or(|latest| latest.branch != branch) {
+            if making != Making::Moved
+                && self.places_of(hash).next().is_none_or(|latest| latest.branch != branch)
+            {
                 self.add_place(Place { hash, branch, row: row as u32, earlier: None });
             }
         }
@@ -230,8 +233,8 @@ impl Texts {
     }
 }
 
-fn hash_of(fingerprint: u64, scope: u64, is_exact: bool) -> u64 {
-    fingerprint ^ scope ^ u64::from(is_exact)
+fn hash_of(fingerprint: u64, scope: u64, making: Making) -> u64 {
+    fingerprint ^ scope ^ making as u64
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::samples::{GRAM, Sample, WINDOW, samples};
 use super::tree::Spot;
 use super::{TextId, Texts, hash_of};
-use crate::lineage::stretches;
+use crate::lineage::{Making, stretches};
 use crate::{Prefix, Token};
 
 /// The most places that a sample is tried at, and the most that are looked at to find those.
@@ -38,8 +38,6 @@ pub(crate) struct Match {
     pub text: TextId,
     /// The row of the text behind the last of them.
     pub source_end: usize,
-    /// Whether the text is the prompt's own.
-    pub is_continuation: bool,
 }
 
 /// Equal tokens, as far as they were compared.
@@ -62,7 +60,7 @@ struct Search<'a> {
 
 impl Texts {
     /// The matches of a prompt from a row on, in order. The prompt's own text comes first, if it has
-    /// approximate rows. Exact texts cover what they can of the rest, and approximate ones the gaps.
+    /// approximate rows. Exact rows cover what they can of the rest, and computed ones the gaps.
     pub fn search(&self, prompt: &Prefix, from: usize, limits: RunLimits) -> Vec<Match> {
         let stretches = Vec::from_iter(stretches(prompt));
         let (mut matches, mut own) = (Vec::new(), None::<Spot>);
@@ -79,8 +77,8 @@ impl Texts {
             let search = Search { texts: self, tokens, floor: rows.start, scope, limits };
             let wanted = from.max(rows.start)..rows.end;
             let found = Vec::from_iter(own.and_then(|last| search.resume(last, wanted.start)));
-            let found = search.fill_gaps(found, wanted.clone(), true);
-            matches.extend(search.fill_gaps(found, wanted, false));
+            let found = search.fill_gaps(found, wanted.clone(), Making::Exact);
+            matches.extend(search.fill_gaps(found, wanted, Making::Computed));
         }
         matches
     }
@@ -92,21 +90,21 @@ impl Search<'_> {
         let approximate = self.texts.tree.back_from(last, |it| it.approximations > 0);
         let shortest = self.limits.shortest.max(1);
         (last.row >= from && approximate.take(shortest).count() == shortest)
-            .then(|| Match { is_continuation: true, ..self.matched(from..last.row + 1, last) })
+            .then(|| self.matched(from..last.row + 1, last))
     }
 
-    fn fill_gaps(&self, found: Vec<Match>, wanted: Range<usize>, is_exact: bool) -> Vec<Match> {
+    fn fill_gaps(&self, found: Vec<Match>, wanted: Range<usize>, making: Making) -> Vec<Match> {
         let (mut all, mut start) = (Vec::new(), wanted.start);
         for next in found {
-            all.extend(self.cover(start..next.rows.start, is_exact));
+            all.extend(self.cover(start..next.rows.start, making));
             start = next.rows.end;
             all.push(next);
         }
-        all.extend(self.cover(start..wanted.end, is_exact));
+        all.extend(self.cover(start..wanted.end, making));
         all
     }
 
-    fn cover(&self, gap: Range<usize>, is_exact: bool) -> Vec<Match> {
+    fn cover(&self, gap: Range<usize>, making: Making) -> Vec<Match> {
         // A run that the last batch has begun may have few tokens in this one.
         let first = gap.start.saturating_sub(WINDOW - 1).max(self.floor);
         let mut found = Vec::<Match>::new();
@@ -115,8 +113,9 @@ impl Search<'_> {
             if !found.is_empty() && sample.row + WINDOW - GRAM < covered {
                 continue;
             }
-            let Some(best) = self.best(sample, covered..gap.end, is_exact) else { continue };
-            let start = gap.start.max(best.rows.start + self.limits.head);
+            let Some(best) = self.best(sample, covered..gap.end, making) else { continue };
+            let start =
+                gap.start.max(best.rows.start + self.limits.head).max(self.first_original(&best));
             while found.pop_if(|last| last.rows.start >= start).is_some() {}
             let start = found.last().map_or(start, |last| last.rows.end.max(start));
             found.push(self.matched(start..best.rows.end, best.last));
@@ -125,10 +124,10 @@ impl Search<'_> {
     }
 
     /// Of the runs through a sample, the one that gets furthest into the open rows.
-    fn best(&self, sample: Sample, open: Range<usize>, is_exact: bool) -> Option<Candidate> {
-        let places = self.texts.places_of(hash_of(sample.fingerprint, self.scope, is_exact));
+    fn best(&self, sample: Sample, open: Range<usize>, making: Making) -> Option<Candidate> {
+        let places = self.texts.places_of(hash_of(sample.fingerprint, self.scope, making));
         let places = places.take(PLACES).filter(|spot| self.texts.tree.is_held(*spot));
-        let extend = |spot| self.extend((sample.row, spot), open.clone(), is_exact);
+        let extend = |spot| self.extend((sample.row, spot), open.clone());
         let reach = |it: &Candidate| (it.rows.end, it.rows.len());
         let fit =
             |it: &Candidate| (self.likeness(it), Reverse(it.rows.end.abs_diff(it.last.row + 1)));
@@ -138,7 +137,7 @@ impl Search<'_> {
         })
     }
 
-    fn extend(&self, seed: (usize, Spot), open: Range<usize>, is_exact: bool) -> Option<Candidate> {
+    fn extend(&self, seed: (usize, Spot), open: Range<usize>) -> Option<Candidate> {
         let (tree, (row, spot)) = (&self.texts.tree, seed);
         let needed = self.limits.head.saturating_add(self.limits.shortest.max(1));
         let first = open.start.min(row).saturating_sub(OVERLAP.max(needed)).max(self.floor);
@@ -147,13 +146,15 @@ impl Search<'_> {
         let behind = pairs.take_while(|(ours, theirs)| *ours == theirs).count();
         (behind >= GRAM).then_some(())?;
         let (last, ahead) =
-            tree.follow(Some(spot), &self.tokens[row + 1..open.end], self.scope, !is_exact);
-        let rows = row + 1 - behind..row + 1 + ahead;
-        (rows.end > open.start && rows.len() >= needed).then_some(Candidate {
-            rows,
-            seed,
-            last: last?,
-        })
+            tree.follow(Some(spot), &self.tokens[row + 1..open.end], self.scope, false);
+        let (rows, last) = (row + 1 - behind..row + 1 + ahead, last?);
+        (rows.end > open.start && rows.len() >= needed).then_some(Candidate { rows, seed, last })
+    }
+
+    /// Moved rows may stand in for a run's head, but are not restored.
+    fn first_original(&self, Candidate { rows, seed: (row, spot), .. }: &Candidate) -> usize {
+        let originals = self.texts.tree.back_from(*spot, |it| it.making() != Making::Moved);
+        row + 1 - originals.take(row + 1 - rows.start).count()
     }
 
     /// How many of the tokens before a run in its text are also before it in the prompt.
@@ -165,6 +166,6 @@ impl Search<'_> {
 
     fn matched(&self, rows: Range<usize>, last: Spot) -> Match {
         let text = TextId { halvings: self.texts.halvings, branch: last.branch };
-        Match { rows, text, source_end: last.row + 1, is_continuation: false }
+        Match { rows, text, source_end: last.row + 1 }
     }
 }

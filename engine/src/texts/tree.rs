@@ -101,18 +101,18 @@ impl Tree {
     }
 
     /// Goes on from a spot along tokens of a scope, as far as their rows are held. Returns the last
-    /// spot, and the number of tokens passed.
+    /// spot, and the number of tokens passed. It passes approximate marks only if it may.
     pub fn follow(
         &self,
         mut last: Option<Spot>,
         tokens: &[Token],
         scope: u64,
-        may_approximate: bool,
+        may_pass_marks: bool,
     ) -> (Option<Spot>, usize) {
         let mut passed = 0;
         while let Some(&token) = tokens.get(passed) {
             let so_far = last.map_or(0, |last| self[last.branch].ancestry.approximations);
-            let next = (so_far..=so_far.saturating_add(may_approximate.into()))
+            let next = (so_far..=so_far.saturating_add(may_pass_marks.into()))
                 .filter_map(|approximations| {
                     self.next(last, token, Ancestry { scope, approximations })
                 })

@@ -138,24 +138,32 @@ fn no_run_crosses_a_root_a_salt_or_an_adapter() {
 }
 
 #[test]
-fn exact_rows_go_before_approximate_ones_which_fill_the_gaps() {
+fn rows_come_from_where_they_were_computed_and_exact_ones_first() {
     let bench = Bench::new(|_| {});
-    let original = text([0..10, 1000..1600]);
+    let turn = |stamp: Token, end: Token| text([stamp..stamp + 12, 1000..end]);
+    let stored = |stamp, end, moved: [usize; 2]| {
+        let stored = marked(&turn(stamp, end), &moved.map(Mark::approximate));
+        save(&bench.other(), &stored);
+        stored
+    };
+    let original = turn(0, 1600);
     save(&bench.other(), &original);
-    let turn = |stamp: Token| text([stamp..stamp + 12, 1000..1600, 2000..2300]);
-    for stamp in (100..600).step_by(20) {
-        save(&bench.other(), &marked(&turn(stamp), &[Mark::approximate(20)]));
-    }
-    let runs = bench.runs(&turn(700), 0);
-    assert_eq!(Vec::from_iter(runs.iter().map(|run| run.rows.clone())), [20..612, 612..912]);
-    assert_eq!(runs[0].source().key(610), original.key(610));
-    assert_eq!(runs[1].source().marks(), [Mark::approximate(20)]);
-    assert!(!runs.iter().any(|run| run.is_continuation));
+    let second = stored(100, 1900, [20, 580]);
+    (200..600).step_by(20).for_each(|stamp| _ = stored(stamp, 1900, [20, 880]));
+    let third = stored(600, 2100, [20, 880]);
 
-    let next_turn = text([100..112, 1000..1600, 2000..2300, 4000..4050]);
+    let runs = bench.runs(&turn(700, 2200), 0);
+    let found = runs.iter().map(|run| (run.rows.clone(), run.source().key(run.rows.end)));
+    let expected = [(20..612, &original), (612..912, &second), (912..1112, &third)];
+    assert!(
+        found.eq(expected.map(|(rows, source)| (rows.clone(), source.key(rows.end)))),
+        "{runs:?}"
+    );
+
+    let next_turn = text([600..612, 1000..2100, 4000..4050]);
     assert_eq!(restore(&bench.store, &next_turn), 20);
     let [run] = &bench.runs(&next_turn, 20)[..] else { panic!("not one run") };
-    assert_eq!((run.rows.clone(), run.shift, run.is_continuation), (20..912, 0, true));
+    assert_eq!((run.rows.clone(), run.shift, run.source().marks()), (20..1112, 0, third.marks()));
 }
 
 #[test]
