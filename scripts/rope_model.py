@@ -63,6 +63,11 @@ def interleaved(model: Builder) -> None:
         model.feed_forward(layer)
 
 
+def single(model: Builder) -> None:
+    """One layer, whose rows depend on their token and position alone."""
+    plain(model, layers=1)
+
+
 def expanded(model: Builder) -> None:
     """Latent attention with whole heads in the cache, which all end in the same turned part."""
     rank, rotated, value = 96, 32, 64
@@ -128,6 +133,7 @@ KINDS: model_command.Kinds = {
     "sparse": ("smollm3", sparse),
     "sections": ("qwen2vl", sections),
     "interleaved": ("qwen3vl", interleaved),
+    "single": ("llama", single),
     "expanded": ("deepseek2", expanded),
     "normed": ("hunyuan-dense", normed),
     "tempered": ("mistral3", tempered),

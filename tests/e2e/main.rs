@@ -22,6 +22,7 @@ mod reserve;
 mod restore;
 mod router;
 mod server_features;
+mod shifted;
 mod speculation;
 mod stored;
 mod terminal;

@@ -27,6 +27,7 @@ use crate::api::{CellTable, Context, Entry, Position, SeqId, TensorId};
 use crate::model::{self, Model};
 use crate::process::Process;
 use crate::reserve::FULL;
+use crate::session::Shifting;
 use crate::unpaged::Unpaged;
 use crate::watch::{Purpose, Watch};
 
@@ -61,6 +62,8 @@ pub struct Attachment {
     /// Why its rows cannot be moved to another position. Otherwise the planes of `cache` have
     /// their RoPE.
     pub cannot_shift: Option<String>,
+    /// How it reuses text that has moved, if it does.
+    pub shifting: Option<Shifting>,
     /// The first layer's keys and the size of their rows. Writes to them show where a loaded
     /// state goes.
     pub first_plane: Option<(TensorId, usize)>,
@@ -82,7 +85,16 @@ impl Attachment {
                 0 => "stored losslessly, as q8_0 applies to no plane".into(),
                 planes => format!("{planes} planes stored as q8_0, which is lossy"),
             });
-        Vec::from_iter([rows, checkpoints, codec].into_iter().flatten()).join("; ")
+        let shifting = self.shifting.map(|_| "moved text is shifted, which is approximate".into());
+        Vec::from_iter([rows, checkpoints, codec, shifting].into_iter().flatten()).join("; ")
+    }
+
+    /// An error says why it must not be cached any more.
+    pub fn check_model(&self) -> Result<(), &'static str> {
+        match self.model.was_written() {
+            true => Err("the model's file was written while it is loaded"),
+            false => Ok(()),
+        }
     }
 
     pub fn is_on_request(&self) -> bool {
@@ -181,6 +193,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         streams: anatomy.streams,
         shift_scales_keys: anatomy.shift_scales_keys,
         cannot_shift: shifts.err(),
+        shifting: None,
         first_plane,
         unpaged: unpaged.map(Arc::new),
     })

@@ -1,5 +1,6 @@
 //! The one object that is attached to each context, and makes every decision about it.
 
+mod ahead;
 mod control;
 mod debts;
 mod deferral;
@@ -9,12 +10,11 @@ mod outputs;
 mod owed;
 mod requests;
 mod sharing;
+mod shifting;
 mod states;
 
 use std::collections::BTreeSet;
 use std::mem;
-
-use kvkeep_engine::config::Reuse;
 
 use self::control::Control;
 use self::debts::Debts;
@@ -22,7 +22,7 @@ pub use self::outputs::KeptLogits;
 use self::outputs::Outputs;
 pub use self::states::Scope;
 use crate::adapters::{AdapterChange, Adapters};
-use crate::api::{Batch, Context};
+use crate::api::{Batch, Context, Entry};
 use crate::attach::{self, Refusal};
 use crate::model;
 use crate::process::{self, Process, contain};
@@ -141,25 +141,38 @@ impl Keeper {
             Ok(setting.map(|setting| session.replace_doubted(&batch, setting)).unwrap_or_default())
         });
         if let Some(entries) = replacements.filter(|entries| !entries.is_empty()) {
-            let (context, batch) =
-                (self.context, Batch { entries: entries.clone(), ..Batch::default() });
             // They take the cells that were just freed, so this is no failure that a retry mends.
-            if self.run(batch, setting, || context.decode(&entries)) != 0 {
+            if self.decode_part(&entries, setting).is_err() {
                 return FATAL;
             }
         }
         self.defragment_before(&batch);
         self.correct_positions(&mut batch);
+        // The rows of an image cannot be taken back one by one.
+        let shifts = matches!(&self.phase, Phase::Caching(session) if session.shifts())
+            && !batch.entries.iter().any(Entry::is_embedding);
+        let status = match setting.filter(|_| shifts) {
+            Some(setting) => self.decode_shifting(batch, setting, real),
+            None => self.decode_exactly(batch, setting, real),
+        };
+        self.tell_session(|session| session.leave_batch());
+        status
+    }
+
+    fn decode_exactly(
+        &mut self,
+        batch: Batch,
+        setting: Option<Setting>,
+        real: impl FnOnce() -> i32,
+    ) -> i32 {
         let prompts = self.take_turn(&batch, setting);
-        let status = match self.debts.terms {
+        match self.debts.terms {
             Some(_) => self.decode_deferring(batch, &prompts, setting, real),
             None if self.control != Control::Automatic => {
                 self.decode_as_it_is(batch, setting, real)
             }
             None => self.decode_sharing(batch, &prompts, setting, real),
-        };
-        self.tell_session(|session| session.leave_batch());
-        status
+        }
     }
 
     /// Decodes a batch without the entries that have been seen to.
@@ -286,11 +299,8 @@ impl Keeper {
                 attachment.public_root = Some(attachment.root);
                 attachment.root = session::unclaimed_root(attachment.root);
             }
+            attachment.shifting = self.choose_shifting(&process.config, &attachment);
             let (summary, unpaged) = (attachment.summary(), attachment.unpaged.clone());
-            if let (Reuse::Shifted, Some(reason)) = (process.config.reuse, &attachment.cannot_shift)
-            {
-                log::info!("this model cannot shift, so it gets exact reuse: {reason}");
-            }
             let store = process.store_for(&attachment.cache, unpaged.as_ref().map(|u| u.bytes))?;
             self.debts.texts.store = Some(store.holds());
             self.debts.terms = unpaged.map(|unpaged| (attachment.root, unpaged));

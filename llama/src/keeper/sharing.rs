@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 
+use super::ahead::Ahead;
 use super::{Control, Keeper};
-use crate::api::{Batch, Entry, Positions};
-use crate::session::{Edit, Prompt, Setting, Skipped};
+use crate::api::{Batch, Entry};
+use crate::session::{Prompt, Setting};
 
 impl Keeper {
     /// The prompts in a batch, the longest first, once no other process is worth waiting for.
@@ -24,7 +25,7 @@ impl Keeper {
     }
 
     /// A decode on a model without checkpoints. Cold rows that prompts share are computed ahead for
-    /// one of them, where the others then find them. None wants output, so one decode still has all.
+    /// one of them, where the others then find them.
     pub(super) fn decode_sharing(
         &mut self,
         batch: Batch,
@@ -36,33 +37,17 @@ impl Keeper {
         if prompts.len() < 2 || batch.entries.iter().any(Entry::is_embedding) {
             return self.run(batch, setting, real);
         }
-        let (context, by_sequence) = (self.context, batch.by_sequence());
-        let (mut taken, mut ahead) = (Vec::new(), Vec::new());
+        let (by_sequence, mut ahead) = (batch.by_sequence(), Ahead::default());
         let led = prompts.iter().enumerate().try_for_each(|(rank, prompt)| {
             let forks =
                 self.with_session(|session| Ok(session.forks(prompt, &prompts[rank + 1..])));
             let Some(fork) = forks.and_then(|mut forks| forks.pop()) else { return Ok(()) };
             let indices = &by_sequence[&prompt.seq][..fork.row - prompt.start];
             let entries = Vec::from_iter(indices.iter().map(|&index| batch.entries[index].clone()));
-            let part = Batch { entries: entries.clone(), ..Batch::default() };
-            match self.run(part, setting, || context.decode(&entries)) {
-                0 => ahead.push((prompt.seq, entries[0].position)),
-                status => return Err(status),
-            }
-            taken.extend_from_slice(indices);
-            Ok(())
+            self.decode_part(&entries, setting).map(|()| ahead.add(&batch, indices))
         });
-        let skipped = Skipped::of(taken);
+        let skipped = ahead.skipped();
         let status = led.err().unwrap_or_else(|| self.decode_rest(batch, &skipped, setting, real));
-        if status == 0 {
-            self.outputs.leave_out(&skipped);
-            return 0;
-        }
-        // The host is going to retry from where it was, and will find these rows in the cache.
-        for (seq, position) in ahead {
-            self.tell_session(|session| session.edit(Edit::Remove(seq, Positions(position.0, -1))));
-            context.remove_from(seq, position);
-        }
-        status
+        self.conclude(ahead, status)
     }
 }

@@ -236,8 +236,11 @@ impl Session {
             }
             sequence.lossy = sequence.lossy.max(hit.lossy);
             sequence.saved = sequence.saved.max(sequence.lossy);
-            if sequence.append(run, &cells) && sequence.len() >= MIN_TOKENS {
-                tracker.counters.tokens_restored += restored.len() as u64;
+            let is_prompt = sequence.append(run, &cells) && sequence.len() >= MIN_TOKENS;
+            let shifted =
+                (start + restored.len()).saturating_sub(start.max(sequence.origins.exact_len()));
+            if is_prompt {
+                tracker.counters.tokens_restored += (restored.len() - shifted) as u64;
                 tracker.counters.tokens_computed += (entries.len() - restored.len()) as u64;
                 has_news = true;
             }
@@ -247,7 +250,9 @@ impl Session {
                 sequence.footing.has_grown = false;
             }
             if !restored.is_empty() {
-                tracker.hits.entry(seq).or_default().add(hit);
+                let sum = tracker.hits.entry(seq).or_default();
+                sum.add(hit);
+                (sum.tokens, sum.shifted) = (sum.tokens - shifted, sum.shifted + shifted);
             }
             if outputs > 0 {
                 tracker.end_prompt(seq, attachment);

@@ -26,6 +26,8 @@ mod resume;
 mod run;
 mod saver;
 mod sequence;
+mod shifting;
+mod sources;
 mod state_format;
 mod text;
 mod tracker;
@@ -51,6 +53,7 @@ use self::receipts::Receipts;
 pub use self::receipts::State;
 pub use self::requests::Prefetch;
 pub use self::resume::Full;
+pub use self::shifting::{Shifting, Step};
 pub use self::state_format::positions_in_state;
 pub use self::text::{Piece, Text};
 pub use self::tracker::Edit;
@@ -63,6 +66,8 @@ pub struct Session {
     receipts: Receipts,
     partial_receipts: PartialReceipts,
     passes: Passes,
+    /// The saver's step at which it was last waited for in vain.
+    saver_stuck_at: Option<u64>,
 }
 
 /// What the host's thread and the saver share.
@@ -77,11 +82,20 @@ struct Shared {
 
 impl Session {
     pub fn start(attachment: Attachment, store: Store) -> io::Result<Self> {
+        if attachment.shifting.is_some() {
+            store.track_texts();
+        }
         let tracker = Mutex::new(Tracker::new(&attachment));
         let (changed, leases, receipts, partial_receipts) = Default::default();
         let shared = Arc::new(Shared { attachment, store, tracker, changed, leases });
         // If a thread does not start, dropping this ends the other.
-        let session = Self { shared, receipts, partial_receipts, passes: Passes::default() };
+        let session = Self {
+            shared,
+            receipts,
+            partial_receipts,
+            passes: Passes::default(),
+            saver_stuck_at: None,
+        };
         saver::spawn(&session.shared)?;
         leases::spawn(&session.shared)?;
         Ok(session)
@@ -90,6 +104,11 @@ impl Session {
     /// Whether a back end has failed for good, so that rows can no longer be moved.
     pub fn is_off(&self) -> bool {
         self.shared.attachment.cache.is_off()
+    }
+
+    /// Whether it reuses text that has moved.
+    pub fn shifts(&self) -> bool {
+        self.shared.attachment.shifting.is_some()
     }
 
     /// To be called before the host changes the memory.

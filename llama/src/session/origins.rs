@@ -1,9 +1,11 @@
 //! What a sequence's rows come from beside their tokens, and the marks that put it into their keys.
 //!
 //! Plain text at consecutive positions has no mark. There is one where the adapters change, where
-//! positions jump, and at each group of embeddings.
+//! positions jump, and at each group of embeddings. Rows that were moved from elsewhere have one at
+//! each end of their stretch.
 
 use std::borrow::Borrow;
+use std::ops::Range;
 
 use kvkeep_engine::{Key, KeyBuilder, Mark, PAGE_ROWS};
 
@@ -30,6 +32,8 @@ pub struct Origins {
     positions: Vec<Position>,
     /// The rows at which the adapters change, with the new ones.
     changes: Vec<(usize, Option<Key>)>,
+    /// The rows of the approximate marks. Moved rows begin at the first, end at the second, and so on.
+    toggles: Vec<usize>,
     /// Only kept on a model with checkpoints.
     pub pictures: Pictures,
 }
@@ -62,6 +66,19 @@ impl Origins {
         self.changes.iter().rfind(|(first, _)| *first <= row)?.1
     }
 
+    pub fn toggles(&self) -> &[usize] {
+        &self.toggles
+    }
+
+    /// How many of its first rows depend on no moved one.
+    pub fn exact_len(&self) -> usize {
+        self.toggles.first().copied().unwrap_or(self.positions.len())
+    }
+
+    pub fn ends_moved(&self) -> bool {
+        !self.toggles.len().is_multiple_of(2)
+    }
+
     /// False if the entries' rows would depend on how llama.cpp splits the batch, or lie before others.
     pub fn can_follow<E: Borrow<Entry>>(&self, entries: &[E], setting: Setting) -> bool {
         let is_in_order = |pair: &[E]| match setting.causal {
@@ -73,8 +90,17 @@ impl Origins {
             && entries.windows(2).all(is_in_order)
     }
 
-    /// The marks of entries that are to follow these rows, if they can.
+    /// The marks of entries that are to be computed behind these rows, if they can follow them.
     pub fn marks(&self, entries: &[Entry], setting: Setting) -> Option<Vec<Mark>> {
+        let (mut marks, row) = (self.marks_of_input(entries, setting)?, self.positions.len());
+        if self.ends_moved() {
+            marks.insert(marks.partition_point(|mark| mark.row == row), Mark::approximate(row));
+        }
+        Some(marks)
+    }
+
+    /// Those for what the entries are, wherever their rows come from.
+    pub fn marks_of_input(&self, entries: &[Entry], setting: Setting) -> Option<Vec<Mark>> {
         self.can_follow(entries, setting).then_some(())?;
         let mut row = self.positions.len();
         if !setting.causal {
@@ -97,8 +123,11 @@ impl Origins {
         Some(marks)
     }
 
-    pub fn extend(&mut self, entries: &[Entry], adapters: Option<Key>) {
+    pub fn extend(&mut self, entries: &[Entry], marks: &[Mark], adapters: Option<Key>) {
         let row = self.positions.len();
+        let is_toggle =
+            |mark: &&Mark| (row..row + entries.len()).contains(&mark.row) && mark.is_approximate();
+        self.toggles.extend(marks.iter().filter(is_toggle).map(|mark| mark.row));
         if adapters != self.adapters_at(row) {
             self.changes.push((row, adapters));
         }
@@ -109,7 +138,15 @@ impl Origins {
         self.positions.truncate(len);
         self.pictures.truncate(len);
         self.changes.retain(|(row, _)| *row < len);
+        self.toggles.truncate(self.toggles.partition_point(|row| *row < len));
     }
+}
+
+/// The first moved one among some rows, given the rows of their prefix's approximate marks.
+pub fn first_moved(toggles: &[usize], rows: Range<usize>) -> Option<usize> {
+    let passed = toggles.partition_point(|row| *row <= rows.start);
+    let first = if passed.is_multiple_of(2) { *toggles.get(passed)? } else { rows.start };
+    (first < rows.end).then_some(first)
 }
 
 /// Whether causal attention hides an entry from an earlier one. Within a position it goes by y and x.
@@ -159,7 +196,7 @@ mod tests {
         let (mut origins, mut marks) = (Origins::default(), Vec::new());
         for (entries, setting) in batches {
             marks.extend(origins.marks(entries, *setting)?);
-            origins.extend(entries, setting.adapters);
+            origins.extend(entries, &marks, setting.adapters);
         }
         Some(marks)
     }
@@ -192,6 +229,25 @@ mod tests {
             let first = |image| marks(&[(image, Setting { causal, ..PLAIN })]).unwrap()[0];
             assert_eq!(first(&original) == first(&changed), causal);
         }
+    }
+
+    #[test]
+    fn computed_rows_end_a_stretch_of_moved_ones_also_where_that_was_cut() {
+        let mut origins = Origins::default();
+        origins.extend(&text(0, 100), &[10, 40, 60].map(Mark::approximate), None);
+        let next = |origins: &Origins| origins.marks(&text(origins.end().0, 1), PLAIN).unwrap();
+        for (len, is_moved) in [(100, true), (60, false), (41, false), (40, true), (10, false)] {
+            origins.truncate(len);
+            assert_eq!(next(&origins), Vec::from_iter(is_moved.then(|| Mark::approximate(len))));
+            assert_eq!(origins.exact_len(), 10);
+        }
+    }
+
+    #[test]
+    fn moved_rows_lie_between_pairs_of_marks() {
+        let first = [0..10, 0..11, 39..50, 40..60, 40..61, 90..99, 90..90];
+        let found = first.map(|rows| first_moved(&[10, 40, 60], rows));
+        assert_eq!(found, [None, Some(10), Some(39), None, Some(60), Some(90), None]);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use kvkeep_engine::Prefix;
 use super::Session;
 use super::origins::Setting;
 use super::run::Run;
-use crate::api::{Batch, SeqId};
+use crate::api::{Batch, Entry, SeqId};
 
 /// Fewer rows than this are computed sooner than they are shared.
 pub const MIN_SHARED_ROWS: usize = 16;
@@ -32,17 +32,26 @@ pub struct Fork {
 impl Session {
     /// The prompts in a batch of a model without checkpoints.
     pub fn prompts(&self, batch: &Batch, setting: Setting) -> Vec<Prompt> {
-        let (mut tracker, context) = (self.shared.tracker.lock(), self.shared.attachment.context);
-        let prompt = |(seq, indices)| {
-            let sequence = tracker.sequence(seq);
-            let run = Run::of(&batch.entries, indices, setting, sequence, context)?;
-            (run.silent > 0).then(|| {
-                let mut prefix = sequence.prefix.clone();
-                prefix.extend_marked(&run.tokens()[..run.silent], &run.marks);
-                Prompt { seq, start: run.start, prefix, is_open: run.outputs == 0 }
-            })
-        };
-        batch.by_sequence().into_iter().filter_map(prompt).collect()
+        let prompt = |indices| self.prompt_of(&batch.entries, indices, setting);
+        batch.by_sequence().into_values().filter_map(prompt).collect()
+    }
+
+    /// The prompt in some of a batch's entries, which are of one sequence.
+    pub(super) fn prompt_of(
+        &self,
+        batch: &[Entry],
+        indices: Vec<usize>,
+        setting: Setting,
+    ) -> Option<Prompt> {
+        let seq = batch.get(*indices.first()?).filter(|first| !first.output)?.seq;
+        let mut tracker = self.shared.tracker.lock();
+        let sequence = tracker.sequence(seq);
+        let run = Run::of(batch, indices, setting, sequence, self.shared.attachment.context)?;
+        (run.silent > 0).then(|| {
+            let mut prefix = sequence.prefix.clone();
+            prefix.extend_marked(&run.tokens()[..run.silent], &run.marks);
+            Prompt { seq, start: run.start, prefix, is_open: run.outputs == 0 }
+        })
     }
 
     /// Where those of the others leave a prompt that share cold rows with it, in ascending order.

@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use kvkeep_engine::kernels::Cell;
-use kvkeep_engine::{Checksum, Key, KeyBuilder, Prefix, Token, checksum, checksum_file};
+use kvkeep_engine::{Checksum, Key, KeyBuilder, Mark, Prefix, Token, checksum, checksum_file};
 
 use super::Session;
 use super::footing::{Footing, Standing};
@@ -88,13 +88,20 @@ impl Receipt {
 
     /// The note for a file, which has the tokens of a sequence's text but not its images: the key
     /// of that text, and each stretch of it as its length and the key of its adapters or zeros.
+    /// A stretch of no length says that the next one begins with an approximate mark.
     pub fn note(sequence: &Sequence) -> Vec<u8> {
         let len = sequence.text_len();
         let mut note = Vec::from(sequence.prefix.key(len).0);
-        let adapters = Vec::from_iter((0..len).map(|row| sequence.origins.adapters_at(row)));
-        for stretch in adapters.chunk_by(PartialEq::eq) {
-            note.extend(stretch.len().to_le_bytes());
-            note.extend(stretch[0].unwrap_or(NO_ADAPTERS).0);
+        let origins = &sequence.origins;
+        let is_toggle = |row: &usize| origins.toggles().binary_search(row).is_ok();
+        let goes_on = |a: &usize, b: &usize| {
+            origins.adapters_at(*a) == origins.adapters_at(*b) && !is_toggle(b)
+        };
+        for stretch in Vec::from_iter(0..len).chunk_by(goes_on) {
+            for len in is_toggle(&stretch[0]).then_some(0).into_iter().chain([stretch.len()]) {
+                note.extend(len.to_le_bytes());
+                note.extend(origins.adapters_at(stretch[0]).unwrap_or(NO_ADAPTERS).0);
+            }
         }
         note
     }
@@ -102,17 +109,21 @@ impl Receipt {
     pub fn from_note(note: &[u8], root: Key, mut tokens: &[Token]) -> Option<Self> {
         let (key, mut stretches) = note.split_first_chunk()?;
         let (mut prefix, mut origins) = (Prefix::new(root), Origins::default());
+        let mut toggle = None;
         while let Some((len, rest)) = stretches.split_first_chunk() {
             let (adapters, rest) = rest.split_first_chunk()?;
             let adapters = Some(Key(*adapters)).filter(|key| *key != NO_ADAPTERS);
             let stretch = tokens.split_off(..usize::from_le_bytes(*len))?;
-            let entries = Entry::silent(SeqId(0), origins.end(), stretch);
-            prefix.extend_marked(
-                stretch,
-                &origins.marks(&entries, Setting { adapters, causal: true })?,
-            );
-            origins.extend(&entries, adapters);
             stretches = rest;
+            if stretch.is_empty() {
+                toggle = Some(Mark::approximate(prefix.len()));
+                continue;
+            }
+            let entries = Entry::silent(SeqId(0), origins.end(), stretch);
+            let mut marks = origins.marks_of_input(&entries, Setting { adapters, causal: true })?;
+            marks.extend(toggle.take());
+            prefix.extend_marked(stretch, &marks);
+            origins.extend(&entries, &marks, adapters);
         }
         let order = Vec::from_iter(0..prefix.len() as u32);
         (prefix.key(prefix.len()) == Key(*key)).then_some(Self {
@@ -258,6 +269,8 @@ impl Session {
     fn noted_receipt(&self, path: &Path, tokens: &[Token]) -> Option<Receipt> {
         let note = self.shared.store.folder().notes("receipt").get(self.note_name(path)?)?;
         let receipt = Receipt::from_note(&note, self.shared.attachment.root, tokens)?;
+        // An exact context would go on to find the approximate rows behind these.
+        (self.shifts() || receipt.origins.toggles().is_empty()).then_some(())?;
         // A note does not say which rows were restored.
         let lossy = if self.shared.attachment.cache.is_lossy() { receipt.prefix.len() } else { 0 };
         Some(Receipt { lossy, ..receipt })

@@ -26,12 +26,14 @@ pub struct Hit {
     pub from_tiers: usize,
     /// The row behind the last one that was dequantized, or 0.
     pub lossy: usize,
-    tokens: usize,
+    /// Its exact rows, and those that were moved or lie behind moved ones.
+    pub tokens: usize,
+    pub shifted: usize,
     checkpoint_bytes: usize,
     sources: Vec<&'static str>,
     pub time: Duration,
     /// The part of that time in which llama.cpp reserved cells.
-    reserving: Duration,
+    pub reserving: Duration,
 }
 
 impl Hit {
@@ -58,14 +60,18 @@ impl Hit {
     pub fn log(&self, seq: impl std::fmt::Display, prompt_tokens: usize, token_bytes: usize) {
         let (tokens, sources) = (self.tokens, self.sources.join("+"));
         let [ms, reserving] = [self.time, self.reserving].map(|time| time.as_secs_f64() * 1e3);
-        let bytes = tokens * token_bytes + self.checkpoint_bytes;
+        let bytes = (tokens + self.shifted) * token_bytes + self.checkpoint_bytes;
+        let shifted = match self.shifted {
+            0 => String::new(),
+            shifted => format!("; shifted {shifted} more, which are approximate"),
+        };
         log::info!(
             "restored {tokens} of {prompt_tokens} tokens from {sources} in {ms:.1} ms \
-             ({bytes} bytes, sequence {seq}), {reserving:.1} ms of that to reserve cells"
+             ({bytes} bytes, sequence {seq}), {reserving:.1} ms of that to reserve cells{shifted}"
         );
     }
 
-    fn add_source(&mut self, source: &'static str) {
+    pub fn add_source(&mut self, source: &'static str) {
         if !self.sources.contains(&source) {
             self.sources.push(source);
         }
@@ -111,9 +117,7 @@ impl Session {
 
     pub(super) fn restore_run(&self, run: &mut Run) -> Result<(), String> {
         let attachment = &self.shared.attachment;
-        if attachment.model.was_written() {
-            return Err("the model's file was written while it is loaded".into());
-        }
+        attachment.check_model()?;
         let began = Instant::now();
         let mut prefix = self.shared.tracker.lock().sequence(run.seq).prefix.clone();
         prefix.extend_marked(&run.tokens()[..run.silent], &run.marks);
@@ -162,7 +166,7 @@ impl Session {
 
     /// Has llama.cpp reserve cells for a run's first tokens without computing them. A cache that has
     /// too few gives none, and the real decode then fails as it would without us.
-    fn reserve(&self, run: &mut Run, count: usize) -> Result<Vec<Cell>, String> {
+    pub(super) fn reserve(&self, run: &mut Run, count: usize) -> Result<Vec<Cell>, String> {
         let attachment = &self.shared.attachment;
         let (context, seq) = (attachment.context, run.seq);
         let end = self.shared.tracker.lock().sequence(seq).origins.end();
@@ -170,6 +174,8 @@ impl Session {
         if !context.ends_at(seq, end) {
             return Ok(Vec::new());
         }
+        // A ghost sets its inputs where a device may still be fetching those of the last decode.
+        self.shared.tracker.lock().synchronize(attachment);
         run.reserved = true;
         // A booking has no graph, and only a graph shows whether the context still just predicts
         // tokens. So the first token of each hit is left to a ghost.
@@ -181,7 +187,7 @@ impl Session {
         };
         let cells =
             request.reserve(if attachment.can_book { usize::from(!goes_on) } else { count })?;
-        // A device may still be computing, or shifting keys in the very cells that we are to fill.
+        // A device may still be shifting keys in the very cells that we are to fill.
         self.shared.tracker.lock().synchronize(attachment);
         Ok(cells)
     }

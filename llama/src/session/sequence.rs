@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kvkeep_engine::kernels::Cell;
-use kvkeep_engine::{Cursor, Key, Prefix, Token};
+use kvkeep_engine::{Cursor, Key, Prefix, RunCursor, Token};
 
 use super::checkpoints::PROMPT_TAIL;
 use super::claim::Withheld;
@@ -52,6 +52,7 @@ pub struct Sequence {
     /// Whether it is in the batch that is being decoded.
     pub busy: bool,
     pub cursor: Cursor,
+    pub runs: RunCursor,
     pub footing: Footing,
     pub withheld: Withheld,
     /// The embeddings at its last position, batch by batch, as more of their image may follow.
@@ -90,6 +91,7 @@ impl Sequence {
             shares_cells: false,
             busy: false,
             cursor: Cursor::default(),
+            runs: RunCursor::default(),
             footing: Footing::default(),
             withheld: Withheld::default(),
             generating: false,
@@ -135,7 +137,7 @@ impl Sequence {
         self.batch_start = self.len();
         self.footing.grow(self.len());
         self.prefix.extend_marked(&tokens, &run.marks);
-        self.origins.extend(&run.entries, run.setting.adapters);
+        self.origins.extend(&run.entries, &run.marks, run.setting.adapters);
         self.origins.pictures.extend(run.pictures.iter().cloned());
         self.follow_image(run);
         self.cells.extend_from_slice(cells);

@@ -72,7 +72,7 @@ impl Text {
     pub fn extend(&mut self, entries: &[Entry], causal: bool) {
         if let Some(marks) = self.origins.marks(entries, Setting { causal, ..self.setting() }) {
             self.origins.pictures.extend(Picture::of(self.len(), entries, causal));
-            self.origins.extend(entries, self.adapters);
+            self.origins.extend(entries, &marks, self.adapters);
             self.prefix.extend_marked(&Vec::from_iter(entries.iter().map(|e| e.token)), &marks);
         }
     }

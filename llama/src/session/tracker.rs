@@ -127,6 +127,7 @@ impl Tracker {
         if let Some(hit) = self.hits.remove(&seq) {
             hit.log(seq, self.sequence(seq).len(), attachment.cache.token_bytes());
             self.counters.hits += 1;
+            self.counters.tokens_shifted += hit.shifted as u64;
         }
     }
 

@@ -40,7 +40,7 @@ impl Pace {
     }
 
     /// How long to wait for this many tokens.
-    fn patience(&self, tokens: usize) -> Duration {
+    pub fn patience(&self, tokens: usize) -> Duration {
         self.0 * SLACK * tokens.min(MAX_UNCOMPUTED_TOKENS) as u32 + MARGIN
     }
 }

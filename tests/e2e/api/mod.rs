@@ -8,6 +8,7 @@ mod races;
 mod random_calls;
 mod requests;
 mod sharing;
+mod shifted;
 mod ways;
 mod windows;
 

@@ -14,7 +14,9 @@ use kvkeep_tests::{Cache, Launch, Server, preload};
 
 use judge::{Verdict, judge};
 use play::{Failure, play};
-use script::{Action, BATCH, CELLS, SLOTS, Step, script};
+use script::{Action, BATCH, CELLS, MOVES, SLOTS, Step, script, script_with};
+
+use crate::shifted::{ONE_LAYER, SHIFTED};
 
 /// How many tokens more than in stock a prompt may compute on a model with checkpoints.
 const CHECKPOINT_INTERVAL: usize = 512;
@@ -48,12 +50,15 @@ fn trial(
     judge(&play(script, [&ours, &|| stock.stock()]), allowance)
 }
 
-fn trials(model: &str, usual: Range<u64>, allowance: usize) -> Vec<(u64, Verdict)> {
-    let seeds = env::var("TRAFFIC_SEEDS").map_or(usual, |seeds| {
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    env::var("TRAFFIC_SEEDS").map_or(usual, |seeds| {
         let (start, end) = seeds.split_once("..").expect("TRAFFIC_SEEDS is a range such as 0..20");
         start.parse().unwrap()..end.parse().unwrap()
-    });
-    Vec::from_iter(seeds.map(|seed| {
+    })
+}
+
+fn trials(model: &str, usual: Range<u64>, allowance: usize) -> Vec<(u64, Verdict)> {
+    Vec::from_iter(seeds(usual).map(|seed| {
         let (launch, cache) = (launch(model, seed), Cache::default());
         let verdict =
             trial(&script(seed), &launch, || launch.cached_with(&cache, OPTIONS), allowance);
@@ -99,6 +104,34 @@ kinds! {
     hybrid, "hybrid": 6..8, CHECKPOINT_INTERVAL;
     recurrent, "recurrent": 8..10, CHECKPOINT_INTERVAL;
     hybrid_swa, "hybrid-swa": 10..12, CHECKPOINT_INTERVAL;
+}
+
+/// With one layer, moved rows are as good as computed ones. A prompt's tail is computed even where
+/// the slot has it.
+#[test]
+fn shifted_reuse_answers_as_stock_does_where_it_is_no_approximation() {
+    for seed in seeds(0..2) {
+        let (launch, cache) =
+            (launch(ONE_LAYER, seed).args("-fa off -ctk f16 -ctv f16"), Cache::default());
+        let ours = || launch.cached_with(&cache, SHIFTED);
+        let verdict = trial(&script_with(seed, &MOVES), &launch, ours, 32);
+        println!("seed {seed}: {verdict:?}");
+        let faults = [&verdict.failures, &verdict.wrong_answers, &verdict.excesses];
+        assert!(faults.iter().all(|faults| faults.is_empty()), "seed {seed}: {verdict:#?}");
+        assert!(cache.stat("tokens_shifted") > 2000, "seed {seed}");
+    }
+}
+
+#[test]
+fn traffic_with_shifted_reuse_leaves_nothing_that_an_exact_server_would_take() {
+    for seed in seeds(4..5) {
+        let (launch, cache, script) =
+            (launch("plain", seed), Cache::default(), script_with(seed, &MOVES));
+        play(&script, [&|| launch.cached_with(&cache, SHIFTED)]);
+        assert!(cache.stat("tokens_shifted") > 2000, "seed {seed}");
+        let verdict = trial(&script, &launch, || launch.cached_with(&cache, OPTIONS), 0);
+        assert!(verdict.failures.is_empty() && verdict.wrong_answers.is_empty(), "{verdict:#?}");
+    }
 }
 
 #[test]

@@ -47,6 +47,12 @@ pub enum Action {
     /// A chat that grows to the last cell of its slot, or past it.
     Overflow,
     Restart,
+    /// A next turn behind another first line.
+    Restamp,
+    /// A next turn whose history has lost its middle, or has that at its end.
+    Rearrange,
+    /// Next turns of two chats at once, which each quote the other.
+    Quote,
 }
 
 /// Every script has each of these, so that no seed is an easy one.
@@ -65,13 +71,23 @@ const DECK: [(Action, usize); 12] = [
     (Action::Restart, 2),
 ];
 
+/// What a script for shifted reuse has beside those.
+pub const MOVES: [(Action, usize); 3] =
+    [(Action::Restamp, 5), (Action::Rearrange, 4), (Action::Quote, 2)];
+
 const LONGEST_REPLY: usize = 12;
 const LONGEST_CHAT: usize = CELLS * 3 / 4;
 
 /// The steps of a seed, each with the action that it belongs to.
 pub fn script(seed: u64) -> Vec<(Action, Step)> {
+    script_with(seed, &[])
+}
+
+/// The same with more actions in the deck.
+pub fn script_with(seed: u64, more: &[(Action, usize)]) -> Vec<(Action, Step)> {
     let mut random = Rng::with_seed(seed);
-    let mut actions = Vec::from_iter(DECK.iter().flat_map(|&(action, count)| vec![action; count]));
+    let mut actions =
+        Vec::from_iter(DECK.iter().chain(more).flat_map(|&(action, count)| vec![action; count]));
     random.shuffle(&mut actions);
     // The second is longer than a checkpoint interval, so that to lose its state shows.
     let systems = [CELLS / 12, CELLS * 2 / 5].map(|least| {
@@ -136,6 +152,23 @@ impl Users {
                 return vec![self.fill(&[chat], length)];
             }
             Action::Restart => return vec![Step::Restart],
+            Action::Restamp => {
+                let line = words(self.random.u64(..), self.random.usize(1..30));
+                self.extend(&[&line, &last[cut.min(15)..]].concat())
+            }
+            Action::Rearrange => {
+                let (kept, middle) = last[..cut].split_at(cut / 2);
+                let moved = if self.random.bool() { middle } else { &[] };
+                self.extend(&[kept, &last[cut..], moved].concat())
+            }
+            Action::Quote => {
+                let turns = [[0, 1], [1, 0]].map(|pair| {
+                    let [ours, theirs] = pair.map(|index| &self.chats[chats[index]].prompt);
+                    let quoted = [ours, &theirs[theirs.len().saturating_sub(100)..]].concat();
+                    (chats[pair[0]], self.extend(&quoted))
+                });
+                return vec![Step::Ask(self.request(turns.into()))];
+            }
         };
         vec![Step::Ask(self.request(vec![(chat, prompt)]))]
     }

@@ -1,0 +1,28 @@
+// A preload under which RoPE turns keys by other angles than its node's parameters say.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+
+#include "ggml-cpu.h"
+
+enum { FREQUENCY_SCALE = 6 };
+
+#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+
+static void scale_angles(struct ggml_cgraph *graph, float factor) {
+    for (int i = 0; i < NEXT(ggml_graph_n_nodes)(graph); i++) {
+        struct ggml_tensor *node = NEXT(ggml_graph_node)(graph, i);
+        if (strcmp(NEXT(ggml_op_name)(node->op), "ROPE") != 0) continue;
+        float scale;
+        memcpy(&scale, &node->op_params[FREQUENCY_SCALE], sizeof scale);
+        scale *= factor;
+        memcpy(&node->op_params[FREQUENCY_SCALE], &scale, sizeof scale);
+    }
+}
+
+enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *plan) {
+    scale_angles(graph, 0.5f);
+    enum ggml_status status = NEXT(ggml_graph_compute)(graph, plan);
+    scale_angles(graph, 2.0f);
+    return status;
+}
