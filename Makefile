@@ -6,6 +6,7 @@
 
 TEST_SERVER := .deps/llama/bin/llama-server
 VULKAN_DRIVER := .deps/lavapipe
+VALKEY := .deps/valkey
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla smollm2
 TEST_MODELS += swa hybrid hybrid-lora hybrid-swa recurrent
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
@@ -38,10 +39,10 @@ test: need-cargo test-deps check-fatbin check-header test-cust test-rust-api tes
 test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 	cargo test --locked --package kvkeep-tests cuda::
 
-test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(VALKEY) $(TEST_MODELS:%=.deps/models/%.gguf)
 test-deps: $(patsubst %,.deps/models/uncached-%.gguf,encoder encoder-decoder pooled non-causal indexed)
 
-bench: .deps/models/conversation.gguf llama-next
+bench: .deps/models/conversation.gguf llama-next $(VALKEY)
 bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
 bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
 bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
@@ -66,6 +67,9 @@ $(TEST_SERVER): FORCE
 
 $(VULKAN_DRIVER): FORCE
 	@scripts/conda-env.sh $@ 'mesa-lavapipe=26'
+
+$(VALKEY): FORCE
+	@scripts/conda-env.sh $@ 'valkey-server=9'
 
 $(PYTHON): FORCE
 	@scripts/python-env.sh .deps/venv scripts/requirements.txt

@@ -6,8 +6,8 @@ use std::process::{Command, ExitCode};
 use std::{env, fmt};
 
 use anyhow::{Result, anyhow, ensure};
-use kvkeep_engine::config::StoreType;
-use kvkeep_engine::{folder, kernels};
+use kvkeep_engine::config::{RemoteConfig, StoreType};
+use kvkeep_engine::{folder, kernels, valkey};
 use serde::Serialize;
 
 use crate::output::Format;
@@ -49,11 +49,11 @@ enum Status {
     Ok,
     /// Neither good nor bad.
     Note,
-    /// The cache will not attach.
+    /// The cache will not attach, or not reach its remote store.
     Failed,
 }
 
-/// Prints the report, and fails if the cache will not attach.
+/// Prints the report, and fails if a check does.
 pub fn main(args: Args) -> Result<ExitCode> {
     // Refuses the settings that `run` would refuse.
     args.settings.variables()?;
@@ -61,7 +61,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let command = check_command(program.as_ref());
     let model = check_model(program.as_ref(), args.command.get(1..).unwrap_or_default());
     let is_certain = command.status == Status::Ok;
-    let checks = vec![
+    let mut checks = vec![
         Check::required("folder", check_folder(&args.settings)),
         Check::required("library", check_library(args.settings.folder.path().ok().as_deref())),
         Check::new("cpu", Status::Ok, kernels::for_host().name()),
@@ -70,9 +70,13 @@ pub fn main(args: Args) -> Result<ExitCode> {
         command,
         model,
     ];
+    checks.extend(args.settings.remote.config()?.map(|config| check_remote(&config)));
 
     let has_failed = checks.iter().any(|check| check.status == Status::Failed);
-    let will_attach = if has_failed { Some(false) } else { is_certain.then_some(true) };
+    // The local tiers go on without a remote one.
+    let is_fatal = |check: &Check| check.status == Status::Failed && check.name != "remote";
+    let will_attach =
+        if checks.iter().any(is_fatal) { Some(false) } else { is_certain.then_some(true) };
     args.format.print(&Report { will_attach, checks })?;
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
@@ -115,6 +119,11 @@ fn check_store(store_type: StoreType) -> Check {
             Check::new("store", Status::Note, detail)
         }
     }
+}
+
+fn check_remote(config: &RemoteConfig) -> Check {
+    let found = valkey::examine(config).map_err(|why| anyhow!("cannot use {}: {why}", config.url));
+    Check::required("remote", found)
 }
 
 fn check_command(program: Option<&(&OsStr, Verdict)>) -> Check {

@@ -10,6 +10,7 @@ mod model;
 mod os;
 mod output;
 mod program;
+mod remote;
 mod run;
 mod settings;
 mod stats;

@@ -97,6 +97,9 @@ pub struct Settings {
     /// Pin what this process sees, or only the first TOKENS of each prompt, until `kvkeep unpin`; pins get up to half the budget [env: KVKEEP_PIN]
     #[arg(long, value_name = "TOKENS", value_parser = parse_pin, num_args = 0..=1, default_missing_value = "all")]
     pub pin: Option<usize>,
+
+    #[command(flatten)]
+    pub remote: crate::remote::Options,
 }
 
 impl Settings {
@@ -121,7 +124,7 @@ impl Settings {
             setting("KVKEEP_EXPIRE", &self.expire, checked_expiry)?,
             setting("KVKEEP_PIN", &self.pin, parse_pin)?,
         ];
-        Ok(variables.into_iter().flatten().collect())
+        Ok(variables.into_iter().flatten().chain(self.remote.variables()?).collect())
     }
 
     /// The type that the library will store rows as.
@@ -147,7 +150,7 @@ fn checked_expiry(text: &str) -> Result<String, String> {
 }
 
 /// The variable to set for `option`. Without the option, an inherited value must pass `parse`.
-fn setting<T: ToString>(
+pub fn setting<T: ToString>(
     name: &'static str,
     option: &Option<T>,
     parse: impl Fn(&str) -> Result<T, String>,

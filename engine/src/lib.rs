@@ -26,6 +26,7 @@ pub mod live;
 mod memory_class;
 mod memory_limit;
 mod parallel;
+mod patience;
 mod payload;
 pub mod pool;
 pub mod segments;
@@ -33,6 +34,7 @@ mod shape;
 mod store;
 mod texts;
 pub mod tier;
+pub mod valkey;
 
 pub use checkpoint::{Checkpoint, Role, Spacing, Trail};
 pub use checksum::{Checksum, checksum, checksum_file, seal, unseal};

@@ -1,9 +1,10 @@
-//! Spreads numbered tasks over a few short-lived threads.
+//! Threads: numbered tasks on a few short-lived ones, and those that last.
 
+use std::mem::MaybeUninit;
 use std::num::NonZero;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::{io, process, ptr, thread};
 
 /// More threads than this do not get more out of memory or a disk.
 const MAX_THREADS: usize = 8;
@@ -17,7 +18,16 @@ pub(crate) fn map<T: Send>(
     threads: usize,
     task: impl Fn(usize) -> T + Sync,
 ) -> Vec<T> {
-    let threads = threads.min(count).min(*CORES).min(MAX_THREADS);
+    map_waiting(count, threads.min(*CORES), task)
+}
+
+/// The same for tasks that mostly wait, of which more may run than there are cores.
+pub(crate) fn map_waiting<T: Send>(
+    count: usize,
+    threads: usize,
+    task: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
+    let threads = threads.min(count).min(MAX_THREADS);
     if threads < 2 {
         return (0..count).map(task).collect();
     }
@@ -38,4 +48,33 @@ pub(crate) fn map<T: Send>(
     });
     results.sort_unstable_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Starts a thread that nobody waits for. It takes no signal, as the host's handlers expect the
+/// host's threads.
+pub(crate) fn detach(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let body = || {
+        let mut all = MaybeUninit::uninit();
+        // SAFETY: the first call fills the set that the second reads.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), ptr::null_mut());
+        }
+        work();
+    };
+    thread::Builder::new().name(name.into()).spawn(body).map(drop)
+}
+
+/// The process that has started a thread. A fork has neither the thread, nor any way to get a lock
+/// that the thread held.
+pub(crate) struct Birth(u32);
+
+impl Birth {
+    pub fn now() -> Self {
+        Self(process::id())
+    }
+
+    pub fn is_forked(&self) -> bool {
+        self.0 != process::id()
+    }
 }

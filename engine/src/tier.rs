@@ -7,8 +7,14 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use crate::eviction::Path;
+pub use crate::patience::{MAX_TRANSFERS, Patience, Transfer};
 use crate::pool::Pool;
 use crate::{BlockId, Key, Lineage, Prefix, Shape, Token};
+
+/// The name of the tier that hosts share.
+pub const REMOTE: &str = "remote";
+/// None of its blocks crosses a multiple of this, whatever a host's block size. Part of the format.
+pub const REMOTE_BLOCK_ROWS: usize = 256;
 
 /// A place that keeps blocks within a budget.
 ///
@@ -20,6 +26,9 @@ use crate::{BlockId, Key, Lineage, Prefix, Shape, Token};
 /// was put, or not at all. To make room, a tier drops blocks in the order of the
 /// [policy](crate::eviction). A child goes before its parent, provided that each visit passes the
 /// blocks along its prefix in order, from the first on.
+///
+/// The methods that take a [`Patience`] are for a tier behind a network, where each call is a round
+/// trip and may fail. Such a tier may leave eviction to the store behind it.
 pub trait Tier: Send + Sync {
     /// The tier's name in logs.
     fn name(&self) -> &'static str;
@@ -43,6 +52,38 @@ pub trait Tier: Send + Sync {
 
     /// Drops a block, if it has it.
     fn remove(&self, id: BlockId) -> io::Result<()>;
+
+    /// Whether a call may succeed. A tier that has failed says no until it has recovered.
+    fn is_available(&self) -> bool {
+        true
+    }
+
+    /// The tokens of each of these blocks that it has. This does not count as a use.
+    fn tokens_of_all(&self, ids: &[BlockId], _: &Patience) -> io::Result<Vec<Option<Vec<Token>>>> {
+        Ok(ids.iter().map(|&id| Some(self.open(id)?.tokens().into())).collect())
+    }
+
+    /// Touches blocks that lie along a prefix in this order, and tells which of them it has.
+    fn touch_all(&self, ids: &[BlockId], visit: &Visit, _: &Patience) -> io::Result<Vec<bool>> {
+        ids.iter().for_each(|&id| self.touch(id, visit));
+        Ok(ids.iter().map(|&id| self.open(id).is_some()).collect())
+    }
+
+    /// Opens a block whose pages will be read once, in ascending order, and only within some bytes
+    /// of its payload if those are given. A remote tier reads them into the caller's staging.
+    fn stream(
+        &self,
+        id: BlockId,
+        _bytes: Option<Range<usize>>,
+        _: &Patience,
+    ) -> Option<Box<dyn OpenBlock>> {
+        self.open(id)
+    }
+
+    /// As [`Self::put`].
+    fn put_within(&self, block: &Block<'_>, visit: &Visit, _: &Patience) -> io::Result<Put> {
+        self.put(block, visit)
+    }
 
     /// The tier as a pool, if it is one. Kernels reach a pool's blocks where they lie.
     fn as_pool(&self) -> Option<&Pool> {

@@ -45,7 +45,9 @@ pub struct Process {
 
 impl Process {
     fn open(config: Config) -> Result<Self, String> {
-        if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF) {
+        if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF)
+            && config.remote.is_none()
+        {
             return Err("the budgets of --disk, --ram and --gpu are all 0".into());
         }
         watch_for_forks();
@@ -74,6 +76,7 @@ impl Process {
             log::warn!("--gpu has no effect, as CUDA does not move this KV cache's rows");
         }
         let store = self.store.for_cache(cache, &CudaDriver);
+        let store = store.with_checkpoints_of(checkpoint_bytes.unwrap_or(0));
         if store.tiers().is_empty() {
             return Err("--disk is 0, and there is no pool".into());
         }

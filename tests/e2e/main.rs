@@ -18,6 +18,7 @@ mod pass_through;
 mod pools;
 mod python;
 mod q8_0;
+mod remote;
 mod reserve;
 mod restore;
 mod router;

@@ -6,15 +6,20 @@ mod cache;
 mod library;
 mod paths;
 mod prefix;
+mod proxy;
 mod reply;
 mod server;
+mod valkey;
 
 pub use cache::Cache;
 pub use library::{library_dir, library_flags, library_header};
 pub use paths::{cargo, compile, dependency, model, preload, root, target_dir};
 pub use prefix::{build_dir, cmake, installed, make, succeed};
+pub use proxy::Proxy;
 pub use reply::Reply;
+pub use rustix::process::Signal;
 pub use server::{Launch, Server, wait_until};
+pub use valkey::Valkey;
 
 /// A token's id.
 pub type Token = u32;

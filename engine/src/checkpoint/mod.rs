@@ -55,8 +55,12 @@ impl Checkpoint {
     }
 
     pub(crate) fn as_block(&self) -> Block<'_> {
-        let Self { prefix, payload } = self;
-        let (id, tokens) = (self.id(), &prefix.tokens()[prefix.len() - 1..]);
+        Self::block_of(&self.prefix, &self.payload)
+    }
+
+    pub(crate) fn block_of<'a>(prefix: &'a Prefix, payload: &'a [u8]) -> Block<'a> {
+        let (id, tokens) =
+            (prefix.checkpoint_at(prefix.len()), &prefix.tokens()[prefix.len() - 1..]);
         Block { root: prefix.root(), id, lineage: Default::default(), tokens, payload }
     }
 }

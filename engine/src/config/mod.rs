@@ -1,5 +1,6 @@
 //! The settings, and how they are read from `KVKEEP_*` variables.
 
+mod remote;
 mod reuse;
 mod source;
 
@@ -8,6 +9,9 @@ use std::path::{self, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
+pub use self::remote::{
+    DEFAULT_REMOTE_DEADLINE, RemoteConfig, RemoteUrl, parse_deadline, parse_remote, parse_replicas,
+};
 pub use self::reuse::{DEFAULT_REUSE_HEAD, DEFAULT_REUSE_TAIL, Reuse, parse_reuse, parse_tokens};
 pub use self::source::ConfigError;
 use self::source::Source;
@@ -55,6 +59,8 @@ pub struct Config {
     pub expire: Option<Duration>,
     /// This many tokens at the start of each saved prefix are pinned.
     pub pin: usize,
+    /// The store that hosts share, if there is one.
+    pub remote: Option<RemoteConfig>,
 }
 
 /// How rows are encoded in the tiers.
@@ -118,6 +124,7 @@ impl Config {
             defrag_thold: DEFAULT_DEFRAG_THOLD,
             expire: None,
             pin: 0,
+            remote: None,
         }
     }
 
@@ -160,6 +167,7 @@ impl Config {
                 .unwrap_or(defaults.defrag_thold),
             expire: source.parsed("KVKEEP_EXPIRE", parse_expiry)?.flatten(),
             pin: source.parsed("KVKEEP_PIN", parse_pin)?.unwrap_or(defaults.pin),
+            remote: RemoteConfig::read(&mut source)?,
             ..defaults
         };
         source.finish().map(|()| config)

@@ -40,6 +40,19 @@ impl Source<'_> {
         })
     }
 
+    /// As [`Self::parsed`], for a value that no error may show.
+    pub fn secret<T>(
+        &mut self,
+        variable: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, ConfigError> {
+        let Some((name, value)) = self.take(variable) else { return Ok(None) };
+        let result = value.to_str().ok_or_else(|| "expected UTF-8".into()).and_then(parse);
+        result
+            .map(Some)
+            .map_err(|why| ConfigError { name, problem: format!("invalid value: {why}") })
+    }
+
     /// Refuses a setting that was not read.
     pub fn finish(self) -> Result<(), ConfigError> {
         let problem = "no such setting: see the options of `kvkeep run --help`".into();

@@ -3,6 +3,7 @@
 //! Each call checks all that it was given before any back end writes a byte.
 
 mod codec;
+mod outline;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -171,14 +172,7 @@ impl KvCache {
 
     /// Copies some rows of one payload to a payload of their own.
     pub fn slice(&self, payload: &[u8], rows: Range<usize>, slice: &mut [u8]) {
-        let Some(all) = payload.len().checked_div(self.token_bytes) else { return };
-        let (from, to) = (self.shape(all), self.shape(rows.len()));
-        for (offset, bytes) in self.planes().map(|plane| (plane.offset, plane.stored_bytes())) {
-            for (index, row) in rows.clone().enumerate() {
-                let source = &payload[from.row_offset(row, offset, bytes)..][..bytes];
-                slice[to.row_offset(index, offset, bytes)..][..bytes].copy_from_slice(source);
-            }
-        }
+        self.copy_rows(payload, rows, slice, 0);
     }
 
     /// How many threads a scatter of this many rows is worth: one for each device, if it is large.

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use super::Store;
 use super::level::Level;
-use crate::tier::{OpenBlock, Tier};
+use super::remote::RemoteCheckpoint;
+use crate::tier::{OpenBlock, REMOTE, Tier};
 use crate::{BlockId, Checkpoint, Prefix};
 
 /// A checkpoint that was found. It stays readable if its tier drops it.
@@ -19,13 +20,21 @@ pub struct OpenCheckpoint {
     pub tier: &'static str,
     /// Whether a faster tier lacks it.
     pub is_slow: bool,
-    block: Box<dyn OpenBlock>,
+    place: Place,
+}
+
+enum Place {
+    Local(Box<dyn OpenBlock>),
+    Remote(RemoteCheckpoint),
 }
 
 impl OpenCheckpoint {
     /// Its payload, verified. One that turns out to be damaged is logged and dropped.
     pub fn read<'a>(&'a self, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
-        self.block.read(0..1, staging)
+        match &self.place {
+            Place::Local(block) => block.read(0..1, staging),
+            Place::Remote(found) => found.read(staging),
+        }
     }
 }
 
@@ -36,14 +45,28 @@ impl Store {
         prefix: &Prefix,
         positions: RangeInclusive<usize>,
     ) -> Option<OpenCheckpoint> {
+        let local = self.find_local_checkpoint(prefix, positions.clone());
+        let from = local.as_ref().map_or(*positions.start(), |found| found.position + 1);
+        let Some(found) = self.find_remote_checkpoint(prefix, from..=*positions.end()) else {
+            return local.inspect(|found| self.offer_checkpoint_at(prefix, found.position));
+        };
+        let (position, place) = (found.position(), Place::Remote(found));
+        Some(OpenCheckpoint { position, tier: REMOTE, is_slow: true, place })
+    }
+
+    pub(super) fn find_local_checkpoint(
+        &self,
+        prefix: &Prefix,
+        positions: RangeInclusive<usize>,
+    ) -> Option<OpenCheckpoint> {
         let tiers = self.checkpoint_tiers();
         positions.rev().filter(|&position| position > 0).find_map(|position| {
             let id = prefix.checkpoint_at(position);
             let open = |(index, tier): (usize, &Arc<dyn Tier>)| {
                 let block = tier.open(id)?;
-                let found =
-                    OpenCheckpoint { position, tier: tier.name(), is_slow: index > 0, block };
-                (found.block.tokens() == &prefix.tokens()[position - 1..position]).then_some(found)
+                (block.tokens() == &prefix.tokens()[position - 1..position]).then_some(())?;
+                let place = Place::Local(block);
+                Some(OpenCheckpoint { position, tier: tier.name(), is_slow: index > 0, place })
             };
             let found = tiers.iter().enumerate().find_map(open)?;
             for level in self.host_levels() {
@@ -67,12 +90,24 @@ impl Store {
 
     /// Whether any tier's budget has room for a checkpoint of this size.
     pub fn can_keep_checkpoint(&self, bytes: usize) -> bool {
-        self.checkpoint_tiers().iter().any(|tier| bytes as u64 <= tier.budget())
+        let fits = |tier: &dyn Tier| bytes as u64 <= tier.budget();
+        self.checkpoint_tiers().iter().any(|tier| fits(&**tier))
+            || self.remote().is_some_and(|remote| fits(&*remote.tier))
+    }
+
+    /// The view for a model whose checkpoints have about this size.
+    pub fn with_checkpoints_of(self, checkpoint_bytes: usize) -> Self {
+        Self { checkpoint_bytes, ..self }
     }
 
     /// Gives a checkpoint to each tier that lacks it. It is of no use without the blocks before it,
     /// so it never displaces those, and is dropped before them.
     pub fn save_checkpoint(&self, checkpoint: &Checkpoint) {
+        self.save_checkpoint_locally(checkpoint);
+        self.offer_checkpoint(checkpoint);
+    }
+
+    pub(super) fn save_checkpoint_locally(&self, checkpoint: &Checkpoint) {
         let (prefix, block) = (checkpoint.prefix(), checkpoint.as_block());
         for tier in self.checkpoint_tiers() {
             let visit = Level::whole(tier.clone()).visit_along(prefix, prefix.len());
@@ -85,10 +120,11 @@ impl Store {
     /// Drops a checkpoint that another has superseded.
     pub fn remove_checkpoint(&self, id: BlockId) {
         self.checkpoint_tiers().iter().for_each(|tier| _ = self.report(tier.remove(id)));
+        self.withdraw_checkpoint(id);
     }
 
     /// llama.cpp takes a state from host memory, so one in a GPU's pool would cross the bus twice.
-    fn checkpoint_tiers(&self) -> Vec<Arc<dyn Tier>> {
+    pub(super) fn checkpoint_tiers(&self) -> Vec<Arc<dyn Tier>> {
         self.host_levels().map(|level| Arc::clone(&level.shares[0].tier)).collect()
     }
 }

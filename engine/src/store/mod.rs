@@ -6,6 +6,7 @@ mod moved;
 mod plan;
 mod pools;
 mod prefetch;
+mod remote;
 mod restore;
 mod retention;
 mod save;
@@ -13,7 +14,7 @@ mod save;
 use std::collections::HashSet;
 use std::io;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
@@ -24,6 +25,7 @@ use self::moved::Tracked;
 pub use self::moved::{MovedRun, RunCursor};
 pub use self::plan::{Cursor, Piece, Plan};
 use self::pools::Pools;
+use self::remote::Prefill;
 use crate::KvCache;
 use crate::config::{self, Config, GpuBudget};
 use crate::eviction::Retention;
@@ -36,6 +38,9 @@ pub struct Store {
     common: Arc<Common>,
     /// The GPU tier depends on where a context's layers are.
     gpu: RwLock<Option<Level>>,
+    /// What a fetch from the remote tier is weighed against, and the size of a checkpoint.
+    prefill: Mutex<Prefill>,
+    checkpoint_bytes: usize,
 }
 
 /// What all contexts share.
@@ -43,6 +48,7 @@ struct Common {
     config: Config,
     folder: Arc<Folder>,
     pools: Mutex<Pools>,
+    remote: Option<remote::Owner>,
     retention: Arc<Retention>,
     /// When expired blocks were last looked for.
     swept: Mutex<Option<Instant>>,
@@ -59,9 +65,11 @@ impl Store {
     /// any case.
     pub fn open(config: &Config) -> io::Result<Self> {
         let retention = Arc::new(Retention::new(config.expire));
-        let common = Common {
+        let folder = Arc::new(Folder::with_retention(&config.dir, config.disk, retention.clone())?);
+        let common = |common: &Weak<Common>| Common {
             config: config.clone(),
-            folder: Arc::new(Folder::with_retention(&config.dir, config.disk, retention.clone())?),
+            folder,
+            remote: remote::Owner::open(config, common),
             pools: Mutex::new(Pools::new(config, retention.clone())),
             retention,
             swept: Mutex::default(),
@@ -70,7 +78,13 @@ impl Store {
             reported: Mutex::default(),
             tracked: OnceLock::new(),
         };
-        Ok(Self { common: Arc::new(common), gpu: RwLock::default() })
+        Ok(Self::viewing(Arc::new_cyclic(common)))
+    }
+
+    /// The view of no context.
+    fn viewing(common: Arc<Common>) -> Self {
+        let prefill = Prefill::of(&KvCache::without_planes()).into();
+        Self { common, gpu: RwLock::default(), prefill, checkpoint_bytes: 0 }
     }
 
     /// The view for a context with this KV cache, to be used with no other. If that is on a GPU,
@@ -82,7 +96,8 @@ impl Store {
             pools.pin(config.ram.unwrap_or_else(config::default_pinned_ram), gpu, driver);
             (config.gpu != GpuBudget::OFF).then(|| pools.gpu_tier(cache, config.gpu, driver))?
         });
-        Self { common: Arc::clone(&self.common), gpu: RwLock::new(gpu) }
+        let (gpu, prefill) = (RwLock::new(gpu), Prefill::of(cache).into());
+        Self { gpu, prefill, ..Self::viewing(Arc::clone(&self.common)) }
     }
 
     /// Gives up the GPU tier. Its memory goes back to the driver, unless another context uses it.
@@ -92,7 +107,8 @@ impl Store {
 
     /// The names of the tiers, the fastest first.
     pub fn tiers(&self) -> Vec<&'static str> {
-        self.levels().iter().map(Level::name).collect()
+        let remote = self.remote().map(|remote| remote.tier.name());
+        self.levels().iter().map(Level::name).chain(remote).collect()
     }
 
     /// Calls [`Pool::tend`] on each pool, deletes what has expired, and returns when that is due
@@ -151,7 +167,7 @@ impl Store {
         gpu.iter().flat_map(Level::pools).chain(ram.as_deref()).map(work).collect()
     }
 
-    /// The tiers, the fastest first.
+    /// The local tiers, the fastest first.
     fn levels(&self) -> Vec<Level> {
         let gpu = self.gpu.read().clone();
         gpu.into_iter().chain(self.host_levels()).collect()

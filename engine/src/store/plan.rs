@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::Store;
-use crate::{BlockId, Prefix};
+use crate::tier::OpenBlock;
+use crate::{BlockId, Key, KvCache, Prefix};
 
 /// Where to get the rows of consecutive positions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,9 +13,16 @@ pub struct Plan {
     pub positions: Range<usize>,
     /// The pieces, in order.
     pub pieces: Vec<Piece>,
+    /// Whether the remote tier has further rows, which are faster to compute.
+    pub is_declined: bool,
 }
 
 impl Plan {
+    /// One without rows, at a position.
+    pub fn empty_at(position: usize) -> Self {
+        Self { positions: position..position, pieces: Vec::new(), is_declined: false }
+    }
+
     /// The plan for some of its positions.
     pub fn within(&self, positions: Range<usize>) -> Self {
         let cut = |piece: &Piece| {
@@ -22,7 +30,7 @@ impl Plan {
             let positions = start.max(positions.start)..end.min(positions.end);
             (!positions.is_empty()).then_some(Piece { positions, ..*piece })
         };
-        Self { pieces: self.pieces.iter().filter_map(cut).collect(), positions }
+        Self { pieces: self.pieces.iter().filter_map(cut).collect(), positions, ..*self }
     }
 }
 
@@ -37,18 +45,32 @@ pub struct Piece {
     pub positions: Range<usize>,
 }
 
+impl Piece {
+    /// Whether a block has its rows. A plan holds no blocks open, as a long one would use up the
+    /// host's descriptors. So a name may stand for another block by now.
+    pub(super) fn is_in(&self, block: &dyn OpenBlock, prefix: &Prefix, planes: &KvCache) -> bool {
+        let matched = prefix.matching(self.block.start, block.tokens());
+        block.shape().token_bytes == planes.token_bytes()
+            && self.block.start + matched >= self.positions.end
+    }
+}
+
 /// Where the last lookup for a sequence ended in each tier, so that a prompt that comes in many
 /// batches is not walked from its start for each. It is a hint: a stale one does no harm.
 #[derive(Clone, Debug, Default)]
-pub struct Cursor(Vec<usize>);
+pub struct Cursor {
+    hints: Vec<usize>,
+    /// The first position that the remote tier lacked, with the key of its token.
+    pub(super) left_remote: Option<(usize, Key)>,
+}
 
 impl Store {
-    /// Finds as many rows of `prefix` from position `from` on as the tiers hold.
+    /// Finds as many rows of `prefix` from position `from` on as the local tiers hold.
     pub fn plan(&self, prefix: &Prefix, from: usize, cursor: &mut Cursor) -> Plan {
-        let mut plan = Plan { positions: from..from, pieces: Vec::new() };
+        let mut plan = Plan::empty_at(from);
         let levels = self.levels();
-        cursor.0.resize(levels.len(), 0);
-        for (level, hint) in levels.iter().zip(&mut cursor.0) {
+        cursor.hints.resize(levels.len(), 0);
+        for (level, hint) in levels.iter().zip(&mut cursor.hints) {
             if plan.positions.end == prefix.len() {
                 break;
             }

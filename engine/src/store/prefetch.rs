@@ -35,7 +35,7 @@ impl Store {
         }
         if has_checkpoints
             && go_on()
-            && let Some(found) = self.find_checkpoint(prefix, 1..=plan.positions.end)
+            && let Some(found) = self.find_local_checkpoint(prefix, 1..=plan.positions.end)
             && let Some(payload) = found.read(staging).filter(|_| found.is_slow)
         {
             let mut prefix = prefix.clone();

@@ -1,13 +1,16 @@
 //! Runs a plan. Blocks in pools are scattered from where they lie, all at once. Those in the folder
-//! are read into staging and verified first.
+//! and in the remote tier are read into staging and verified first.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::level::{Level, Share};
+use super::remote::bytes_of;
 use super::{Piece, Plan, Store};
 use crate::kernels::Cell;
 use crate::pool::OpenPoolBlock;
-use crate::tier::{OpenBlock, Tier};
+use crate::tier::{MAX_TRANSFERS, OpenBlock, REMOTE, Tier};
 use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel};
 
 /// How much of a file a device gets at a time. Host memory gets one page, while that is in the
@@ -55,11 +58,14 @@ impl Store {
     ) -> usize {
         let start = plan.positions.start;
         let restore = Restore { store: self, prefix, cache, cells, start, shift };
-        let in_pools = plan.pieces.partition_point(|piece| piece.tier != self.folder().name());
-        let (in_pools, in_folder) = plan.pieces.split_at(in_pools);
+        let (local, remote) =
+            plan.pieces.split_at(plan.pieces.partition_point(|it| it.tier != REMOTE));
+        let (in_pools, in_folder) =
+            local.split_at(local.partition_point(|piece| piece.tier != self.folder().name()));
         restore
             .scatter_from_pools(in_pools)
             .and_then(|()| restore.read_from_folder(in_folder))
+            .and_then(|()| restore.fetch(remote))
             .map_or_else(|end| end, |()| plan.positions.end)
     }
 }
@@ -103,7 +109,7 @@ impl Restore<'_> {
         let folder = levels.iter().find(|level| level.name() == tier).ok_or(positions.start)?;
         let blocks = folder.walk(self.prefix, 0..positions.end);
         let pieces = blocks.map(|(block, positions)| Piece { tier, block, positions }).collect();
-        let Plan { pieces, .. } = Plan { positions: 0..0, pieces }.within(positions.clone());
+        let Plan { pieces, .. } = Plan { pieces, ..Plan::empty_at(0) }.within(positions.clone());
         self.read_from_folder(&pieces)?;
         let end = pieces.last().map_or(positions.start, |piece| piece.positions.end);
         (end == positions.end).then_some(()).ok_or(end)
@@ -116,7 +122,7 @@ impl Restore<'_> {
     ) -> Option<Vec<(&'a Share, OpenPoolBlock)>> {
         let open = |share: &'a Share| {
             let block = share.tier.as_pool()?.get(share.id(piece.block))?;
-            self.supplies(&block, piece, share.of(self.cache)).then_some((share, block))
+            piece.is_in(&block, self.prefix, share.of(self.cache)).then_some((share, block))
         };
         levels.iter().find(|level| level.name() == piece.tier)?.shares.iter().map(open).collect()
     }
@@ -126,17 +132,42 @@ impl Restore<'_> {
         let rows = pieces.iter().map(|piece| piece.positions.len()).sum();
         let threads = self.cache.shape(rows).bytes() / BYTES_PER_THREAD;
         let outcomes = parallel::map(pieces.len(), threads, |index| {
-            self.store.with_staging(|staging| self.read_file(&pieces[index], staging))
+            let piece = &pieces[index];
+            self.read_block(piece, self.store.folder().open(piece.block))
         });
         outcomes.into_iter().collect()
     }
 
-    fn read_file(&self, piece: &Piece, staging: &mut Vec<u8>) -> Result<(), usize> {
-        let (cache, cells) = (self.cache, self.cells_of(piece));
-        let block = self.store.folder().open(piece.block);
-        let block = block.filter(|block| self.supplies(&**block, piece, cache));
-        let block = block.ok_or(piece.positions.start)?;
+    /// Each connection has a thread, which scatters a page while the next one arrives.
+    fn fetch(&self, pieces: &[Piece]) -> Result<(), usize> {
+        self.store.fetching(pieces, self.cache, |remote, patience| {
+            let first_failed = AtomicUsize::new(usize::MAX);
+            let fetch = |index: usize| {
+                let piece = &pieces[index];
+                // Rows behind a gap are of no use.
+                (index < first_failed.load(Relaxed)).then_some(()).ok_or(piece.positions.start)?;
+                let bytes = bytes_of(piece, self.cache.token_bytes());
+                let outcome =
+                    self.read_block(piece, remote.tier.stream(piece.block, bytes, patience));
+                outcome.inspect_err(|_| _ = first_failed.fetch_min(index, Relaxed))
+            };
+            parallel::map_waiting(pieces.len(), MAX_TRANSFERS, fetch).into_iter().collect()
+        })
+    }
 
+    fn read_block(&self, piece: &Piece, block: Option<Box<dyn OpenBlock>>) -> Result<(), usize> {
+        let block = block.filter(|block| piece.is_in(&**block, self.prefix, self.cache));
+        let block = block.ok_or(piece.positions.start)?;
+        self.store.with_staging(|staging| self.read_pages(piece, &*block, staging))
+    }
+
+    fn read_pages(
+        &self,
+        piece: &Piece,
+        block: &dyn OpenBlock,
+        staging: &mut Vec<u8>,
+    ) -> Result<(), usize> {
+        let (cache, cells) = (self.cache, self.cells_of(piece));
         let step = if cache.in_host_memory() { PAGE_ROWS } else { cache.rows_within(DEVICE_BYTES) };
         let mut filled = 0;
         while filled < cells.len() {
@@ -152,14 +183,6 @@ impl Restore<'_> {
             filled += count;
         }
         Ok(())
-    }
-
-    /// A plan holds no blocks open, as a long one would use up the host's descriptors. So a name
-    /// may stand for another block by now.
-    fn supplies(&self, block: &dyn OpenBlock, piece: &Piece, planes: &KvCache) -> bool {
-        let matched = self.prefix.matching(piece.block.start, block.tokens());
-        block.shape().token_bytes == planes.token_bytes()
-            && piece.block.start + matched >= piece.positions.end
     }
 
     fn cells_of(&self, piece: &Piece) -> &[Cell] {

@@ -50,7 +50,9 @@ impl Store {
         staging: &mut Vec<u8>,
         copy_out: impl Fn(Range<usize>, &mut [u8]) -> bool,
     ) {
-        Save { store: self, prefix, cache }.extend(offered, Source::Bytes(&copy_out), staging);
+        let source = Source::Bytes(&copy_out);
+        Save { store: self, prefix, cache }.extend(offered.clone(), source, staging);
+        self.offer_rows(prefix, offered, cache, copy_out);
     }
 
     /// As [`Self::save`], for rows that are still in their cells. `gather` gets all or some of the
@@ -63,7 +65,26 @@ impl Store {
         staging: &mut Vec<u8>,
         gather: impl Fn(Range<usize>, &KvCache, PayloadMut) -> bool,
     ) {
-        Save { store: self, prefix, cache }.extend(offered, Source::Cells(&gather), staging);
+        Save { store: self, prefix, cache }.extend(
+            offered.clone(),
+            Source::Cells(&gather),
+            staging,
+        );
+        self.offer_rows(prefix, offered, cache, |rows, payload| {
+            gather(rows, cache, payload.into())
+        });
+    }
+
+    /// As [`Self::save`], for rows that come from the remote tier.
+    pub(super) fn save_locally(
+        &self,
+        prefix: &Prefix,
+        offered: Range<usize>,
+        cache: &KvCache,
+        copy_out: impl Fn(Range<usize>, &mut [u8]) -> bool,
+    ) {
+        let save = Save { store: self, prefix, cache };
+        self.with_staging(|staging| save.extend(offered, Source::Bytes(&copy_out), staging));
     }
 
     /// Copies the blocks of a prefix from slower tiers to the pools, as long as `go_on` says so.

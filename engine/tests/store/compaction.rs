@@ -52,7 +52,7 @@ fn churn_in_host_memory_is_compacted_as_the_model_has_it() {
 fn holes_at_the_threshold_are_left_and_one_more_moves_just_the_highest_blocks() {
     let pool = filled(64 * MIB, 20).0.compacted_at(0.25);
     remove(&pool, [1, 3, 8, 12, 17]);
-    assert_eq!(moved_by(&pool, || settle(&pool)), []);
+    assert_eq!(moved_by(&pool, || settle(&pool)), [0_u64; 0]);
     remove(&pool, [5]);
     assert_eq!(moved_by(&pool, || settle(&pool)), [14, 15, 16, 18, 19]);
     assert_eq!((pool.committed(), pool.tend(Instant::now())), (14 * MIB, None));
@@ -89,7 +89,7 @@ fn a_reader_keeps_its_bytes_and_their_page_while_its_block_moves() {
     assert_eq!(moved_by(&pool, || settle(&pool)), [8, 9]);
     assert!(holds(&open, &payload(9)) && pool.committed() == 10 * MIB);
     drop(open);
-    assert_eq!(moved_by(&pool, || settle(&pool)), []);
+    assert_eq!(moved_by(&pool, || settle(&pool)), [0_u64; 0]);
     assert_eq!(pool.committed(), 2 * MIB);
 }
 

@@ -60,7 +60,7 @@ fn a_lease_can_be_taken_after_the_folder_was_deleted() {
     let dir = tempfile::tempdir().unwrap();
     let ([ours, theirs], whole) = (two(dir.path()), prefix(0..100));
     fs::remove_dir_all(dir.path()).unwrap();
-    assert_eq!(ends(&theirs, &whole), []);
+    assert_eq!(ends(&theirs, &whole), [0_usize; 0]);
     let _lease = ours.lease(&whole, 0..100).unwrap();
     assert_eq!(ends(&theirs, &whole), [100]);
 }

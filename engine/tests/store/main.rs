@@ -13,6 +13,7 @@ mod leases;
 mod lookup;
 mod moved;
 mod pool;
+mod remote;
 mod support;
 mod tiers;
 mod traffic;

@@ -71,6 +71,11 @@ pub fn save_from(store: &Store, prefix: &Prefix, from: usize) {
     });
 }
 
+/// A cache that only tells the size of rows.
+pub fn empty_cache() -> KvCache {
+    Memory::computed(&prefix([]), 0..0).cache
+}
+
 pub fn fit_budget(store: &Store) {
     store.fit_budget(&Memory::computed(&prefix([0]), 0..0).cache);
 }

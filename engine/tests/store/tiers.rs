@@ -4,16 +4,26 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use kvkeep_engine::folder::Folder;
 use kvkeep_engine::pool::{HostMemory, Pool};
-use kvkeep_engine::tier::{Block, Put, Tier, Visit};
-use kvkeep_engine::{BlockId, PAGE_ROWS};
+use kvkeep_engine::tier::{Block, Patience, Put, Tier, Visit};
+use kvkeep_engine::{BlockId, PAGE_ROWS, valkey};
+use kvkeep_tests::Valkey;
 
+use crate::remote::settings;
 use crate::support::prefix;
 
 const ROWS: usize = 100;
 const PAYLOAD_BYTES: usize = ROWS * 1000;
 
-/// Runs a test on each kind of tier, with room for three blocks.
+/// Runs a test on each kind of tier.
 fn on_every_tier(test: impl Fn(&dyn Tier)) {
+    on_every_tier_that_evicts(&test);
+    for nodes in [vec![Valkey::start("")], Valkey::cluster(false)] {
+        test(&valkey::Valkey::open(&settings(&nodes[0].url()), None).unwrap());
+    }
+}
+
+/// The same for those that evict by our policy, with room for three blocks. A store has its own.
+fn on_every_tier_that_evicts(test: impl Fn(&dyn Tier)) {
     let budget = PAYLOAD_BYTES as u64 * 37 / 10;
     test(&Pool::new("ram", Box::new(HostMemory::new(budget as usize).unwrap())));
     let dir = tempfile::tempdir().unwrap();
@@ -26,6 +36,10 @@ fn id(chain: i32, start: usize) -> BlockId {
 
 fn visit(second: u64) -> Visit {
     Visit::at(UNIX_EPOCH + Duration::from_secs(1_000_000 + second))
+}
+
+fn patience() -> Patience {
+    Patience::in_background(Duration::from_secs(60))
 }
 
 fn payload(seed: u8) -> Vec<u8> {
@@ -68,7 +82,7 @@ fn the_first_block_of_a_name_stays() {
 
 #[test]
 fn the_block_used_longest_ago_goes_first() {
-    on_every_tier(|tier| {
+    on_every_tier_that_evicts(|tier| {
         let ids = [id(0, 0), id(1, 0), id(2, 0), id(3, 0)];
         (0..3).for_each(|index| _ = put(tier, ids[index], 0, &visit(index as u64)));
         tier.touch(ids[0], &visit(3));
@@ -79,7 +93,7 @@ fn the_block_used_longest_ago_goes_first() {
 
 #[test]
 fn a_child_goes_before_its_parent() {
-    on_every_tier(|tier| {
+    on_every_tier_that_evicts(|tier| {
         let (chain, first) = ([id(1, 0), id(1, 100), id(1, 200)], visit(0));
         chain.iter().for_each(|id| _ = put(tier, *id, 0, &first));
         put(tier, id(2, 0), 0, &visit(1));
@@ -91,7 +105,7 @@ fn a_child_goes_before_its_parent() {
 
 #[test]
 fn a_parent_stays_longer_although_its_last_use_was_by_an_earlier_clock() {
-    on_every_tier(|tier| {
+    on_every_tier_that_evicts(|tier| {
         let (chain, first) = ([id(1, 0), id(1, 100), id(1, 200)], visit(3600));
         chain.iter().for_each(|id| _ = put(tier, *id, 0, &first));
         tier.touch(chain[0], &visit(0));
@@ -102,7 +116,7 @@ fn a_parent_stays_longer_although_its_last_use_was_by_an_earlier_clock() {
 
 #[test]
 fn a_block_never_displaces_its_own_path() {
-    on_every_tier(|tier| {
+    on_every_tier_that_evicts(|tier| {
         let (chain, visit) = ([id(1, 0), id(1, 100), id(1, 200)], visit(0));
         chain.iter().for_each(|id| _ = put(tier, *id, 0, &visit));
         assert_eq!(put(tier, id(1, 300), 0, &visit), Put::Full);
@@ -112,7 +126,7 @@ fn a_block_never_displaces_its_own_path() {
 
 #[test]
 fn an_open_block_outlives_its_eviction() {
-    on_every_tier(|tier| {
+    on_every_tier_that_evicts(|tier| {
         put(tier, id(0, 0), 7, &visit(0));
         let block = tier.open(id(0, 0)).unwrap();
         (1..4).for_each(|chain| _ = put(tier, id(chain, 0), 0, &visit(1)));
@@ -129,5 +143,48 @@ fn a_block_that_is_removed_leaves_its_room_to_the_next() {
         [ids[2], ids[3]].into_iter().for_each(|id| tier.remove(id).unwrap());
         put(tier, ids[3], 0, &visit(3));
         assert_eq!(holds(tier, ids), [true, true, false, true]);
+    });
+}
+
+#[test]
+fn an_open_block_outlives_its_removal_and_its_name_comes_free() {
+    on_every_tier(|tier| {
+        put(tier, id(0, 0), 7, &visit(0));
+        let block = tier.open(id(0, 0)).unwrap();
+        tier.remove(id(0, 0)).unwrap();
+        assert_eq!(put(tier, id(0, 0), 8, &visit(1)), Put::Stored);
+        assert_eq!(block.read(0..2, &mut Vec::new()), Some(&payload(7)[..]));
+    });
+}
+
+#[test]
+fn several_blocks_are_looked_up_and_touched_at_once() {
+    on_every_tier(|tier| {
+        let (ids, patience) = ([id(1, 0), id(2, 0), id(1, 100)], patience());
+        let first = visit(0);
+        [(ids[0], 7), (ids[2], 8)]
+            .into_iter()
+            .for_each(|(id, seed)| _ = put(tier, id, seed, &first));
+        let tokens = tier.tokens_of_all(&ids, &patience).unwrap();
+        assert_eq!(tokens, [Some(vec![7; ROWS]), None, Some(vec![8; ROWS])]);
+        assert_eq!(tier.touch_all(&ids, &visit(1), &patience).unwrap(), [true, false, true]);
+    });
+}
+
+#[test]
+fn a_block_is_streamed_whole_or_in_part_and_may_be_left_unread() {
+    on_every_tier(|tier| {
+        put(tier, id(1, 0), 7, &visit(0));
+        let (payload, page) = (payload(7), PAGE_ROWS * 1000);
+        for bytes in [None, Some(0..page), Some(page..4 * page), None] {
+            let block = tier.stream(id(1, 0), bytes.clone(), &patience()).unwrap();
+            let (pages, expected) = match bytes.filter(|bytes| bytes.start == 0) {
+                Some(first) => (0..1, &payload[first]),
+                None => (1..2, &payload[page..]),
+            };
+            assert_eq!(block.read(pages, &mut Vec::new()), Some(expected));
+            drop(tier.stream(id(1, 0), None, &patience()).unwrap());
+        }
+        assert!(tier.stream(id(2, 0), None, &patience()).is_none());
     });
 }

@@ -266,6 +266,7 @@ impl Session {
         let restoring = decode.runs.iter().map(|run| run.hit.time).sum();
         let computing = decode.began.elapsed().saturating_sub(restoring);
         tracker.pace.record(decode.computed().count(), computing);
+        self.shared.store.record_prefill(decode.computed().count(), computing);
         if has_news {
             self.shared.changed.notify_all();
         }

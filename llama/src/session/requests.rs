@@ -40,6 +40,7 @@ impl Prefetch {
         };
         store.refresh(&self.prefix, &attachment.cache, staging, go_on);
         if !self.is_restored {
+            store.prefetch_remote(&self.prefix, &attachment.cache, attachment.unpaged.is_some());
             store.read_ahead(&self.prefix, attachment.unpaged.is_some(), staging, go_on);
         }
     }
@@ -205,6 +206,9 @@ impl Session {
             }
             self.shared.changed.wait_for(&mut tracker, POLL);
         }
+        drop(tracker);
+        // A store that fails is no error of the caller's.
+        self.shared.store.flush_remote();
         true
     }
 

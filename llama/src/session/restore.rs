@@ -22,7 +22,7 @@ const LIVE_COPY_BYTES: usize = 8 << 20;
 /// What was restored of a prompt.
 #[derive(Clone, Debug, Default)]
 pub struct Hit {
-    /// Its first tokens, as far as the tiers have them.
+    /// Its first tokens, as far as the local tiers have them.
     pub from_tiers: usize,
     /// The row behind the last one that was dequantized, or 0.
     pub lossy: usize,
@@ -94,13 +94,15 @@ pub(super) struct Found {
     pub plan: Plan,
     /// What lies behind the plan.
     nearby: Vec<(Range<usize>, Nearby)>,
+    /// What the remote tier has behind that.
+    pub remote: Plan,
     /// Where tiers are lossy: rows that another sequence has computed, in the place of the plan's.
     better: Option<(Range<usize>, Nearby)>,
 }
 
 impl Found {
     pub fn end(&self) -> usize {
-        self.nearby.last().map_or(self.plan.positions.end, |(positions, _)| positions.end)
+        self.remote.positions.end
     }
 }
 
@@ -150,17 +152,23 @@ impl Session {
         drop(tracker);
 
         let plan = self.shared.store.plan(&prefix, start, &mut cursor);
-        let mut found = Found { prefix, plan, nearby: Vec::new(), better: None };
+        let remote = Plan::empty_at(plan.positions.end);
+        let mut found = Found { prefix, plan, nearby: Vec::new(), remote, better: None };
 
-        let mut tracker = self.shared.tracker.lock();
-        tracker.sequence(seq).cursor = cursor;
+        let tracker = self.shared.tracker.lock();
         while let Some(piece) = nearby(&tracker, &spills, &found.prefix, found.end()) {
+            found.remote = Plan::empty_at(piece.0.end);
             found.nearby.push(piece);
         }
         if self.shared.attachment.cache.is_lossy() {
             let planned = found.plan.positions.end;
             found.better = live(&tracker, &found.prefix, |other| start.max(other.lossy)..planned);
         }
+        drop(tracker);
+
+        let (store, cache) = (&self.shared.store, &self.shared.attachment.cache);
+        found.remote = store.plan_remote(&found.prefix, found.end(), cache, &mut cursor);
+        self.shared.tracker.lock().sequence(seq).cursor = cursor;
         found
     }
 
@@ -194,30 +202,32 @@ impl Session {
 
     /// Returns how many of the cells were filled.
     fn fill(&self, run: &mut Run, found: &Found, cells: &[Cell]) -> usize {
-        let Found { plan, nearby, better, .. } = found;
+        let Found { prefix, plan, nearby, remote, better } = found;
         let Range { start, end: planned } = plan.positions;
         let gap = better.as_ref().map_or(planned..planned, |(positions, _)| positions.clone());
-        let mut end = self.fill_from_tiers(run, found, cells, start..gap.start);
+        let mut end = self.fill_from_tiers(run, prefix, &plan.within(start..gap.start), cells);
         end = self.fill_nearby(run, better.as_slice(), cells, end);
         if end == gap.end {
-            end = self.fill_from_tiers(run, found, cells, end..planned);
+            end = self.fill_from_tiers(run, prefix, &plan.within(end..planned), cells);
         }
         run.hit.from_tiers = end - start;
-        self.fill_nearby(run, nearby, cells, end) - start
+        end = self.fill_nearby(run, nearby, cells, end);
+        if end == remote.positions.start && !remote.pieces.is_empty() {
+            end = self.fill_from_tiers(run, prefix, remote, cells);
+        }
+        end - start
     }
 
-    /// Restores some of the plan's positions, and returns how far that worked.
+    /// Runs a plan, and returns how far that worked.
     fn fill_from_tiers(
         &self,
         run: &mut Run,
-        found: &Found,
+        prefix: &Prefix,
+        plan: &Plan,
         cells: &[Cell],
-        positions: Range<usize>,
     ) -> usize {
-        let (start, cache) = (positions.start, &self.shared.attachment.cache);
-        let plan = found.plan.within(positions);
-        let end =
-            self.shared.store.restore(&plan, &found.prefix, cache, &cells[start - run.start..]);
+        let (start, cache) = (plan.positions.start, &self.shared.attachment.cache);
+        let end = self.shared.store.restore(plan, prefix, cache, &cells[start - run.start..]);
         if cache.is_lossy() && end > start {
             run.hit.lossy = end;
         }

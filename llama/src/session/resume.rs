@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::tier::REMOTE;
 use kvkeep_engine::{Checkpoint, OpenCheckpoint, Prefix, Trail};
 
 use super::Session;
@@ -210,7 +211,7 @@ impl Session {
         };
         let mut buffer = self.shared.tracker.lock().outbox.buffer();
         let payload = found.read(&mut buffer);
-        if payload.is_none() {
+        if payload.is_none() && found.tier != REMOTE {
             self.shared.store.drop_damaged_blocks(prefix);
         }
         let (bytes, result) = (payload.map_or(0, <[u8]>::len), payload.and_then(split));

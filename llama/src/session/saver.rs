@@ -78,6 +78,7 @@ pub(super) fn flush(shared: &Shared) {
     tracker.closed = true;
     drop(tracker);
     shared.leases.give_up_if_free();
+    shared.store.flush_remote();
 }
 
 /// Not every program frees its contexts.

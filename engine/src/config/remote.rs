@@ -1,0 +1,172 @@
+//! The settings of the remote tier. Nothing here ever prints a password, or text that may hold one.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::{self, PathBuf};
+use std::time::Duration;
+
+use redis::{ConnectionAddr, IntoConnectionInfo};
+
+use super::source::Source;
+use super::{ConfigError, parse_duration};
+
+/// How long a store may keep inference waiting, unless a time is given.
+pub const DEFAULT_REMOTE_DEADLINE: Duration = Duration::from_millis(500);
+const MAX_DEADLINE: Duration = Duration::from_secs(3600);
+
+const FORMS: &str = "expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE], or the same with \
+    valkey://, or with rediss:// or valkeys:// for TLS; percent-encode @ : / ? # % in a password";
+
+/// How to use a store that several hosts share.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RemoteConfig {
+    /// Where it is.
+    pub url: RemoteUrl,
+    /// How many replicas each write waits for.
+    pub replicas: usize,
+    /// How long it may keep inference waiting.
+    pub deadline: Duration,
+    /// The certificates to trust in the place of the system's.
+    pub ca: Option<PathBuf>,
+}
+
+/// A store's address, with the credentials for it.
+#[derive(Clone, PartialEq)]
+pub struct RemoteUrl {
+    pub(crate) host: String,
+    pub(crate) port: u16,
+    pub(crate) has_tls: bool,
+    pub(crate) database: i64,
+    pub(crate) user: Option<String>,
+    pub(crate) password: Option<String>,
+}
+
+impl RemoteConfig {
+    /// The default settings, for the store at `url`.
+    pub fn new(url: RemoteUrl) -> Self {
+        Self { url, replicas: 0, deadline: DEFAULT_REMOTE_DEADLINE, ca: None }
+    }
+
+    /// As [`Config::from_settings`](super::Config::from_settings), for these settings alone.
+    pub fn from_settings(settings: &[(&str, &OsStr)]) -> Result<Option<Self>, ConfigError> {
+        Self::read(&mut Source(settings.into()))
+    }
+
+    pub(super) fn read(source: &mut Source) -> Result<Option<Self>, ConfigError> {
+        let url = source.secret("KVKEEP_REMOTE", parse_remote)?;
+        let password = source.secret("KVKEEP_REMOTE_PASSWORD", |text| Ok(text.into()))?;
+        let replicas = source.parsed("KVKEEP_REPLICAS", parse_replicas)?.unwrap_or(0);
+        let deadline = source.parsed("KVKEEP_REMOTE_DEADLINE", parse_deadline)?;
+        // The host may change its working directory later.
+        let ca = source.take("KVKEEP_REMOTE_CA").and_then(|(_, ca)| path::absolute(ca).ok());
+        Ok(url.map(|url| Self {
+            url: RemoteUrl { password: url.password.or(password), ..url },
+            replicas,
+            deadline: deadline.unwrap_or(DEFAULT_REMOTE_DEADLINE),
+            ca,
+        }))
+    }
+}
+
+/// Without the credentials.
+impl fmt::Display for RemoteUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port, database, .. } = self;
+        let scheme = if self.has_tls { "rediss" } else { "redis" };
+        match host.contains(':') {
+            true => write!(f, "{scheme}://[{host}]:{port}")?,
+            false => write!(f, "{scheme}://{host}:{port}")?,
+        }
+        if *database == 0 { Ok(()) } else { write!(f, "/{database}") }
+    }
+}
+
+impl fmt::Debug for RemoteUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Reads a store's URL. The error does not repeat it, and neither may the caller.
+pub fn parse_remote(text: &str) -> Result<RemoteUrl, String> {
+    let read = || {
+        let mut url = redis::parse_redis_url(text.trim())?;
+        // Behind an unencoded `?` or `#`, a part of the password would pass for the host.
+        (url.query().is_none() && url.fragment().is_none()).then_some(())?;
+        let has_tls = matches!(url.scheme(), "rediss" | "valkeys");
+        if has_tls {
+            url.set_scheme("redis").ok()?;
+        }
+        let info = url.into_connection_info().ok()?;
+        let (ConnectionAddr::Tcp(host, port), settings) = (info.addr(), info.redis_settings())
+        else {
+            return None;
+        };
+        let is_name = host.bytes().all(|c| c.is_ascii_alphanumeric() || b"-._:".contains(&c));
+        (is_name && *port > 0 && settings.db() >= 0).then(|| RemoteUrl {
+            host: host.clone(),
+            port: *port,
+            has_tls,
+            database: settings.db(),
+            user: settings.username().map(String::from),
+            password: settings.password().map(String::from),
+        })
+    };
+    read().ok_or_else(|| FORMS.into())
+}
+
+/// Reads a number of replicas.
+pub fn parse_replicas(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse::<u8>().map(usize::from);
+    count.map_err(|_| "expected a number of replicas from 0 to 255".into())
+}
+
+/// Reads a deadline.
+pub fn parse_deadline(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(1)..=MAX_DEADLINE;
+    let time = parse_duration(text).ok().filter(|time| allowed.contains(time));
+    time.ok_or_else(|| "expected a time from 1ms to 1h with its unit, such as 500ms or 2s".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn a_url_is_shown_without_its_credentials() {
+        for (text, shown, user, password) in [
+            ("redis://store", "redis://store:6379", None, None),
+            (" valkey://:pw@[::1]:7/ ", "redis://[::1]:7", None, Some("pw")),
+            ("rediss://me:p%40%2Fw@a.b:7/3", "rediss://a.b:7/3", Some("me"), Some("p@/w")),
+            ("VALKEYS://me@127.0.0.1", "rediss://127.0.0.1:6379", Some("me"), None),
+        ] {
+            let url = parse_remote(text).unwrap();
+            assert_eq!([url.to_string(), format!("{url:?}")], [shown; 2]);
+            assert_eq!((url.user.as_deref(), url.password.as_deref()), (user, password));
+        }
+    }
+
+    #[test]
+    fn a_malformed_url_is_refused_and_not_repeated() {
+        for text in [
+            "store:6379",
+            "http://:hunter2@store",
+            "redis://",
+            "redis://:hunter2@",
+            "redis://:hunter2@store:0",
+            "redis://:hunter2@store:70000",
+            "redis://:hunter2@store/first",
+            "redis://:hunter2@store/-1",
+            "redis://:hunter2@a,b",
+            "redis://hunter2:1#x@store",
+            "redis://hunter2:1?x@store",
+            "redis://hunter2:1/x@store",
+            "unix:///hunter2",
+        ] {
+            let settings = [("dir", "/".as_ref()), ("remote", text.as_ref())];
+            let error = Config::from_settings(&settings).unwrap_err().to_string();
+            assert!(error.contains(FORMS) && !error.contains("hunter2"), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Finds and fetches the remote tier's checkpoints.
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use super::Remote;
+use super::gauge::Computing;
+use super::queue::Sample;
+use crate::store::Store;
+use crate::tier::Patience;
+use crate::{BlockId, Prefix, Token};
+
+/// How many positions each round trip of a search asks for, from the latest down. Most checkpoints
+/// that are wanted lie just before a prompt's end.
+const ROUNDS: [usize; 3] = [64, 2048, usize::MAX];
+/// What a checkpoint may have beyond twice its model's size, such as its trail.
+const SPARE_BYTES: usize = 16 << 20;
+
+/// A checkpoint that the remote tier had when it was asked.
+pub struct RemoteCheckpoint {
+    remote: Arc<Remote>,
+    sample: Sample,
+    token: Token,
+    /// Its expected size, and what computing in its place would take.
+    worth: (usize, Computing),
+}
+
+impl RemoteCheckpoint {
+    pub fn position(&self) -> usize {
+        self.sample.id.start
+    }
+
+    /// Its payload, verified.
+    pub fn read<'a>(&self, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+        let Self { ref remote, sample, token, worth: (bytes, computing) } = *self;
+        let patience = remote.for_fetch(bytes, computing);
+        let bytes = remote.read_checkpoint(sample, token, staging, &patience);
+        remote.conclude(&patience, bytes.is_none().then_some(sample));
+        staging.get(..bytes?)
+    }
+}
+
+impl Store {
+    /// The latest remote checkpoint of a prefix at one of the positions, if fetching it is faster
+    /// than computing up to it from the position before those.
+    pub(in crate::store) fn find_remote_checkpoint(
+        &self,
+        prefix: &Prefix,
+        positions: RangeInclusive<usize>,
+    ) -> Option<RemoteCheckpoint> {
+        let remote = self.remote().filter(|it| !positions.is_empty() && it.tier.is_available())?;
+        let gain = |position: usize| self.computing(position + 1 - positions.start());
+        let last = self.checkpoint_sample(prefix.checkpoint_at(*positions.end()));
+        remote.is_worth(last, 0, gain(*positions.end())).then_some(())?;
+        let found = remote.latest_checkpoint(prefix, positions.clone(), &remote.for_lookup());
+        let id = found.inspect_err(|_| remote.suspect(last)).ok()??;
+        let (sample, token) = (self.checkpoint_sample(id), prefix.tokens()[id.start - 1]);
+        let worth = (self.checkpoint_bytes, gain(id.start));
+        let found = RemoteCheckpoint { remote: Arc::clone(remote), sample, token, worth };
+        remote.is_worth(sample, worth.0, worth.1).then_some(found)
+    }
+
+    pub(super) fn checkpoint_sample(&self, id: BlockId) -> Sample {
+        Sample { id, most_bytes: 2 * self.checkpoint_bytes + SPARE_BYTES }
+    }
+}
+
+impl Remote {
+    pub(super) fn latest_checkpoint(
+        &self,
+        prefix: &Prefix,
+        positions: RangeInclusive<usize>,
+        patience: &Patience,
+    ) -> io::Result<Option<BlockId>> {
+        let mut positions = positions.rev().filter(|&position| position > 0);
+        for count in ROUNDS {
+            let ids = positions.by_ref().take(count).map(|position| prefix.checkpoint_at(position));
+            let ids = Vec::from_iter(ids);
+            for (id, tokens) in ids.iter().zip(self.tier.tokens_of_all(&ids, patience)?) {
+                if tokens.as_deref() == Some(&prefix.tokens()[id.start - 1..id.start]) {
+                    return Ok(Some(*id));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Brings a checkpoint's payload to the start of `staging`, and returns its size.
+    pub(super) fn read_checkpoint(
+        &self,
+        Sample { id, most_bytes }: Sample,
+        token: Token,
+        staging: &mut Vec<u8>,
+        patience: &Patience,
+    ) -> Option<usize> {
+        let block = self.tier.stream(id, None, patience)?;
+        (block.tokens() == [token] && block.shape().bytes() <= most_bytes).then_some(())?;
+        block.read(0..1, staging).map(<[u8]>::len)
+    }
+}

@@ -1,0 +1,243 @@
+//! The thread that does all remote work that nobody waits for: writes, prefetches and timings.
+
+use std::cell::{LazyCell, RefCell};
+use std::collections::HashSet;
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::ops::Range;
+use std::sync::Weak;
+use std::time::{Instant, SystemTime};
+
+use super::lookup::{Purpose, Stretch};
+use super::queue::{Job, Sample, Task};
+use super::{Remote, bytes_of};
+use crate::live::{self, Counter};
+use crate::store::{Common, Cursor, Piece, Store};
+use crate::tier::{Block, Put, REMOTE, Tier, Visit};
+use crate::{Checkpoint, KvCache, Lineage, PAGE_ROWS, Prefix, staged};
+
+/// A job that has met this many outages is likely their cause.
+const MAX_ATTEMPTS: usize = 3;
+
+struct Courier<'a> {
+    remote: &'a Remote,
+    store: Store,
+}
+
+pub fn run(remote: &Remote, common: &Weak<Common>) {
+    let (mut attempts, mut reported) = (0, HashSet::new());
+    while let Some(task) = remote.queue.next(&*remote.tier)
+        && let Some(common) = common.upgrade()
+    {
+        let courier = Courier { remote, store: Store::viewing(common) };
+        let job = match task {
+            Task::Job(job) => job,
+            Task::Time(sample) => {
+                let began = Instant::now();
+                let has_worked = courier.time(sample).is_some();
+                remote.queue.finish_timing(began.elapsed(), has_worked);
+                continue;
+            }
+        };
+        if let Err(error) = courier.work(&job) {
+            attempts += 1;
+            // The tier tells of its outages itself.
+            if !remote.tier.is_available() && attempts < MAX_ATTEMPTS {
+                continue;
+            }
+            if remote.tier.is_available() && reported.insert(error.kind()) {
+                log::warn!(
+                    "cannot write to the remote store, so prompts may not be shared: {error}"
+                );
+            }
+            live::add(Counter::DroppedWrites(REMOTE), 1);
+        }
+        attempts = 0;
+        remote.queue.finish(&job);
+    }
+}
+
+impl Courier<'_> {
+    fn work(&self, job: &Job) -> io::Result<()> {
+        match job {
+            Job::Rows { prefix, positions, outline, carried } => {
+                self.send_rows(prefix, positions, outline, carried.as_deref())
+            }
+            Job::Checkpoint { prefix, carried } => self.send_checkpoint(prefix, carried.as_deref()),
+            Job::Remove(id) => self.remote.tier.remove(*id),
+            Job::Prefetch { prefix, outline, checkpoint_bytes } => {
+                self.prefetch(prefix, outline, *checkpoint_bytes);
+                Ok(())
+            }
+        }
+    }
+
+    /// The tier's blocks are cut anew, as the local ones end wherever this host's did.
+    fn send_rows(
+        &self,
+        prefix: &Prefix,
+        positions: &Range<usize>,
+        outline: &KvCache,
+        carried: Option<&[u8]>,
+    ) -> io::Result<()> {
+        let local = LazyCell::new(|| self.store.plan(prefix, 0, &mut Cursor::default()));
+        let fill = |rows: Range<usize>, payload: &mut [u8]| {
+            let split = carried.map_or(rows.end, |_| positions.start.clamp(rows.start, rows.end));
+            if let Some(carried) = carried.filter(|_| split < rows.end) {
+                let within = split - positions.start..rows.end - positions.start;
+                outline.copy_rows(carried, within, payload, split - rows.start);
+            }
+            split == rows.start
+                || local.positions.end >= split
+                    && self.assemble(
+                        prefix,
+                        &local.within(rows.start..split).pieces,
+                        outline,
+                        payload,
+                    )
+        };
+        for mut stretch in self.confirm(prefix, positions.clone())? {
+            let mut has_cleared = false;
+            while !stretch.is_whole() {
+                let start = stretch.reach();
+                let rows = start..stretch.positions.end.min(prefix.block_limit(start));
+                let put = self.store.with_staging(|staging| {
+                    let payload = staged(staging, outline.shape(rows.len()).bytes())?;
+                    fill(rows.clone(), payload).then(|| {
+                        let (id, tokens) = (prefix.block_at(start), &prefix.tokens()[rows.clone()]);
+                        let lineage = Lineage::default();
+                        self.put(&Block { root: prefix.root(), id, lineage, tokens, payload })
+                    })
+                });
+                match put.transpose()? {
+                    Some(true) => stretch.extend(prefix, rows.len()),
+                    // Another host has just taken the name.
+                    Some(false) => stretch = self.confirm(prefix, stretch.positions)?.remove(0),
+                    None => break,
+                }
+                if stretch.reach() <= start {
+                    if mem::replace(&mut has_cleared, true) {
+                        break;
+                    }
+                    // Or something has that is no block.
+                    self.remote.tier.remove(prefix.block_at(start))?;
+                }
+            }
+            if stretch.is_whole() {
+                self.remote.memo.lock().insert(prefix, &stretch);
+            }
+        }
+        Ok(())
+    }
+
+    /// What the tier really has of the stretches that hold some positions. That counts as a use.
+    fn confirm(&self, prefix: &Prefix, positions: Range<usize>) -> io::Result<Vec<Stretch>> {
+        let Remote { tier, queue, memo, .. } = self.remote;
+        let survey =
+            || self.remote.survey(prefix, positions.clone(), Purpose::Write, &queue.patience());
+        let stretches = survey()?;
+        let ids = Vec::from_iter(stretches.iter().flat_map(|it| &it.pieces).map(|it| it.block));
+        if tier.touch_all(&ids, &Visit::at(SystemTime::now()), &queue.patience())?.contains(&false)
+        {
+            memo.lock().clear();
+            return survey();
+        }
+        Ok(stretches)
+    }
+
+    fn send_checkpoint(&self, prefix: &Prefix, carried: Option<&[u8]>) -> io::Result<()> {
+        let (Remote { tier, queue, .. }, id) = (self.remote, prefix.checkpoint_at(prefix.len()));
+        let (is_known, visit) =
+            (tier.tokens_of_all(&[id], &queue.patience())?, Visit::at(SystemTime::now()));
+        if is_known != [None] && tier.touch_all(&[id], &visit, &queue.patience())? == [true] {
+            return Ok(());
+        }
+        let local = self.store.checkpoint_tiers().iter().find_map(|tier| tier.open(id));
+        let mut staging = Vec::new();
+        match carried.or_else(|| local.as_ref()?.read(0..1, &mut staging)) {
+            Some(payload) => self.put(&Checkpoint::block_of(prefix, payload)).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// False if the name is taken.
+    fn put(&self, block: &Block<'_>) -> io::Result<bool> {
+        let (visit, patience) = (Visit::at(SystemTime::now()), self.remote.queue.patience());
+        match self.remote.tier.put_within(block, &visit, &patience)? {
+            Put::Stored => live::add(Counter::StoredBytes(REMOTE), block.payload.len() as u64),
+            Put::Taken => return Ok(false),
+            Put::Full => {
+                let why = "it is full; give it a maxmemory-policy such as allkeys-lru";
+                return Err(io::Error::new(ErrorKind::StorageFull, why));
+            }
+        }
+        Ok(true)
+    }
+
+    fn prefetch(
+        &self,
+        prefix: &Prefix,
+        outline: &KvCache,
+        checkpoint_bytes: Option<usize>,
+    ) -> Option<()> {
+        let Self { remote, store } = self;
+        store.host_levels().next()?;
+        let held = store.plan(prefix, 0, &mut Cursor::default()).positions.end;
+        let plan = remote.plan(prefix, held, &remote.queue.patience())?;
+        store.save_locally(prefix, plan.positions.clone(), outline, |rows, payload| {
+            self.assemble(prefix, &plan.within(rows).pieces, outline, payload)
+        });
+        let (most_bytes, end) = (checkpoint_bytes?, plan.positions.end);
+        let from = store.find_local_checkpoint(prefix, 1..=end).map_or(1, |it| it.position + 1);
+        let id = remote.latest_checkpoint(prefix, from..=end, &remote.queue.patience()).ok()??;
+        let (mut prefix, mut payload) = (prefix.clone(), Vec::new());
+        let (sample, token) = (Sample { id, most_bytes }, prefix.tokens()[id.start - 1]);
+        remote.read_checkpoint(sample, token, &mut payload, &remote.queue.patience())?;
+        prefix.truncate(id.start);
+        store.save_checkpoint_locally(&Checkpoint::from_payload(prefix, payload));
+        Some(())
+    }
+
+    /// Fills a payload, from its first row on, with consecutive pieces of any tiers.
+    fn assemble(
+        &self,
+        prefix: &Prefix,
+        pieces: &[Piece],
+        outline: &KvCache,
+        to: &mut [u8],
+    ) -> bool {
+        let (levels, to) = (Vec::from_iter(self.store.host_levels()), RefCell::new(to));
+        let copy = |piece: &Piece, staging: &mut Vec<u8>| {
+            let local = levels.iter().find(|level| level.name() == piece.tier);
+            let tier: &dyn Tier = local.map_or(&*self.remote.tier, |level| &*level.shares[0].tier);
+            let bytes = bytes_of(piece, outline.token_bytes());
+            let block = tier.stream(piece.block, bytes, &self.remote.queue.patience())?;
+            piece.is_in(&*block, prefix, outline).then_some(())?;
+            let (row, count) = (piece.positions.start - piece.block.start, piece.positions.len());
+            let pages = block.read(row / PAGE_ROWS..(row + count).div_ceil(PAGE_ROWS), staging)?;
+            let (row, first) = (row % PAGE_ROWS, piece.positions.start - pieces[0].positions.start);
+            outline.copy_rows(pages, row..row + count, &mut to.borrow_mut(), first);
+            Some(())
+        };
+        self.store.with_staging(|staging| pieces.iter().all(|it| copy(it, staging).is_some()))
+    }
+
+    /// Times a round trip, and the fetch of a block if that is there.
+    fn time(&self, Sample { id, most_bytes }: Sample) -> Option<()> {
+        let Remote { tier, queue, link, .. } = self.remote;
+        // The first may have to connect.
+        let ask = |()| {
+            let patience = queue.patience();
+            tier.tokens_of_all(&[id], &patience).ok().map(|_| patience.elapsed())
+        };
+        let [first, second] = [(); 2].map(ask);
+        let (round_trip, patience) = (first?.min(second?), queue.patience());
+        let block = tier.stream(id, None, &patience).filter(|it| it.shape().bytes() <= most_bytes);
+        let read = |staging: &mut Vec<u8>| {
+            let block = block?;
+            block.read(0..block.shape().pages(), staging).map(<[u8]>::len)
+        };
+        let bytes = self.store.with_staging(read).unwrap_or(0);
+        tier.is_available().then(|| link.lock().reset(round_trip, bytes, patience.elapsed()))
+    }
+}

@@ -1,0 +1,235 @@
+//! What waits for the courier. Most jobs only name rows that a local tier has, so the work of a
+//! long outage fits.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::live::{self, Counter};
+use crate::parallel::Birth;
+use crate::tier::{Patience, REMOTE, Tier};
+use crate::{BlockId, KvCache, Prefix};
+
+/// Beyond either of these the oldest jobs are dropped. One job may have any size.
+const MAX_BYTES: usize = 256 << 20;
+const MAX_JOBS: usize = 4096;
+/// How often the courier looks whether the tier is back, and a waiter whether it gets on.
+const POLL: Duration = Duration::from_millis(20);
+/// Nobody waits for the courier for longer, or once it moves fewer bytes a second.
+const MAX_WAIT: Duration = Duration::from_secs(30);
+const WAIT_SPEED: f64 = 8e6;
+/// For that speed, each call counts as this many bytes. Small blocks are bound by round trips.
+const CALL_BYTES: u64 = 256 << 10;
+/// The link is timed for a tenth of the time at most, with pauses between these.
+const TIMING_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
+
+pub enum Job {
+    /// Gives the tier the rows that it lacks, and marks the others as used.
+    Rows { prefix: Arc<Prefix>, positions: Range<usize>, outline: Arc<KvCache>, carried: Carried },
+    /// The same for the checkpoint behind a prefix.
+    Checkpoint { prefix: Prefix, carried: Carried },
+    /// Drops a checkpoint.
+    Remove(BlockId),
+    /// Gives the local tiers the rows that they lack, and the latest checkpoint up to this size.
+    Prefetch { prefix: Prefix, outline: Arc<KvCache>, checkpoint_bytes: Option<usize> },
+}
+
+/// A job's payload, if no local tier has it.
+pub type Carried = Option<Vec<u8>>;
+
+/// A block to time the link with.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub id: BlockId,
+    /// If it is larger than this, it is not ours.
+    pub most_bytes: usize,
+}
+
+pub enum Task {
+    Job(Arc<Job>),
+    Time(Sample),
+}
+
+pub struct Queue {
+    state: Mutex<State>,
+    changed: Condvar,
+    deadline: Duration,
+    birth: Birth,
+}
+
+struct State {
+    /// The first stays here while it is at work.
+    jobs: VecDeque<Arc<Job>>,
+    bytes: usize,
+    sample: Option<Sample>,
+    next_timing: Instant,
+    /// That of the courier's latest call, and what its earlier calls count as.
+    patience: Patience,
+    moved: u64,
+    /// Somebody has waited in vain, and no job has ended since.
+    is_stuck: bool,
+    is_closed: bool,
+}
+
+impl Job {
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Rows { carried: Some(payload), .. } => payload.len(),
+            Self::Rows { prefix, .. } => size_of_val(prefix.tokens()),
+            Self::Checkpoint { prefix, carried } => {
+                size_of_val(prefix.tokens()) + carried.as_ref().map_or(0, Vec::len)
+            }
+            Self::Prefetch { prefix, .. } => size_of_val(prefix.tokens()),
+            Self::Remove(_) => 0,
+        }
+    }
+
+    fn checkpoint(&self) -> Option<BlockId> {
+        let Self::Checkpoint { prefix, .. } = self else { return None };
+        Some(prefix.checkpoint_at(prefix.len()))
+    }
+
+    /// Whether an earlier job is of no use any more beside this one.
+    fn replaces(&self, earlier: &Self) -> bool {
+        match (self, earlier) {
+            (
+                Self::Rows { prefix, positions, carried: None, .. },
+                Self::Rows { prefix: other, positions: theirs, carried: None, .. },
+            ) => {
+                positions.start <= theirs.start
+                    && theirs.end <= positions.end.min(prefix.shared_len(other))
+            }
+            (Self::Checkpoint { .. }, Self::Checkpoint { carried: None, .. }) => {
+                self.checkpoint() == earlier.checkpoint()
+            }
+            (Self::Remove(id), _) => Some(*id) == earlier.checkpoint(),
+            _ => false,
+        }
+    }
+}
+
+impl Queue {
+    pub fn new(deadline: Duration) -> Self {
+        let state = State {
+            jobs: VecDeque::new(),
+            bytes: 0,
+            sample: None,
+            next_timing: Instant::now(),
+            patience: Patience::in_background(deadline),
+            moved: 0,
+            is_stuck: false,
+            is_closed: false,
+        };
+        Self { state: state.into(), changed: Condvar::new(), deadline, birth: Birth::now() }
+    }
+
+    pub fn push(&self, job: Job) {
+        let state = &mut *self.state.lock();
+        state.jobs.retain(|earlier| !job.replaces(earlier));
+        state.jobs.push_back(job.into());
+        state.bytes = state.jobs.iter().map(|job| job.bytes()).sum();
+        while state.jobs.len() > if state.bytes > MAX_BYTES { 1 } else { MAX_JOBS } {
+            state.bytes -= state.jobs.pop_front().map_or(0, |job| job.bytes());
+            live::add(Counter::DroppedWrites(REMOTE), 1);
+        }
+        self.changed.notify_all();
+    }
+
+    /// Whether a job carries the rows at these positions of a prefix already.
+    pub fn carries(&self, wanted: &Prefix, rows: &Range<usize>) -> bool {
+        self.state.lock().jobs.iter().any(|job| {
+            matches!(&**job, Job::Rows { prefix, positions, carried: Some(_), .. }
+                if positions == rows && prefix.shared_len(wanted) >= rows.end)
+        })
+    }
+
+    /// Whether a job of this size would push no other out. With a tier, it waits for that.
+    pub fn has_room(&self, bytes: usize, tier: Option<&dyn Tier>) -> bool {
+        let has_room = |state: &State| state.jobs.is_empty() || state.bytes + bytes <= MAX_BYTES;
+        tier.map_or_else(|| has_room(&self.state.lock()), |tier| self.wait(tier, has_room))
+    }
+
+    /// Waits until no job is left. False if the tier does not get on.
+    pub fn drain(&self, tier: &dyn Tier) -> bool {
+        self.wait(tier, |state| state.jobs.is_empty())
+    }
+
+    /// Has the link timed soon. A block that is known to be there is the better sample.
+    pub fn ask_to_time(&self, sample: Sample, is_there: bool) {
+        let mut state = self.state.lock();
+        state.sample = state.sample.filter(|_| !is_there).or(Some(sample));
+        self.changed.notify_all();
+    }
+
+    pub fn close(&self) {
+        if !self.birth.is_forked() {
+            self.state.lock().is_closed = true;
+            self.changed.notify_all();
+        }
+    }
+
+    /// The courier's next task, once the tier is there for it. `None` when it is to end.
+    pub fn next(&self, tier: &dyn Tier) -> Option<Task> {
+        let mut state = self.state.lock();
+        while !state.is_closed {
+            if tier.is_available() {
+                if let Some(sample) = state.sample.filter(|_| state.next_timing <= Instant::now()) {
+                    return Some(Task::Time(sample));
+                }
+                if let Some(job) = state.jobs.front() {
+                    return Some(Task::Job(Arc::clone(job)));
+                }
+            }
+            match state.sample.is_some() || !state.jobs.is_empty() {
+                true => _ = self.changed.wait_for(&mut state, POLL),
+                false => self.changed.wait(&mut state),
+            }
+        }
+        None
+    }
+
+    /// The patience for the courier's next call, which waiters can watch.
+    pub fn patience(&self) -> Patience {
+        let mut state = self.state.lock();
+        state.moved += state.patience.moved() + CALL_BYTES;
+        state.patience = Patience::in_background(self.deadline);
+        state.patience.clone()
+    }
+
+    pub fn finish(&self, job: &Arc<Job>) {
+        let mut state = self.state.lock();
+        if state.jobs.front().is_some_and(|first| Arc::ptr_eq(first, job)) {
+            state.jobs.pop_front();
+            state.bytes -= job.bytes();
+        }
+        state.is_stuck = false;
+        self.changed.notify_all();
+    }
+
+    /// A timing that has failed is tried again.
+    pub fn finish_timing(&self, time: Duration, has_worked: bool) {
+        let mut state = self.state.lock();
+        state.next_timing = Instant::now() + (10 * time).clamp(TIMING_PAUSES[0], TIMING_PAUSES[1]);
+        state.sample = state.sample.filter(|_| !has_worked);
+    }
+
+    fn wait(&self, tier: &dyn Tier, is_done: impl Fn(&State) -> bool) -> bool {
+        let patience = Patience::new(self.deadline, WAIT_SPEED);
+        // `exit` may be called by a signal handler, on top of a call that holds the lock.
+        let Some(mut state) = self.state.try_lock_for(self.deadline) else { return false };
+        let moved = |state: &State| state.moved + state.patience.moved();
+        let (mut transfer, before) = (patience.transfer(), moved(&state));
+        while !is_done(&state) {
+            transfer.advance(moved(&state) - before - patience.moved());
+            state.is_stuck |= transfer.time_left().is_none();
+            if state.is_stuck || !tier.is_available() || patience.elapsed() > MAX_WAIT {
+                return false;
+            }
+            self.changed.wait_for(&mut state, POLL);
+        }
+        true
+    }
+}

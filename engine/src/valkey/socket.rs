@@ -1,0 +1,81 @@
+//! A TCP socket that waits no longer than a patience allows.
+
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use crate::tier::{Patience, Transfer};
+
+/// A read of at least this size goes straight to the caller's memory.
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// It has no `write_vectored` of its own, as that of `TcpStream` raises SIGPIPE.
+pub struct Socket {
+    stream: BufReader<TcpStream>,
+    transfer: Transfer,
+}
+
+/// The error of a store that has used up a patience.
+pub fn too_slow() -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, "it has missed the deadline")
+}
+
+impl Socket {
+    pub fn connect(address: &SocketAddr, patience: &Patience) -> io::Result<Self> {
+        let transfer = patience.transfer();
+        let tcp = TcpStream::connect_timeout(address, transfer.time_left().ok_or_else(too_slow)?)?;
+        tcp.set_nodelay(true)?;
+        tcp.set_nonblocking(true)?;
+        Ok(Self { stream: BufReader::with_capacity(BUFFER_BYTES, tcp), transfer })
+    }
+
+    /// Begins a new transfer.
+    pub fn renew(&mut self, patience: &Patience) {
+        self.transfer = patience.transfer();
+    }
+
+    /// Whether the store has neither hung up nor sent anything unasked.
+    pub fn is_quiet(&self) -> bool {
+        let peeked = self.stream.get_ref().peek(&mut [0]);
+        self.stream.buffer().is_empty() && peeked.is_err_and(|e| e.kind() == ErrorKind::WouldBlock)
+    }
+
+    /// The clock is only asked when there is nothing to do, so a process that was held up does not
+    /// blame the store.
+    fn attempt(
+        &mut self,
+        readiness: PollFlags,
+        mut call: impl FnMut(&mut BufReader<TcpStream>) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match call(&mut self.stream) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                result => return result.inspect(|&bytes| self.transfer.advance(bytes as u64)),
+            }
+            let left = self.transfer.time_left().ok_or_else(too_slow)?;
+            let left = Timespec::try_from(left).map_err(io::Error::other)?;
+            match poll(&mut [PollFd::new(self.stream.get_ref(), readiness)], Some(&left)) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.attempt(PollFlags::IN, |stream| stream.read(buffer))
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.attempt(PollFlags::OUT, |stream| stream.get_mut().write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

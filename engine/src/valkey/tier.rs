@@ -1,0 +1,196 @@
+//! The store as a tier: each operation in commands.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use redis::Value;
+
+use super::Valkey;
+use super::client::Client;
+use super::connection::{Connection, REPLY_BYTES, refusal, unexpected};
+use super::reader::{self, Reader, get_header};
+use super::value::{self, Header};
+use crate::live::{self, Counter, Fault};
+use crate::tier::{Block, OpenBlock, Patience, Put, REMOTE, Tier, Visit};
+use crate::{BlockId, BlockKind, Shape, Token};
+
+/// A block that has arrived whole.
+struct Fetched {
+    tokens: Vec<Token>,
+    shape: Shape,
+    payload: Vec<u8>,
+}
+
+impl OpenBlock for Fetched {
+    fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn read<'a>(&'a self, pages: Range<usize>, _: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+        self.payload.get(self.shape.page_bytes(pages))
+    }
+}
+
+impl Tier for Valkey {
+    fn name(&self) -> &'static str {
+        REMOTE
+    }
+
+    fn budget(&self) -> u64 {
+        value::MAX_BYTES
+    }
+
+    fn open(&self, id: BlockId) -> Option<Box<dyn OpenBlock>> {
+        let (block, mut payload) = (self.stream(id, None, &self.patience())?, Vec::new());
+        block.read(0..block.shape().pages(), &mut payload)?;
+        Some(Box::new(Fetched { tokens: block.tokens().into(), shape: block.shape(), payload }))
+    }
+
+    fn touch(&self, id: BlockId, visit: &Visit) {
+        _ = self.touch_all(&[id], visit, &self.patience());
+    }
+
+    fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
+        self.put_within(block, visit, &self.patience())
+    }
+
+    fn remove(&self, id: BlockId) -> io::Result<()> {
+        reader::remove(&self.client, id, &self.patience())
+    }
+
+    fn is_available(&self) -> bool {
+        self.client.is_available()
+    }
+
+    fn tokens_of_all(
+        &self,
+        ids: &[BlockId],
+        patience: &Patience,
+    ) -> io::Result<Vec<Option<Vec<Token>>>> {
+        let command = |id: &BlockId| {
+            let key = value::key(*id);
+            let command = get_header(&key);
+            (key, command)
+        };
+        let replies = self.client.query(&Vec::from_iter(ids.iter().map(command)), patience)?;
+        let tokens = |(&id, reply): (&BlockId, Value)| {
+            let Value::BulkString(bytes) = reply else { return None };
+            let header = (!bytes.is_empty()).then(|| Header::parse(&bytes, id))?;
+            let header = header.inspect_err(|why| reader::discard(&self.client, id, why, patience));
+            Some(header.ok()?.tokens().into())
+        };
+        Ok(ids.iter().zip(replies).map(tokens).collect())
+    }
+
+    /// The first block is touched last, so that a store that evicts by age takes it last.
+    fn touch_all(&self, ids: &[BlockId], _: &Visit, patience: &Patience) -> io::Result<Vec<bool>> {
+        let (mut commands, mut owners) = (Vec::new(), Vec::new());
+        for (index, &id) in ids.iter().enumerate().rev() {
+            for key in keys_of(&self.client, id, patience)? {
+                let command = redis::cmd("PEXPIRE").arg(&key).arg(self.expiry_ms()).take();
+                commands.push((key, command));
+                owners.push(index);
+            }
+        }
+        let mut present = vec![true; ids.len()];
+        for (index, reply) in owners.into_iter().zip(self.client.query(&commands, patience)?) {
+            present[index] &= reply != Value::Int(0);
+        }
+        Ok(present)
+    }
+
+    fn stream(
+        &self,
+        id: BlockId,
+        bytes: Option<Range<usize>>,
+        patience: &Patience,
+    ) -> Option<Box<dyn OpenBlock>> {
+        Some(Box::new(Reader::open(&self.client, id, bytes, patience)?))
+    }
+
+    /// The value with the header comes last, so a block is never found before it is whole.
+    fn put_within(&self, block: &Block<'_>, _: &Visit, patience: &Patience) -> io::Result<Put> {
+        let header = Header::of(block).ok_or(io::ErrorKind::FileTooLarge)?;
+        for (key, bytes) in header.other_parts(block.id) {
+            if self.set(&key, &[], &block.payload[bytes], patience)? == Put::Full {
+                return Ok(Put::Full);
+            }
+        }
+        let first_part = &block.payload[..header.first_part()];
+        self.set(&value::key(block.id), header.bytes(), first_part, patience)
+    }
+}
+
+impl Valkey {
+    fn patience(&self) -> Patience {
+        Patience::in_background(self.client.config.deadline)
+    }
+
+    /// A store refuses an expiry that its clock cannot reach.
+    fn expiry_ms(&self) -> u64 {
+        self.expiry.as_millis().min(1 << 48) as u64
+    }
+
+    /// The command is packed here, which spares the payload two copies.
+    fn set(&self, key: &str, head: &[u8], body: &[u8], patience: &Patience) -> io::Result<Put> {
+        let string = |text: &str| format!("${}\r\n{text}\r\n", text.len());
+        let (bytes, expiry) = (head.len() + body.len(), self.expiry_ms().to_string());
+        let start = format!("*6\r\n{}{}${bytes}\r\n", string("SET"), string(key));
+        let start = [start.as_bytes(), head].concat();
+        let end = format!("\r\n{}{}{}", string("NX"), string("PX"), string(&expiry));
+        let talk = |connection: &mut Connection| {
+            connection.send(&[&start, body, end.as_bytes()])?;
+            let reply = connection.replies(1, REPLY_BYTES)?.remove(0);
+            if reply == Value::Okay && self.client.config.replicas > 0 {
+                self.check_replicas(&connection.ask(&self.wait_command())?);
+            }
+            Ok(reply)
+        };
+        let (reply, line) = self.client.call(key, patience, talk)?;
+        line.give_back();
+        match (&reply, refusal(&reply)) {
+            (Value::Okay, _) => Ok(Put::Stored),
+            (Value::Nil, _) => Ok(Put::Taken),
+            (_, Some(why)) if why.starts_with("OOM") => Ok(Put::Full),
+            (_, why) => Err(why.map_or_else(unexpected, io::Error::other)),
+        }
+    }
+
+    /// While replicas are missing, each write only asks whether they are back.
+    fn wait_command(&self) -> redis::Pipeline {
+        let config = &self.client.config;
+        let is_in_vain = self.lacks_replicas.load(Ordering::Relaxed);
+        let ms = (config.deadline / if is_in_vain { 100 } else { 1 }).as_millis().max(1) as u64;
+        let mut command = redis::pipe();
+        command.cmd("WAIT").arg(config.replicas).arg(ms);
+        command
+    }
+
+    fn check_replicas(&self, reply: &Value) {
+        let wanted = self.client.config.replicas;
+        let reached = if let Value::Int(count) = reply { *count } else { 0 };
+        let is_short = reached < wanted as i64;
+        live::add(Counter::Errors(Fault::Remote), is_short.into());
+        if !self.lacks_replicas.swap(is_short, Ordering::Relaxed) && is_short {
+            log::warn!("a write has reached {reached} of {wanted} replicas of the remote store");
+        }
+    }
+}
+
+/// The keys of a block's values. Only its header tells how many a checkpoint has.
+pub fn keys_of(client: &Client, id: BlockId, patience: &Patience) -> io::Result<Vec<String>> {
+    let mut keys = vec![value::key(id)];
+    if id.kind == BlockKind::Checkpoint
+        && let [Value::BulkString(bytes)] =
+            &client.query(&[(keys[0].clone(), get_header(&keys[0]))], patience)?[..]
+        && let Ok(header) = Header::parse(bytes, id)
+    {
+        keys.extend(header.other_parts(id).into_iter().map(|(key, _)| key));
+    }
+    Ok(keys)
+}

@@ -1,0 +1,92 @@
+//! The remote tier, on a real Valkey. Each host is a store with a folder of its own.
+
+mod access;
+mod cluster;
+mod faults;
+mod sharing;
+mod values;
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use kvkeep_engine::config::{Config, RemoteConfig, parse_remote};
+use kvkeep_engine::{Checkpoint, Cursor, Plan, Prefix, Store, Trail};
+use kvkeep_tests::wait_until;
+use tempfile::TempDir;
+
+use crate::support::{self, empty_cache, restore_plan, save};
+
+/// A deadline that no healthy store misses, and whose slack makes every fetch worth while.
+const PATIENT: Duration = Duration::from_secs(600);
+
+pub fn settings(url: &str) -> RemoteConfig {
+    RemoteConfig { deadline: PATIENT, ..RemoteConfig::new(parse_remote(url).unwrap()) }
+}
+
+struct Host {
+    store: Store,
+    _dir: TempDir,
+}
+
+impl Host {
+    fn on(url: &str) -> Self {
+        Self::with(settings(url), |_| ())
+    }
+
+    fn hasty(url: &str, deadline: Duration) -> Self {
+        Self::with(RemoteConfig { deadline, ..settings(url) }, |_| ())
+    }
+
+    fn with(remote: RemoteConfig, change: impl FnOnce(&mut Config)) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let store = support::store(dir.path(), |config| {
+            config.remote = Some(remote);
+            change(config);
+        });
+        Self { store, _dir: dir }
+    }
+
+    /// Saves a prefix, and waits until the store has it.
+    #[track_caller]
+    fn share(&self, prefix: &Prefix) {
+        save(self, prefix);
+        assert!(self.flush_remote());
+    }
+
+    fn find(&self, prefix: &Prefix, from: usize) -> Plan {
+        self.plan_remote(prefix, from, &empty_cache(), &mut Cursor::default())
+    }
+
+    /// Restores from the store, checks the rows, and returns where they end.
+    fn fetch(&self, prefix: &Prefix) -> usize {
+        restore_plan(self, prefix, &self.find(prefix, 0))
+    }
+
+    fn wait_to_fetch(&self, prefix: &Prefix) {
+        wait_until("supply a prefix", || self.fetch(prefix) == prefix.len());
+    }
+
+    /// The position and the tier of the latest checkpoint, whose content is checked.
+    fn latest(&self, prefix: &Prefix) -> Option<(usize, &'static str)> {
+        let (found, mut staging) = (self.find_checkpoint(prefix, 1..=prefix.len())?, Vec::new());
+        let payload = found.read(&mut staging)?;
+        assert!(payload == checkpoint(prefix, found.position, payload.len()).payload());
+        Some((found.position, found.tier))
+    }
+}
+
+impl Deref for Host {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        &self.store
+    }
+}
+
+/// One whose payload has this size.
+fn checkpoint(prompt: &Prefix, position: usize, bytes: usize) -> Checkpoint {
+    let (mut prefix, mut state) = (prompt.clone(), vec![0; bytes - 4]);
+    prefix.truncate(position);
+    fastrand::Rng::with_seed(position as u64).fill(&mut state);
+    Checkpoint::new(prefix, state, &Trail::default())
+}

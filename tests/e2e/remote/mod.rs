@@ -1,0 +1,109 @@
+//! Servers with folders of their own, which share through a real Valkey.
+
+mod faults;
+
+use kvkeep_tests::{Cache, Launch, Server, Token, Valkey, then, words};
+
+/// No healthy store misses this deadline, and its slack makes every fetch worth while.
+fn sharing(url: &str, options: &str) -> String {
+    format!("--remote {url} --remote-deadline 10m {options}")
+}
+
+/// Computes a prompt on a host that then exits.
+fn share(launch: &Launch, options: &str, prompt: &[Token]) {
+    let cache = Cache::default();
+    let server = launch.cached_with(&cache, options);
+    assert_eq!((server.complete(prompt).computed, server.logged("warning")), (prompt.len(), 0));
+    server.stop();
+}
+
+/// The main promise: with an empty folder, a host computes only what lies behind the shared prefix,
+/// and answers exactly as a stock server does that has the prefix in its slot.
+#[track_caller]
+fn assert_shares(launch: &Launch, options: [&str; 2], cache: &Cache) -> Server {
+    let shared = words(1, 1500);
+    let (first, second, stock) = (then(&shared, 2, 30), then(&shared, 3, 9), launch.stock());
+    stock.complete(&first);
+    share(launch, options[0], &first);
+    let server = launch.cached_with(cache, options[1]);
+    let reply = server.complete(&second);
+    assert_eq!((reply.computed, server.logged("warning")), (9, 0));
+    assert_eq!(server.logged("restored 1500 of 1509 tokens from remote in"), 1);
+    reply.assert_equals(&stock.complete(&second));
+    server
+}
+
+#[test]
+fn a_second_host_computes_only_its_own_tokens_and_keeps_what_it_has_fetched() {
+    let (valkey, cache, launch) =
+        (Valkey::start(""), Cache::default(), Launch::new("plain").args("-b 500"));
+    let options = [sharing(&valkey.url(), "--block-size 100"), sharing(&valkey.url(), "")];
+    assert_shares(&launch, [&options[0], &options[1]], &cache).stop();
+    assert_eq!(launch.cached(&cache).complete(&then(&words(1, 1500), 4, 7)).computed, 7);
+}
+
+#[test]
+fn hosts_without_any_local_tier_share_through_a_cluster() {
+    let nodes = Valkey::cluster(false);
+    let options = [0, 1].map(|node| sharing(&nodes[node].url(), "--disk 0 --ram 0"));
+    assert_shares(&Launch::new("plain"), [&options[0], &options[1]], &Cache::default());
+}
+
+#[test]
+fn tls_and_a_password_from_a_variable_stay_out_of_the_log() {
+    let (valkey, address) = Valkey::with_tls("--requirepass hunter2");
+    let launch = Launch::new("plain").env("KVKEEP_REMOTE_PASSWORD", "hunter2");
+    // This is how the system's certificates are named.
+    let launch = launch.env("SSL_CERT_FILE", valkey.ca());
+    let (url, cache) = (format!("valkeys://{address}"), Cache::default());
+    let private = sharing(&url, &format!("--remote-ca {}", valkey.ca().display()));
+    let server = assert_shares(&launch, [&private, &sharing(&url, "")], &cache);
+    assert!(!server.log().contains("hunter2"));
+}
+
+#[test]
+fn a_second_host_resumes_from_the_first_ones_checkpoint() {
+    for (model, options) in [("hybrid", ""), ("swa", "--disk 0"), ("recurrent", "")] {
+        let (valkey, launch) = (Valkey::start(""), Launch::new(model).args("-b 256 -fa off"));
+        let (options, caches) =
+            (sharing(&valkey.url(), options), [(); 3].map(|()| Cache::default()));
+        let (first, prompt) = (launch.cached_with(&caches[0], &options), words(1, 1500));
+        let reply = first.complete_with(&prompt, serde_json::json!({"n_predict": 20}));
+        first.stop();
+
+        let next_turn = then(&[&prompt[..], &reply.tokens].concat(), 2, 40);
+        let second = launch.cached_with(&caches[1], &options);
+        let resumed = second.complete(&next_turn);
+        // The last token of a reply is not decoded.
+        assert_eq!((resumed.computed, second.logged("from remote in")), (41, 1), "{model}");
+        resumed.assert_close_to(&launch.stock().complete(&next_turn));
+        second.stop();
+        if model == "hybrid" {
+            resumed.assert_equals(&launch.cached(&caches[0]).complete(&next_turn));
+            let again = launch.cached(&caches[1]).complete(&then(&next_turn[..1520], 3, 40));
+            assert_eq!(again.computed, 41, "what was fetched is in the folder");
+        }
+    }
+}
+
+#[test]
+fn hosts_share_wherever_their_model_lies_and_only_where_rows_are_the_same() {
+    let (valkey, elsewhere, prompt) = (Valkey::start(""), Cache::default(), words(1, 600));
+    let copy = elsewhere.scratch().join("another name.gguf");
+    std::fs::copy(kvkeep_tests::model("plain"), &copy).unwrap();
+    let plain = Launch::new("plain");
+    share(&plain, &sharing(&valkey.url(), ""), &prompt);
+    for (launch, options, computed) in [
+        (plain.clone().model(&copy).args("-c 2048 -np 2 -ub 128"), "", 1),
+        (plain.clone().args("--rope-freq-base 5000"), "", 600),
+        (plain.clone(), "--namespace other", 600),
+        (plain.clone(), "--store-type q8_0", 600),
+        (plain.clone(), "--store-type q8_0", 1),
+    ] {
+        let cache = Cache::default();
+        let server = launch.cached_with(&cache, &sharing(&valkey.url(), options));
+        assert_eq!(server.complete(&prompt).computed, computed, "{options}");
+        server.stop();
+        assert_eq!(cache.blocks().len(), 3, "{options}");
+    }
+}
