@@ -12,6 +12,7 @@ macro_rules! require {
     };
 }
 
+pub mod anchors;
 mod checkpoint;
 mod checksum;
 pub mod config;

@@ -25,10 +25,22 @@ struct llama_context;
 #define KVKEEP_OPTIONS_INIT {sizeof(kvkeep_options), NULL, NULL, 0}
 #define KVKEEP_REQUEST_INIT {sizeof(kvkeep_request), NULL, 0}
 #define KVKEEP_STATS_INIT {sizeof(kvkeep_stats), 0, 0, 0, 0, 0, 0}
+#define KVKEEP_SEGMENT_INIT {sizeof(kvkeep_segment), 0, 0, NULL}
+#define KVKEEP_PROMPT_INIT {sizeof(kvkeep_prompt), NULL, 0, NULL, 0, 0}
+#define KVKEEP_OUTCOME_INIT {sizeof(kvkeep_outcome), 0, 0, 0, 0, 0, 0}
 #define KVKEEP_PLANE_INIT {sizeof(kvkeep_plane), NULL, 0, 0, 0, 0, 0, NULL, 0, 0, 0, 0}
 
 // The number of additions that the API has had, counting the first. Nothing is ever taken away.
 #define KVKEEP_API_VERSION 1
+
+// Content gets its base with turned keys and no offsets. No anchor is read or made.
+#define KVKEEP_PROMPT_ROTATE_ONLY 1
+
+// Every row is exact.
+#define KVKEEP_PATH_DENSE 1
+
+// Some rows are approximate.
+#define KVKEEP_PATH_REUSE 2
 
 // In the place of a GPU's ordinal: host memory.
 #define KVKEEP_HOST -1
@@ -53,6 +65,10 @@ struct llama_context;
 
 // RoPE pairs each value of the first half with its like in the second, and not with the next.
 #define KVKEEP_PLANE_NEOX 2
+
+// KVCOMM's bases and anchors, and its worker threads. Any number of attachments and threads may use
+// them at once. Only requests with the same model, namespace, salt and adapters share any.
+typedef struct kvkeep_anchors kvkeep_anchors;
 
 // A `llama_context` that is attached to a cache.
 typedef struct kvkeep_attachment kvkeep_attachment;
@@ -79,6 +95,52 @@ typedef struct kvkeep_request {
     // The size of the salt, which is 0 only with NULL.
     size_t salt_size;
 } kvkeep_request;
+
+// Some tokens of a prompt: fixed text, or what fills a placeholder.
+typedef struct kvkeep_segment {
+    // `sizeof(kvkeep_segment)`.
+    size_t size;
+    // The index of its first token.
+    size_t start;
+    // The index behind its last.
+    size_t end;
+    // The placeholder's name in UTF-8, which is the same for all agents, or NULL for fixed text.
+    const char *placeholder;
+} kvkeep_segment;
+
+// An agent's prompt. An agent is known by its fixed text and the names of its placeholders.
+typedef struct kvkeep_prompt {
+    // `sizeof(kvkeep_prompt)`.
+    size_t size;
+    // All its tokens.
+    const int32_t *tokens;
+    // How many there are.
+    size_t token_count;
+    // Each token is in exactly one of these, and none is empty.
+    const struct kvkeep_segment *segments;
+    // How many there are.
+    size_t segment_count;
+    // Any `KVKEEP_PROMPT_*`, combined with `|`.
+    uint64_t flags;
+} kvkeep_prompt;
+
+// What a prefill has done. The three counts add up to all of the prompt's tokens but the last.
+typedef struct kvkeep_outcome {
+    // `sizeof(kvkeep_outcome)`, set by the caller.
+    size_t size;
+    // A `KVKEEP_PATH_*`.
+    uint64_t path;
+    // Tokens whose rows came from the cache.
+    uint64_t tokens_restored;
+    // Tokens whose rows are approximate.
+    uint64_t tokens_reused;
+    // Tokens that llama.cpp has computed.
+    uint64_t tokens_computed;
+    // The time that went into distances, weights and the entropy test.
+    uint64_t compare_nanoseconds;
+    // How much of "kv-memory" is taken.
+    uint64_t kept_bytes;
+} kvkeep_outcome;
 
 // How a cache is opened. What it leaves out comes from the `KVKEEP_*` variables.
 typedef struct kvkeep_options {
@@ -192,6 +254,9 @@ typedef struct kvkeep_plane {
 // All pins together would take more than half of the largest budget, or there are too many.
 #define KVKEEP_ERROR_OVER_BUDGET 16
 
+// llama.cpp has failed to decode a prompt, or the program has aborted that.
+#define KVKEEP_ERROR_DECODE 17
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -201,6 +266,53 @@ const char *kvkeep_version(void);
 
 // The `KVKEEP_API_VERSION` that the library was built with.
 uint32_t kvkeep_api_version(void);
+
+// Makes an empty set of anchors. Each setting is NAME=VALUE, and stands before its variable, such
+// as `KVKEEP_KV_THRESHOLD`.
+//
+//     kv-threshold=0.3       From 0 to 1. The higher, the more content is shared.
+//     kv-max-anchor-num=20   The most anchors of one placeholder.
+//     kv-window-size=5       The least used among this many oldest anchors is dropped.
+//     kv-thread-workers=4    By default no more than there are cores.
+//     kv-worker-timeout=30s  If they take longer, a prefill is dense.
+//     kv-memory=4GiB         For all rows together. By default at most an eighth of the RAM.
+//     kv-store-type=native   Or q8_0, which takes about half of f16's memory.
+kvkeep_result kvkeep_anchors_new(const char *const *settings,
+                                 size_t setting_count,
+                                 struct kvkeep_anchors **anchors);
+
+// Frees anchors and ends their workers, or does nothing with NULL.
+void kvkeep_anchors_free(struct kvkeep_anchors *anchors);
+
+// Waits for the work that earlier calls have left to the workers, as each prefill does anyway. It
+// gives up with `KVKEEP_ERROR_BUSY` after "kv-worker-timeout".
+kvkeep_result kvkeep_anchors_flush(const struct kvkeep_anchors *anchors);
+
+// Gives an empty sequence the rows of all of a prompt's tokens but the last, which is left to get
+// logits from. It restores what the cache has, estimates from anchors what it can, and decodes the
+// rest. Where the model cannot shift, nothing is estimated.
+//
+// It stores the text before the first placeholder, and a placeholder that begins the prompt counts
+// as such. Estimated rows, and all behind them, are never stored. The last batch's logits stay
+// available, but a pointer to them must be fetched again.
+kvkeep_result kvkeep_prefill(struct kvkeep_attachment *attachment,
+                             const struct kvkeep_anchors *anchors,
+                             const struct kvkeep_request *request,
+                             int32_t sequence,
+                             const struct kvkeep_prompt *prompt,
+                             struct kvkeep_outcome *outcome);
+
+// Makes a sequence's rows from `start` to before `end` the base of their tokens, unless those have
+// one. Call it for a reply that other agents are going to read. A placeholder finds the base if it
+// holds these tokens, or one more at their end.
+//
+// Content that nobody has shared is decoded by its first reader, whose rows become its base.
+kvkeep_result kvkeep_share(struct kvkeep_attachment *attachment,
+                           const struct kvkeep_anchors *anchors,
+                           const struct kvkeep_request *request,
+                           int32_t sequence,
+                           size_t start,
+                           size_t end);
 
 // Attaches a context, which should still be empty. This examines it with a few trial decodes, so
 // the logits of an earlier decode are gone.
@@ -231,7 +343,7 @@ kvkeep_result kvkeep_restore(struct kvkeep_attachment *attachment,
                              size_t *restored);
 
 // Stores what a sequence holds now, with its checkpoints. `stored` is the number of its tokens,
-// up to the first row of unknown origin, such as a shifted one. Fewer than 3 are not kept.
+// up to the first row that is not exact, such as a shifted one. Fewer than 3 are not kept.
 //
 // The rows are written in the background, as far as the budgets allow. If the program removes them
 // sooner, up to 512 MiB are copied aside first; call `kvkeep_flush` before removing more.

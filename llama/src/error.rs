@@ -29,6 +29,7 @@ pub enum ErrorKind {
     Device,
     Internal,
     OverBudget,
+    Decode,
 }
 
 impl ErrorKind {

@@ -1,16 +1,19 @@
 //! What the C ABI calls: caches that a program opens, and contexts that it attaches to them.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use kvkeep_engine::Token;
-use kvkeep_engine::config::Config;
+use kvkeep_engine::anchors::{self, Method, Span, Template};
+use kvkeep_engine::config::{AnchorConfig, Config};
 use kvkeep_engine::folder::{self, Stats};
 
 use crate::api::{Context, SeqId};
 pub use crate::error::{Error, ErrorKind};
 use crate::events::{self, Shared};
 use crate::keeper::Keeper;
+pub use crate::keeper::Outcome;
 use crate::process::{self, GATE, Process};
 pub use crate::session::Salt;
 
@@ -58,6 +61,31 @@ impl Cache {
     }
 }
 
+/// KVCOMM's bases and anchors.
+pub struct Anchors(anchors::Anchors);
+
+impl Anchors {
+    /// Starts an empty set. Each setting stands before its variable.
+    pub fn new(settings: &[(&str, &std::ffi::OsStr)]) -> Result<Self, Error> {
+        let config = AnchorConfig::from_settings(settings)
+            .map_err(|error| ErrorKind::InvalidArgument.because(error.to_string()))?;
+        let problem = |error| format!("kv-thread-workers: cannot start that many threads: {error}");
+        let started = anchors::Anchors::new(config);
+        started.map(Self).map_err(|error| ErrorKind::InvalidArgument.because(problem(error)))
+    }
+
+    /// Waits for the workers.
+    pub fn flush(&self) -> Result<(), Error> {
+        let problem = "the workers have not finished within kv-worker-timeout";
+        self.0.flush().then_some(()).ok_or_else(|| ErrorKind::Busy.because(problem))
+    }
+
+    /// How much of their budget is taken.
+    pub fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+}
+
 /// A context that caches on request. It may outlive the context and the cache.
 pub struct Attachment(Shared);
 
@@ -70,6 +98,32 @@ impl Attachment {
     /// Has a sequence saved, and returns how many of its tokens are known.
     pub fn store(&self, seq: SeqId, salt: Salt) -> Result<usize, Error> {
         self.request(|keeper| keeper.store(seq, salt))
+    }
+
+    /// Gives an empty sequence the rows of all of a prompt's tokens but the last.
+    pub fn prefill(
+        &self,
+        anchors: &Anchors,
+        seq: SeqId,
+        tokens: &[Token],
+        spans: &[Span],
+        method: Method,
+        salt: Salt,
+    ) -> Result<Outcome, Error> {
+        let template = Template::new(tokens, spans);
+        let template = template.map_err(|problem| ErrorKind::InvalidArgument.because(problem))?;
+        self.request(|keeper| keeper.prefill(&anchors.0, seq, &template, method, salt))
+    }
+
+    /// Makes some of a sequence's rows the base of their tokens.
+    pub fn share(
+        &self,
+        anchors: &Anchors,
+        seq: SeqId,
+        rows: Range<usize>,
+        salt: Salt,
+    ) -> Result<(), Error> {
+        self.request(|keeper| keeper.share(&anchors.0, seq, rows, salt))
     }
 
     /// What [`Self::restore`] would return for an empty sequence.

@@ -18,7 +18,7 @@ impl<'a> Request<'a> {
         Self { salt: Some(salt.as_ref()) }
     }
 
-    fn raw(self) -> sys::Request {
+    pub(crate) fn raw(self) -> sys::Request {
         let (salt, salt_size) = self.salt.map_or((ptr::null(), 0), |s| (s.as_ptr(), s.len()));
         sys::Request { size: size_of::<sys::Request>(), salt, salt_size }
     }
@@ -131,7 +131,7 @@ impl Attachment {
     }
 
     /// A new context at the address of a dropped one passes, and the library then refuses the call.
-    fn handle_for(&self, context: &mut impl Context) -> Result<sys::Handle> {
+    pub(crate) fn handle_for(&self, context: &mut impl Context) -> Result<sys::Handle> {
         let other = || Error::new(ErrorKind::InvalidArgument, "this is not the attached context");
         (context.as_raw() == self.context).then_some(self.handle).ok_or_else(other)
     }

@@ -1,6 +1,6 @@
 //! Opening a cache.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
@@ -8,7 +8,7 @@ use std::ptr;
 use crate::error::output;
 use crate::{Error, ErrorKind, Result, sys};
 
-/// How a cache is opened. What it leaves out comes from the `KVKEEP_*` variables.
+/// The settings of a cache, or of anchors. What they leave out comes from the `KVKEEP_*` variables.
 #[derive(Clone, Debug, Default)]
 pub struct Options(Vec<Vec<u8>>);
 
@@ -19,11 +19,23 @@ impl Options {
         self.set("dir", dir.as_ref())
     }
 
-    /// Sets an option of `kvkeep run`, such as `disk` to `20G`.
+    /// Sets an option of `kvkeep run`, such as `disk` to `20G`, or one of anchors.
     #[must_use]
     pub fn set(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.push([name.as_bytes(), b"=", value.as_ref().as_bytes()].concat());
         self
+    }
+
+    /// Makes a call with the settings as C strings.
+    pub(crate) fn with_settings<T>(
+        &self,
+        call: impl FnOnce(&[*const c_char]) -> Result<T>,
+    ) -> Result<T> {
+        let strings = self.0.iter().cloned().map(CString::new);
+        let strings = strings.collect::<std::result::Result<Vec<_>, _>>();
+        let strings = strings
+            .map_err(|_| Error::new(ErrorKind::InvalidArgument, "a setting has a zero byte"))?;
+        call(&Vec::from_iter(strings.iter().map(|string| string.as_ptr())))
     }
 }
 
@@ -60,19 +72,17 @@ unsafe impl Sync for Cache {}
 impl Cache {
     /// Opens a cache, and makes its folder if needed.
     pub fn open(options: &Options) -> Result<Self> {
-        let strings = options.0.iter().cloned().map(CString::new);
-        let strings = strings.collect::<std::result::Result<Vec<_>, _>>();
-        let strings = strings
-            .map_err(|_| Error::new(ErrorKind::InvalidArgument, "a setting has a zero byte"))?;
-        let settings = Vec::from_iter(strings.iter().map(|string| string.as_ptr()));
-        let options = sys::Options {
-            size: size_of::<sys::Options>(),
-            dir: ptr::null(),
-            settings: settings.as_ptr(),
-            setting_count: settings.len(),
-        };
-        // SAFETY: the strings outlive the call.
-        output(ptr::null_mut(), |cache| unsafe { sys::kvkeep_cache_new(&options, cache) }).map(Self)
+        options.with_settings(|settings| {
+            let options = sys::Options {
+                size: size_of::<sys::Options>(),
+                dir: ptr::null(),
+                settings: settings.as_ptr(),
+                setting_count: settings.len(),
+            };
+            // SAFETY: the strings outlive the call.
+            let open = |cache: &mut _| unsafe { sys::kvkeep_cache_new(&options, cache) };
+            output(ptr::null_mut(), open).map(Self)
+        })
     }
 
     /// Reads the statistics. They include an attachment's own work once it is flushed.

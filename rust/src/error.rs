@@ -45,6 +45,8 @@ pub enum ErrorKind {
     Device,
     /// The budget has no room for a pin.
     OverBudget,
+    /// llama.cpp has failed to decode a prompt, or the program has aborted that.
+    Decode,
     /// Anything else, such as a bug in kvkeep or a failure that is newer than this crate.
     Other,
 }
@@ -85,6 +87,7 @@ pub(crate) fn check(result: i32) -> Result<()> {
         13 => ErrorKind::ContextFull,
         14 => ErrorKind::Device,
         16 => ErrorKind::OverBudget,
+        17 => ErrorKind::Decode,
         _ => ErrorKind::Other,
     };
     // SAFETY: the result is a C string, which lasts until this thread's next call.

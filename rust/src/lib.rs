@@ -2,12 +2,14 @@
 //!
 //! Open a [`Cache`], [attach](Cache::attach) a context, and for each prompt
 //! [restore](Attachment::restore), decode the rest, and [store](Attachment::store). `kvkeep.h` has
-//! the full contract of each call.
+//! the full contract of each call. Agents that read each other [prefill](Attachment::prefill) with
+//! [`Anchors`] instead.
 //!
 //! The crate links the installed `libkvkeep.so`, which has its own standard library. So a program's
 //! logger, panic hook and allocator stay its own. With the feature `llama-cpp-2`, that crate's
 //! `LlamaContext` is a [`Context`], and llama.cpp is linked as shared libraries.
 
+mod anchors;
 mod attachment;
 mod cache;
 mod context;
@@ -15,6 +17,7 @@ mod error;
 mod planes;
 mod sys;
 
+pub use anchors::{Anchors, Outcome, Path, Prompt, Segment};
 pub use attachment::{Attachment, Request};
 pub use cache::{Cache, Options, Stats};
 pub use context::{Context, Token};

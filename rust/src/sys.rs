@@ -5,6 +5,8 @@ use std::ffi::{c_char, c_void};
 pub const HOST: i32 = -1;
 pub const PLANE_QUANTIZE: u32 = 1;
 pub const PLANE_NEOX: u32 = 2;
+pub const PROMPT_ROTATE_ONLY: u64 = 1;
+pub const PATH_DENSE: u64 = 1;
 
 /// What any of the library's handles points to.
 pub type Handle = *mut c_void;
@@ -28,6 +30,36 @@ pub struct Request {
 pub struct Stats {
     pub size: usize,
     pub fields: crate::Stats,
+}
+
+#[repr(C)]
+pub struct Segment {
+    pub size: usize,
+    pub start: usize,
+    pub end: usize,
+    pub placeholder: *const c_char,
+}
+
+#[repr(C)]
+pub struct Prompt {
+    pub size: usize,
+    pub tokens: *const i32,
+    pub token_count: usize,
+    pub segments: *const Segment,
+    pub segment_count: usize,
+    pub flags: u64,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Outcome {
+    pub size: usize,
+    pub path: u64,
+    pub tokens_restored: u64,
+    pub tokens_reused: u64,
+    pub tokens_computed: u64,
+    pub compare_nanoseconds: u64,
+    pub kept_bytes: u64,
 }
 
 #[derive(Debug)]
@@ -100,6 +132,30 @@ unsafe extern "C" {
     pub fn kvkeep_flush(attachment: Handle) -> i32;
     #[cfg(feature = "llama-cpp-2")]
     pub safe fn kvkeep_synchronized_context() -> *mut c_void;
+
+    pub fn kvkeep_anchors_new(
+        settings: *const *const c_char,
+        count: usize,
+        anchors: &mut Handle,
+    ) -> i32;
+    pub fn kvkeep_anchors_free(anchors: Handle);
+    pub fn kvkeep_anchors_flush(anchors: Handle) -> i32;
+    pub fn kvkeep_prefill(
+        attachment: Handle,
+        anchors: Handle,
+        request: &Request,
+        sequence: i32,
+        prompt: &Prompt,
+        outcome: &mut Outcome,
+    ) -> i32;
+    pub fn kvkeep_share(
+        attachment: Handle,
+        anchors: Handle,
+        request: &Request,
+        sequence: i32,
+        start: usize,
+        end: usize,
+    ) -> i32;
 
     pub fn kvkeep_planes_new(
         list: *const Plane,

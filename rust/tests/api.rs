@@ -2,9 +2,13 @@
 
 use std::num::NonZeroU32;
 use std::process::Command;
+use std::sync::LazyLock;
 use std::{env, panic};
 
-use kvkeep_api::{Cache, Element, ErrorKind, Options, Plane, Planes, Request, Rope};
+use kvkeep_api::{
+    Anchors, Cache, Element, ErrorKind, Options, Path, Plane, Planes, Prompt, Request, Rope,
+    Segment,
+};
 use llama_cpp_2::context::LlamaContext;
 use llama_cpp_2::context::params::LlamaContextParams;
 use llama_cpp_2::llama_backend::LlamaBackend;
@@ -13,6 +17,18 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
 
 const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.deps/models/plain.gguf");
+
+/// A process can have only one.
+static BACKEND: LazyLock<LlamaBackend> = LazyLock::new(|| LlamaBackend::init().unwrap());
+
+fn load() -> LlamaModel {
+    LlamaModel::load_from_file(&BACKEND, MODEL, &Default::default()).unwrap()
+}
+
+fn context_of(model: &LlamaModel) -> LlamaContext<'_> {
+    let params = LlamaContextParams::default().with_n_ctx(NonZeroU32::new(512)).with_n_threads(1);
+    model.new_context(&BACKEND, params.with_n_threads_batch(1)).unwrap()
+}
 
 fn logits_behind(context: &mut LlamaContext<'_>, tokens: &[LlamaToken]) -> Vec<f32> {
     context.decode(&mut LlamaBatch::get_one(tokens).unwrap()).unwrap();
@@ -39,12 +55,8 @@ fn the_example_restores_its_prompt_for_the_same_tenant() {
 
 #[test]
 fn another_context_restores_what_one_has_stored_and_gives_the_same_logits() {
-    let (dir, backend) = (tempfile::tempdir().unwrap(), LlamaBackend::init().unwrap());
-    let model = LlamaModel::load_from_file(&backend, MODEL, &Default::default()).unwrap();
-    let params = LlamaContextParams::default().with_n_ctx(NonZeroU32::new(512)).with_n_threads(1);
-    let new_context =
-        || model.new_context(&backend, params.clone().with_n_threads_batch(1)).unwrap();
-    let (mut first, mut second) = (new_context(), new_context());
+    let (dir, model) = (tempfile::tempdir().unwrap(), load());
+    let (mut first, mut second) = (context_of(&model), context_of(&model));
     let (prompt, tenant) = (Vec::from_iter((300..500).map(LlamaToken)), Request::salted("a"));
 
     let options = Options::default().dir(dir.path().join("cache"));
@@ -75,6 +87,43 @@ fn another_context_restores_what_one_has_stored_and_gives_the_same_logits() {
     let stats = cache.stats().unwrap();
     assert_eq!((stats.hits, stats.tokens_restored, stats.blocks), (1, 199, 4));
     assert_eq!(kvkeep_api::version(), env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
+fn shared_content_becomes_an_anchor_and_is_then_reused() {
+    let (dir, model, request) = (tempfile::tempdir().unwrap(), load(), Request::salted("a"));
+    let (mut context, options) = (context_of(&model), Options::default());
+    let refusal = Anchors::new(&options.clone().set("kv-threshold", "2")).unwrap_err();
+    assert!(refusal.to_string().contains("kv-threshold"), "{refusal}");
+    let anchors = Anchors::new(&options.clone().set("kv-worker-timeout", "10m")).unwrap();
+    let attachment = Cache::open(&options.dir(dir.path())).unwrap().attach(&mut context).unwrap();
+
+    let tokens = Vec::from_iter((300..400).map(LlamaToken));
+    logits_behind(&mut context, &tokens[25..90]);
+    attachment.share(&mut context, &anchors, request, 0, 5..65).unwrap();
+    anchors.flush().unwrap();
+    let segments =
+        [Segment::fixed(0..30), Segment::placeholder("q", 30..90), Segment::fixed(90..100)];
+    let prompt = Prompt::new(&tokens, &segments);
+    let [dense, reused, turned] = [prompt, prompt, prompt.rotate_only()].map(|prompt| {
+        context.clear_kv_cache();
+        let done = attachment.prefill(&mut context, &anchors, request, 0, &prompt).unwrap();
+        assert!(done.kept_bytes > 0);
+        let counts = (done.path, done.tokens_restored, done.tokens_reused, done.tokens_computed);
+        (counts, logits_behind(&mut context, &tokens[99..]))
+    });
+    assert_eq!([dense.0, reused.0], [(Path::Dense, 0, 0, 99), (Path::Reuse, 30, 69, 0)]);
+    let error =
+        |logits: &[f32]| logits.iter().zip(&dense.1).map(|(a, b)| (a - b).abs()).sum::<f32>();
+    assert!(10.0 * error(&reused.1) < error(&turned.1));
+
+    context.clear_kv_cache();
+    for wrong in [Segment::fixed(0..31), Segment::placeholder("a\0", 0..30)] {
+        let segments = [&[wrong], &segments[1..]].concat();
+        let prompt = Prompt::new(&tokens, &segments);
+        let result = attachment.prefill(&mut context, &anchors, request, 0, &prompt);
+        assert_eq!(kind(result), Some(ErrorKind::InvalidArgument));
+    }
 }
 
 #[test]

@@ -76,7 +76,7 @@ impl GpuMemory {
     }
 }
 
-fn headroom(usage: Usage) -> usize {
+pub(super) fn headroom(usage: Usage) -> usize {
     LEAST_HEADROOM.max(usage.total / 20)
 }
 

@@ -1,5 +1,6 @@
 //! The backings of pools that take the driver: a GPU's memory, and pinned host memory.
 
+mod buffer;
 mod gpu_memory;
 mod pinned_memory;
 
@@ -8,6 +9,7 @@ use std::io;
 use kvkeep_engine::config::GpuBudget;
 use kvkeep_engine::pool::{Backing, Driver, Extent};
 
+pub use self::buffer::allocate;
 use self::gpu_memory::GpuMemory;
 use self::pinned_memory::PinnedMemory;
 

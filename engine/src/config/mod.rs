@@ -1,5 +1,6 @@
 //! The settings, and how they are read from `KVKEEP_*` variables.
 
+mod anchors;
 mod remote;
 mod reuse;
 mod source;
@@ -9,6 +10,7 @@ use std::path::{self, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
+pub use self::anchors::AnchorConfig;
 pub use self::remote::{
     DEFAULT_REMOTE_DEADLINE, RemoteConfig, RemoteUrl, parse_deadline, parse_remote, parse_replicas,
 };

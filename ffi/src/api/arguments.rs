@@ -80,6 +80,33 @@ pub unsafe fn read<T: Growing>(pointer: *const T, name: &str) -> Result<T, Error
     }
 }
 
+/// Copies an array of structs in, whose first tells the size of all.
+///
+/// # Safety
+///
+/// The pointer is null, or has `count` structs of that size.
+pub unsafe fn read_list<T: Growing>(
+    list: *const T,
+    count: usize,
+    name: &str,
+) -> Result<Vec<T>, Error> {
+    // SAFETY: each struct has a first byte, and no more structs are read than there are.
+    unsafe {
+        if array(list.cast::<u8>(), count, name)?.is_empty() {
+            return Ok(Vec::new());
+        }
+        let stride = size_in(list, name)?;
+        let one = |index: usize| {
+            let given = list.byte_add(index * stride);
+            if size_in(given, name)? != stride {
+                return Err(ErrorKind::StructSize.because(format!("the {name} differ in `size`")));
+            }
+            read(given, name)
+        };
+        (0..count).map(one).collect()
+    }
+}
+
 /// Fills a struct behind its size, with zeros for the fields that we do not know.
 ///
 /// # Safety

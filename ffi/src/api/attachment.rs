@@ -88,7 +88,7 @@ pub unsafe extern "C" fn kvkeep_restore(
 }
 
 /// Stores what a sequence holds now, with its checkpoints. `stored` is the number of its tokens,
-/// up to the first row of unknown origin, such as a shifted one. Fewer than 3 are not kept.
+/// up to the first row that is not exact, such as a shifted one. Fewer than 3 are not kept.
 ///
 /// The rows are written in the background, as far as the budgets allow. If the program removes them
 /// sooner, up to 512 MiB are copied aside first; call `kvkeep_flush` before removing more.
@@ -209,7 +209,7 @@ unsafe fn with_tokens(
 /// # Safety
 ///
 /// Both pointers are null or valid.
-unsafe fn unpack<'a>(
+pub(super) unsafe fn unpack<'a>(
     attachment: *const kvkeep_attachment,
     request: *const kvkeep_request,
 ) -> Result<(&'a Attachment, Salt), Error> {

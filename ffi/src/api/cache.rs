@@ -67,10 +67,7 @@ pub unsafe extern "C" fn kvkeep_cache_new(
 ) -> kvkeep_result {
     call(|| {
         let (options, out) = (arguments::read(options, "options")?, non_null(cache, "cache")?);
-        let mut settings = Vec::new();
-        for &setting in array(options.settings, options.setting_count, "settings")? {
-            settings.push(split(CStr::from_ptr(non_null(setting, "a setting")?.as_ptr()))?);
-        }
+        let mut settings = read_settings(options.settings, options.setting_count)?;
         if !options.dir.is_null() {
             settings.push(("dir", OsStr::from_bytes(CStr::from_ptr(options.dir).to_bytes())));
         }
@@ -108,6 +105,17 @@ pub unsafe extern "C" fn kvkeep_cache_stats(
         arguments::write(stats, size, converted);
         Ok(())
     })
+}
+
+/// # Safety
+///
+/// The pointer is null, or has `count` pointers that are null or C strings for `'a`.
+pub(super) unsafe fn read_settings<'a>(
+    settings: *const *const c_char,
+    count: usize,
+) -> Result<Vec<(&'a str, &'a OsStr)>, Error> {
+    let read = |&setting| split(CStr::from_ptr(non_null(setting, "a setting")?.as_ptr()));
+    array(settings, count, "settings")?.iter().map(read).collect()
 }
 
 fn split(setting: &CStr) -> Result<(&str, &OsStr), Error> {

@@ -43,7 +43,7 @@ pub unsafe extern "C" fn kvkeep_planes_new(
         if !(1..=MAX_PLANES).contains(&plane_count) {
             return Err(invalid(format!("there are {plane_count} planes, not 1 to {MAX_PLANES}")));
         }
-        let stride = arguments::size_in(list, "list")?;
+        let list = arguments::read_list(list, plane_count, "planes")?;
         let problem = |_| ErrorKind::Device.because(format!("there is no device {device}"));
         let gpu = (device != KVKEEP_HOST).then(|| usize::try_from(device).map_err(problem));
         let gpu = gpu.transpose()?;
@@ -51,12 +51,8 @@ pub unsafe extern "C" fn kvkeep_planes_new(
         let kernels = kernels.map_err(|error| ErrorKind::Device.because(error.0))?;
 
         let (mut converted, mut offset) = (Vec::new(), 0);
-        for index in 0..plane_count {
-            let given = list.byte_add(index * stride);
-            if arguments::size_in(given, "a plane")? != stride {
-                return Err(ErrorKind::StructSize.because("the planes differ in `size`"));
-            }
-            let plane = convert(arguments::read(given, "a plane")?, offset)?;
+        for (index, given) in list.into_iter().enumerate() {
+            let plane = convert(given, offset)?;
             let bytes = plane.cells * plane.row_bytes;
             if gpu.is_some() && kvkeep_cuda::device_of(plane.address, bytes) != gpu {
                 return Err(invalid(format!("plane {index} does not lie on device {device}")));

@@ -8,6 +8,7 @@
 
 #![allow(non_camel_case_types, unsafe_op_in_unsafe_fn)]
 
+mod anchors;
 mod arguments;
 mod attachment;
 mod cache;

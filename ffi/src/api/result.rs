@@ -42,6 +42,8 @@ pub const KVKEEP_ERROR_DEVICE: kvkeep_result = 14;
 pub const KVKEEP_ERROR_INTERNAL: kvkeep_result = 15;
 /// All pins together would take more than half of the largest budget, or there are too many.
 pub const KVKEEP_ERROR_OVER_BUDGET: kvkeep_result = 16;
+/// llama.cpp has failed to decode a prompt, or the program has aborted that.
+pub const KVKEEP_ERROR_DECODE: kvkeep_result = 17;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -86,6 +88,7 @@ fn number(kind: ErrorKind) -> kvkeep_result {
         ErrorKind::Device => KVKEEP_ERROR_DEVICE,
         ErrorKind::Internal => KVKEEP_ERROR_INTERNAL,
         ErrorKind::OverBudget => KVKEEP_ERROR_OVER_BUDGET,
+        ErrorKind::Decode => KVKEEP_ERROR_DECODE,
     }
 }
 
@@ -108,6 +111,7 @@ fn message(result: kvkeep_result) -> &'static std::ffi::CStr {
         KVKEEP_ERROR_DEVICE => c"the GPU cannot be used",
         KVKEEP_ERROR_INTERNAL => c"an internal error",
         KVKEEP_ERROR_OVER_BUDGET => c"the budget has no room",
+        KVKEEP_ERROR_DECODE => c"a decode has failed",
         _ => c"an unknown result",
     }
 }

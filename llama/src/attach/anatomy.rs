@@ -124,7 +124,7 @@ fn is_scaling_rope(node: Tensor<'_>) -> bool {
 }
 
 /// `cache_v_l12` is `("v", 12)`.
-fn kind_and_layer(name: &str) -> Option<(&str, u32)> {
+pub(super) fn kind_and_layer(name: &str) -> Option<(&str, u32)> {
     let (kind, layer) = name.strip_prefix("cache_")?.split_once("_l")?;
     Some((kind, layer.parse().ok()?)).filter(|_| matches!(kind, "k" | "v"))
 }

@@ -5,6 +5,7 @@ mod back_end;
 mod booking_test;
 mod defrag_test;
 mod label;
+mod medium;
 mod root;
 mod rope;
 mod self_test;
@@ -69,6 +70,7 @@ pub struct Attachment {
     pub first_plane: Option<(TensorId, usize)>,
     /// The rest of its memory, if that is not a plain KV cache. It is kept in checkpoints.
     pub unpaged: Option<Arc<Unpaged>>,
+    anatomy: Anatomy,
 }
 
 impl Attachment {
@@ -196,6 +198,7 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         shifting: None,
         first_plane,
         unpaged: unpaged.map(Arc::new),
+        anatomy,
     })
 }
 

@@ -134,7 +134,7 @@ impl Keeper {
         Err(ErrorKind::UnknownToken.because(problem))
     }
 
-    fn check_sequence(&self, seq: SeqId) -> Result<(), Error> {
+    pub(super) fn check_sequence(&self, seq: SeqId) -> Result<(), Error> {
         let problem = || format!("{seq} is not below {}", self.context.sequences().count());
         self.context
             .has(seq)
@@ -142,11 +142,11 @@ impl Keeper {
             .ok_or_else(|| ErrorKind::UnknownSequence.because(problem()))
     }
 
-    fn pay(&mut self, seq: SeqId) -> Result<(), Error> {
+    pub(super) fn pay(&mut self, seq: SeqId) -> Result<(), Error> {
         self.settle_aside(seq).then_some(()).ok_or_else(too_few_cells)
     }
 
-    fn claim(&mut self, seq: SeqId, salt: Salt) -> Result<(), Error> {
+    pub(super) fn claim(&mut self, seq: SeqId, salt: Salt) -> Result<(), Error> {
         let is_ours = self.ask(|session| session.claim(seq, salt))?;
         is_ours.then_some(()).ok_or_else(|| mismatch(seq, "holds the rows of another salt"))
     }
@@ -164,7 +164,7 @@ impl Keeper {
         self.try_to(|session| Ok(step(session)))
     }
 
-    fn try_to<T>(
+    pub(super) fn try_to<T>(
         &mut self,
         step: impl FnOnce(&mut Session) -> Result<T, String>,
     ) -> Result<T, Error> {
@@ -176,10 +176,10 @@ impl Keeper {
     }
 }
 
-fn mismatch(seq: SeqId, problem: &str) -> Error {
+pub(super) fn mismatch(seq: SeqId, problem: &str) -> Error {
     ErrorKind::Mismatch.because(format!("sequence {seq} {problem}: clear it first"))
 }
 
-fn too_few_cells() -> Error {
+pub(super) fn too_few_cells() -> Error {
     ErrorKind::ContextFull.because("the KV cache has too few free cells")
 }

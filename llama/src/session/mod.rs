@@ -8,6 +8,7 @@ mod checkpoints;
 mod claim;
 mod decode;
 mod defrag;
+mod estimates;
 mod footing;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -45,6 +46,7 @@ pub use self::claim::{Salt, unclaimed_root};
 pub use self::decode::{Decode, Skipped};
 pub use self::defrag::Occasion;
 use self::defrag::Passes;
+use self::estimates::Fitness;
 use self::leases::Leases;
 pub use self::origins::{GROUP_ROWS, Setting};
 use self::partial_states::PartialReceipts;
@@ -68,6 +70,7 @@ pub struct Session {
     passes: Passes,
     /// The saver's step at which it was last waited for in vain.
     saver_stuck_at: Option<u64>,
+    fitness: Fitness,
 }
 
 /// What the host's thread and the saver share.
@@ -95,6 +98,7 @@ impl Session {
             partial_receipts,
             passes: Passes::default(),
             saver_stuck_at: None,
+            fitness: Fitness::default(),
         };
         saver::spawn(&session.shared)?;
         leases::spawn(&session.shared)?;

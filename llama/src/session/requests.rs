@@ -88,12 +88,12 @@ impl Session {
         (attachment.cache.token_bytes() > 0).then_some(attachment.streams.cells)
     }
 
-    /// Whether all that a sequence holds is known, and is the start of these tokens.
+    /// Whether all that a sequence holds is known and exact, and is the start of these tokens.
     pub fn holds_start_of(&self, seq: SeqId, tokens: &[Token]) -> bool {
         let mut tracker = self.shared.tracker.lock();
         let sequence = tracker.sequence(seq);
         tokens.starts_with(sequence.prefix.tokens())
-            && sequence.text_len() == sequence.len()
+            && sequence.text_len().min(sequence.origins.exact_len()) == sequence.len()
             && self.shared.attachment.context.ends_at(seq, sequence.origins.end())
     }
 
@@ -160,11 +160,12 @@ impl Session {
         }
     }
 
-    /// Has the saver keep a claimed sequence's known rows and its checkpoints, with one at its end.
+    /// Has the saver keep a claimed sequence's exact rows and its checkpoints, with one at its end.
     /// Returns the number of those rows.
     pub fn store(&self, seq: SeqId) -> usize {
         let (attachment, store) = (&self.shared.attachment, &self.shared.store);
-        let prefix = self.shared.tracker.lock().sequence(seq).prefix.clone();
+        let mut prefix = self.shared.tracker.lock().sequence(seq).prefix.clone();
+        prefix.truncate(self.shared.tracker.lock().sequence(seq).origins.exact_len());
         let in_tiers = store.plan(&prefix, 0, &mut Cursor::default()).positions.end;
         // The trail also lists checkpoints that were never stored, or have been dropped.
         let tail = prefix.len().saturating_sub(PROMPT_TAIL).max(1)..=prefix.len();

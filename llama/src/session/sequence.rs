@@ -250,12 +250,12 @@ impl Sequence {
         }
     }
 
-    /// Offers all its rows now, as a prompt that has ended. Some tier has the first `in_tiers`, but
+    /// Offers all its exact rows now, as a prompt that has ended. Some tier has the first `in_tiers`, but
     /// another may lack those, so at least one counts as unsaved.
     pub fn release(&mut self, in_tiers: usize) {
-        self.withheld.rows = 0;
+        self.withheld.rows = self.len() - self.origins.exact_len();
         (self.prompt_end, self.answered) = (self.len(), self.len());
-        self.saved = in_tiers.min(self.len().saturating_sub(1)).max(self.lossy);
+        self.saved = in_tiers.min(self.released().saturating_sub(1)).max(self.lossy);
     }
 
     pub fn has_unsaved_rows(&self) -> bool {

@@ -13,6 +13,7 @@
 typedef kvkeep_attachment *A;
 typedef kvkeep_planes *P;
 typedef const kvkeep_request *R;
+typedef const kvkeep_anchors *N;
 
 static void functions(void) {
     HAS(const char *, kvkeep_version, void)
@@ -33,6 +34,11 @@ static void functions(void) {
     HAS(int32_t, kvkeep_flush, A)
     HAS(int32_t, kvkeep_defragment, A, size_t *)
     HAS(struct llama_context *, kvkeep_synchronized_context, void)
+    HAS(int32_t, kvkeep_anchors_new, const char *const *, size_t, kvkeep_anchors **)
+    HAS(void, kvkeep_anchors_free, kvkeep_anchors *)
+    HAS(int32_t, kvkeep_anchors_flush, N)
+    HAS(int32_t, kvkeep_prefill, A, N, R, int32_t, const kvkeep_prompt *, kvkeep_outcome *)
+    HAS(int32_t, kvkeep_share, A, N, R, int32_t, size_t, size_t)
     HAS(int32_t, kvkeep_planes_new, const kvkeep_plane *, size_t, int32_t, P *)
     HAS(void, kvkeep_planes_free, P)
     HAS(int32_t, kvkeep_planes_token_size, const kvkeep_planes *, size_t *)
@@ -75,12 +81,35 @@ static void structs(void) {
     LIES(kvkeep_plane, hadamard_size, 80, 8);
 }
 
+static void structs_of_anchors(void) {
+    kvkeep_segment segment = KVKEEP_SEGMENT_INIT;
+    kvkeep_prompt prompt = KVKEEP_PROMPT_INIT;
+    kvkeep_outcome outcome = KVKEEP_OUTCOME_INIT;
+    CHECK(segment.size == sizeof segment && prompt.size == sizeof prompt);
+    CHECK(outcome.size == sizeof outcome);
+    LIES(kvkeep_segment, start, 8, 8);
+    LIES(kvkeep_segment, end, 16, 8);
+    LIES(kvkeep_segment, placeholder, 24, 8);
+    LIES(kvkeep_prompt, tokens, 8, 8);
+    LIES(kvkeep_prompt, token_count, 16, 8);
+    LIES(kvkeep_prompt, segments, 24, 8);
+    LIES(kvkeep_prompt, segment_count, 32, 8);
+    LIES(kvkeep_prompt, flags, 40, 8);
+    LIES(kvkeep_outcome, path, 8, 8);
+    LIES(kvkeep_outcome, tokens_restored, 16, 8);
+    LIES(kvkeep_outcome, tokens_reused, 24, 8);
+    LIES(kvkeep_outcome, tokens_computed, 32, 8);
+    LIES(kvkeep_outcome, compare_nanoseconds, 40, 8);
+    LIES(kvkeep_outcome, kept_bytes, 48, 8);
+}
+
 static void numbers(void) {
     const char *unknown = kvkeep_result_message(-1);
     CHECK(KVKEEP_OK == 0 && KVKEEP_HOST == -1);
     CHECK(KVKEEP_TYPE_BYTES == 0 && KVKEEP_TYPE_F16 == 1 && KVKEEP_TYPE_BF16 == 2);
     CHECK(KVKEEP_TYPE_F32 == 3 && KVKEEP_TYPE_Q8_0 == 4);
     CHECK(KVKEEP_PLANE_QUANTIZE == 1 && KVKEEP_PLANE_NEOX == 2);
+    CHECK(KVKEEP_PROMPT_ROTATE_ONLY == 1 && KVKEEP_PATH_DENSE == 1 && KVKEEP_PATH_REUSE == 2);
     NUMBER(NULL_ARGUMENT, 1);
     NUMBER(STRUCT_SIZE, 2);
     NUMBER(INVALID_ARGUMENT, 3);
@@ -97,11 +126,13 @@ static void numbers(void) {
     NUMBER(DEVICE, 14);
     NUMBER(INTERNAL, 15);
     NUMBER(OVER_BUDGET, 16);
+    NUMBER(DECODE, 17);
 }
 
 int main(void) {
     functions();
     structs();
+    structs_of_anchors();
     numbers();
     CHECK(kvkeep_api_version() == KVKEEP_API_VERSION);
     puts(kvkeep_version());

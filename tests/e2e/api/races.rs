@@ -1,10 +1,10 @@
-//! The host's thread and the saver under ThreadSanitizer.
+//! The host's thread, the saver and the anchors' workers under ThreadSanitizer.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kvkeep_tests::{Cache, cargo, compile, target_dir};
+use kvkeep_tests::{Cache, cargo, compile, library_header, target_dir};
 
 use super::{NEW, Program, debts, defrag, link, random_calls, requests};
 
@@ -70,4 +70,11 @@ fn random_calls_race_with_nothing() {
             requests::random::write(&mut fastrand::Rng::with_seed(1), &mut Vec::new());
         assert!(run(program, &script).logged("= store 0") > 5);
     }
+    // Two contexts on two threads share anchors and their workers, with so little room that
+    // each drops what the other has kept.
+    let flags = [flags.concat(), vec![library_header()], requests::llama_flags(NEW)].concat();
+    let mut command = Command::new(compile("abi/agents", "agents-sanitized", NEW, &flags));
+    command.env("TSAN_OPTIONS", "halt_on_error=1 allow_addr2line=1");
+    command.env("KVKEEP_DIR", cache.dir());
+    requests::agents::run(command, "threads", "kv-thread-workers=3 kv-memory=2MiB", "plain");
 }

@@ -1,5 +1,6 @@
 //! Programs that call kvkeep's C API. All run under AddressSanitizer, which also fails on a leak.
 
+pub mod agents;
 mod clients;
 pub mod random;
 mod restoring;
@@ -34,7 +35,7 @@ fn each_kind() -> impl Iterator<Item = Program> {
     kinds.into_iter().flat_map(|arguments| [OLD, NEW].map(|llama| Program { llama, arguments }))
 }
 
-fn llama_flags(llama: &str) -> Vec<String> {
+pub fn llama_flags(llama: &str) -> Vec<String> {
     let rest = ["-lm", "-pthread", "-Wl,--allow-shlib-undefined"].map(String::from);
     [link(&dependency(llama).join("lib"), "llama"), rest].concat()
 }
