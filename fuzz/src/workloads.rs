@@ -37,10 +37,11 @@ const CONFIG: &str =
 
 fn tables() -> Vec<Vec<u8>> {
     let german = "Title\r\nDate;Time;PromptTokenCount;CompletionTokenCount\r\n\
-                  21.08.2023;10:00:01,25;7.564,0;\"3\"\r\n;;;\r\n45159;0,5;1;2\r\n";
+                  21.08.2023;10:00:01,25;7.564,0;\"3\"\r\n;;;\r\n45159;12:00;1;2\r\n";
     let mut seeds = texts(&[
         "num_prefill_tokens,num_decode_tokens\n7564.0,\"1,200\"\n",
-        "arrival_time\n1/2/24 1:05 PM\n1/13/2024 13:05:01+01:00\n21 Aug 2023\n1.7e12\n",
+        "arrival_time\n1/2/24 1:05 PM\n1/13/2024 13:05:01+01:00\n21 Aug 2023\n",
+        "Date,Time\n45159,0.5\n20230821,1.7e12\n",
         german,
     ]);
     seeds.push(format!("\u{feff}{german}").encode_utf16().flat_map(u16::to_le_bytes).collect());

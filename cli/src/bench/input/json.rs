@@ -22,6 +22,15 @@ struct Objects {
     is_in_array: bool,
 }
 
+/// Whether a file opens as JSON does. Since it is then read again, it must be no pipe.
+pub fn is_json(path: &Path) -> Result<bool> {
+    text::ensure_rereadable(path)?;
+    match text::peek(&mut text::open(path)?, &mut 0)? {
+        None => bail!("{} is empty", path.display()),
+        Some(first) => Ok(first == b'{' || first == b'['),
+    }
+}
+
 /// Converts each object, given its first line. The first error is the last item.
 pub fn objects<T, F: FnMut(Object, u64) -> Result<T>>(
     path: &Path,

@@ -2,7 +2,8 @@
 //!
 //! Nothing here knows the rest of the command, so that the fuzzer can compile it in.
 
-pub mod json;
+mod csv_trace;
+mod json;
 pub mod mooncake;
 pub mod number;
 pub mod sharegpt;

@@ -29,10 +29,11 @@ pub fn requests(path: &Path) -> Result<impl Iterator<Item = Result<Request>> + u
         let Some(Value::Array(ids)) = object.take(&["hash_ids"]) else {
             bail!("expected a list of hash_ids, as in Mooncake's traces");
         };
+        let real = |text: &str| number::real(text, Decimals::Point).context("expected a number");
         let tokens = |text: &str| number::tokens(text, Decimals::Point);
         Ok(Request {
             line,
-            timestamp: field(&mut object, "timestamp", |it| number::real(it, Decimals::Point))?,
+            timestamp: field(&mut object, "timestamp", real)?,
             input_length: field(&mut object, "input_length", tokens)?,
             output_length: field(&mut object, "output_length", tokens)?,
             hash_ids: ids.iter().map(id).collect::<Result<_>>()?,

@@ -17,7 +17,8 @@ pub enum Decimals {
 
 /// A count of tokens, such as `7564`, `7564.0`, `7564,0` or `7,564`.
 pub fn tokens(text: &str, decimals: Decimals) -> Result<u32> {
-    let readings = readings(text, decimals)?;
+    let readings = readings(text, decimals);
+    ensure!(readings != [None, None], "expected a number");
     let count = match readings.map(|reading| reading.filter(|it| it.fract() == 0.0)) {
         [Some(a), Some(b)] if a != b => bail!("that may be {a} or {b}: write only its digits"),
         [a, b] => a.or(b).context("expected a whole number")?,
@@ -28,19 +29,16 @@ pub fn tokens(text: &str, decimals: Decimals) -> Result<u32> {
 }
 
 /// Any finite number. Where a mark may be either, it is the decimal one.
-pub fn real(text: &str, decimals: Decimals) -> Result<f64> {
-    let readings = readings(text, decimals)?.into_iter().flatten();
-    readings.min_by(|a, b| a.abs().total_cmp(&b.abs())).context("expected a number")
+pub fn real(text: &str, decimals: Decimals) -> Option<f64> {
+    readings(text, decimals).into_iter().flatten().min_by(|a, b| a.abs().total_cmp(&b.abs()))
 }
 
-/// The value with a decimal point, and with a decimal comma. At least one is there.
-fn readings(text: &str, decimals: Decimals) -> Result<[Option<f64>; 2]> {
-    let readings = match (reading(text.trim(), '.', ','), decimals) {
+/// The value with a decimal point, and with a decimal comma.
+fn readings(text: &str, decimals: Decimals) -> [Option<f64>; 2] {
+    match (reading(text.trim(), '.', ','), decimals) {
         (Some(number), Decimals::Point) => [Some(number), None],
         (point, _) => [point, reading(text.trim(), ',', '.')],
-    };
-    ensure!(readings != [None, None], "expected a number");
-    Ok(readings)
+    }
 }
 
 fn reading(text: &str, decimal: char, thousands: char) -> Option<f64> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -52,6 +52,11 @@ impl Role {
 /// Each conversation in the form that the strictest chat templates demand: at most one system
 /// message, and then the user and the assistant in turn.
 pub fn conversations(path: &Path) -> Result<impl Iterator<Item = Result<Vec<Message>>> + use<>> {
+    ensure!(
+        json::is_json(path)?,
+        "{} is not JSON: to send it as plain text, give --request-from-text",
+        path.display()
+    );
     json::objects(path, |object, _| conversation(object))
 }
 

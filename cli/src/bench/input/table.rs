@@ -1,5 +1,6 @@
 //! Streams the rows of a CSV file, whatever its separator, and whatever stands above its header.
 
+use std::borrow::Cow;
 use std::io::{self, BufRead, Cursor, Read};
 use std::path::{Path, PathBuf};
 
@@ -111,27 +112,30 @@ impl Table {
             self.line = self.header_line + self.reader.position().line() - spanned;
             ensure!(is_complete, "{}: this row has no end: close its quote", self.place());
 
-            let mut fields = self.row.iter().map(field).enumerate().filter(|it| !it.1.is_empty());
-            let Some((column, first)) = fields.next() else { continue };
-            let columns = self.header.len();
-            ensure!(
-                fields.next_back().map_or(column, |(last, _)| last) < columns,
-                "{}: this row has more fields than the header's {columns}: quote those that \
-                 contain the separator",
-                self.place()
-            );
-            if first.starts_with(|it: char| it.is_ascii_digit()) {
-                return Ok(true);
-            }
-            let is_sum = ["total", "totals", "grandtotal", "sum"].contains(&&*plain_name(&first));
-            ensure!(!is_sum, "{}: this row is a total, not a request: remove it", self.place());
-            // Files that were joined repeat their header.
-            if !first.starts_with('#')
-                && first.trim_start_matches('\u{feff}') != self.header[column]
-            {
+            if self.has_data().with_context(|| self.place())? {
                 return Ok(true);
             }
         }
+    }
+
+    fn has_data(&self) -> Result<bool> {
+        let mut fields = self.row.iter().map(field).enumerate().filter(|it| !it.1.is_empty());
+        let Some((column, first)) = fields.next() else { return Ok(false) };
+        let (last, columns) = (fields.next_back().map(|it| it.0), self.header.len());
+        ensure!(
+            last.unwrap_or(column) < columns,
+            "this row has more fields than the header's {columns}: quote those that contain the \
+             separator"
+        );
+        if first.starts_with(|it: char| it.is_ascii_digit()) {
+            return Ok(true);
+        }
+        let is_total = ["total", "totals", "grandtotal"].contains(&&*plain_name(&first));
+        ensure!(!is_total, "this row is a total, not a request: remove it");
+        // Files that were joined repeat their header.
+        let names = self.row.iter().map(|name| plain_name(&field(name)));
+        let is_header = names.eq(self.header.iter().map(|name| plain_name(name)));
+        Ok(!(is_header || last.is_none() && text::is_remark(first.as_bytes())))
     }
 
     /// Parses a field of the row.
@@ -147,7 +151,7 @@ fn reader<R: Read>(separator: u8, text: R) -> Reader<R> {
 }
 
 /// A field without the spaces around it. A quote behind a space is still there to be removed.
-fn field(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+fn field(bytes: &[u8]) -> Cow<'_, str> {
     let bytes = bytes.trim_ascii();
     let unquoted = bytes.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
     String::from_utf8_lossy(unquoted.unwrap_or(bytes))

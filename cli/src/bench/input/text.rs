@@ -50,17 +50,27 @@ pub fn read(path: &Path) -> Result<String> {
 }
 
 /// Refuses a pipe, for a file that is checked first and streamed later.
-pub fn ensure_rereadable(path: &Path) -> Result<()> {
+pub(super) fn ensure_rereadable(path: &Path) -> Result<()> {
     let name = path.display();
     let metadata = fs::metadata(path).with_context(|| format!("cannot read {name}"))?;
     ensure!(metadata.is_file(), "{name} is no regular file, and has to be read more than once");
     Ok(())
 }
 
-/// Skips white space, and returns the byte behind it. Adds the lines passed to `line`.
+/// Whether a line is a comment, or the fence around pasted code. `#DIV/0!` is neither.
+pub(super) fn is_remark(line: &[u8]) -> bool {
+    ["# ", "//", "```"].iter().any(|start| line.starts_with(start.as_bytes()))
+}
+
+/// Skips white space and remarks, and returns the byte behind them. Counts their lines in `line`.
 pub(super) fn peek(text: &mut Text, line: &mut u64) -> io::Result<Option<u8>> {
     loop {
         match text.fill_buf()?.first().copied() {
+            Some(b'#' | b'/' | b'`') => {
+                text.skip_until(b'\n')?;
+                *line += 1;
+                continue;
+            }
             Some(byte) if byte.is_ascii_whitespace() => *line += u64::from(byte == b'\n'),
             next => return Ok(next),
         }

@@ -16,6 +16,8 @@ const END_OF_TIME: f64 = 253_402_300_800.0;
 const SERIAL_1970: f64 = 25_569.0;
 const MONTHS: [&str; 12] =
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
+const NO_SUCH_DATE: &str = "there is no such date from 1970 on";
+const EXPECTED_DATE: &str = "expected a date such as 2023-08-21";
 const EXPECTED: &str = "expected a date or time such as 2023-08-21 13:05:59.25, or seconds";
 
 /// How a date with its year at the end begins.
@@ -39,15 +41,31 @@ impl Moment {
     pub fn parse(text: &str, order: Option<DateOrder>) -> Result<Self> {
         let text = text.trim();
         let Some(colon) = text.find(':') else {
-            return match number::real(text, Decimals::Unknown) {
-                Ok(number) => Self::of_number(number),
-                Err(_) => Ok(Self { day: Some(day(text, order)?), clock: 0 }),
-            };
+            if let Some(number) = number::real(text, Decimals::Unknown) {
+                return Self::of_number(number);
+            }
+            ensure!(parts(text).is_some(), EXPECTED);
+            return Ok(Self { day: Some(day(text, order)?), clock: 0 });
         };
         let date = text[..colon].trim_end_matches(|it: char| it.is_ascii_digit());
         let clock = clock(&text[date.len()..]).context(EXPECTED)?;
         let date = date.trim_end_matches(|it: char| it.is_whitespace() || "Tt,".contains(it));
         Ok(Self { day: (!date.is_empty()).then(|| day(date, order)).transpose()?, clock })
+    }
+
+    /// Reads a date, which may also be eight digits or have a time, into days from 1970.
+    pub fn parse_date(text: &str, order: Option<DateOrder>) -> Result<i64> {
+        let text = text.trim();
+        match text
+            .split_at_checked(4)
+            .and_then(|(year, rest)| Some((year, rest.split_at_checked(2)?)))
+        {
+            _ if text.contains(':') => Self::parse(text, order)?.day.context(EXPECTED_DATE),
+            Some((year, (month, day))) if text.len() == 8 && text.parse::<u32>().is_ok() => {
+                days(year, month, day).context(NO_SUCH_DATE)
+            }
+            _ => day(text, order),
+        }
     }
 
     /// Seconds, or the milli-, micro- or nanoseconds that a number too large for those must be.
@@ -131,8 +149,7 @@ fn clock(text: &str) -> Option<i64> {
 
 /// Reads a date into days from 1970.
 fn day(text: &str, order: Option<DateOrder>) -> Result<i64> {
-    let parts = text.split(|it: char| !it.is_alphanumeric()).filter(|part| !part.is_empty());
-    let [a, b, c] = parts.take(4).collect::<Vec<_>>()[..] else { bail!(EXPECTED) };
+    let [a, b, c] = parts(text).context(EXPECTED_DATE)?;
     let is_name = |part: &str| part.starts_with(char::is_alphabetic);
     let (day_first, month_first) = (|| days(c, b, a), || days(c, a, b));
     let day = match order {
@@ -151,7 +168,14 @@ fn day(text: &str, order: Option<DateOrder>) -> Result<i64> {
             (one, other) => one.or(other),
         },
     };
-    day.context("there is no such date from 1970 on")
+    day.context(NO_SUCH_DATE)
+}
+
+/// The three words or numbers of a date.
+fn parts(text: &str) -> Option<[&str; 3]> {
+    let mut parts = text.split(|it: char| !it.is_alphanumeric()).filter(|part| !part.is_empty());
+    let three = [parts.next()?, parts.next()?, parts.next()?];
+    parts.next().is_none().then_some(three)
 }
 
 /// A date that reads both ways.

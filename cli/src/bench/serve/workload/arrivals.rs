@@ -4,7 +4,7 @@ use std::fmt;
 use std::iter;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rand_distr::{Distribution, Exp, Gamma};
 
 use super::Lazy;
@@ -26,6 +26,17 @@ pub enum Arrivals {
 }
 
 impl Arrivals {
+    /// A trace's arrivals. Without a `scale`, their unit must be beyond doubt.
+    pub fn of_trace(trace: Trace, scale: Option<f64>) -> Result<Self> {
+        ensure!(
+            scale.is_some() || !trace.may_count_days()?,
+            "the times of {} look like a spreadsheet's numbers for days: save them as dates and \
+             times, or if they are seconds, give --time-scale 1",
+            trace.path().display()
+        );
+        Ok(Self::Trace { trace, scale: scale.unwrap_or(1.0) })
+    }
+
     /// The times from 0 on, in order. Only a trace's have an end.
     pub fn draw(&self, seed: u64) -> Result<Lazy<Duration>> {
         let random = Stream::Arrivals.seeded(seed);

@@ -78,7 +78,7 @@ impl Config {
             Some(path) => Ok(Some(path.clone())),
             None => bail!(
                 "{}: {key} names {}, which is neither beside it nor in the working folder: \
-                 give the file with {flag}",
+                 give another with {flag}",
                 self.path.display(),
                 file.display()
             ),

@@ -50,7 +50,7 @@ impl Vocabulary {
 }
 
 impl Filler {
-    pub(super) fn new(seed: u64, segments: impl IntoIterator<Item = Segment>) -> Self {
+    fn new(seed: u64, segments: impl IntoIterator<Item = Segment>) -> Self {
         Self { seed, segments: segments.into_iter().filter(|it| it.tokens > 0).collect() }
     }
 
@@ -59,6 +59,13 @@ impl Filler {
         let shared = (f64::from(tokens) * share).round() as u32;
         let own = Segment { id: index + 1, tokens: tokens - shared };
         Self::new(seed, [Segment { id: 0, tokens: shared }, own])
+    }
+
+    /// A prompt that opens with a trace's blocks. What they leave of `tokens` is its own.
+    pub(super) fn of_blocks(seed: u64, index: u64, tokens: u32, blocks: Vec<Segment>) -> Self {
+        let covered: u32 = blocks.iter().map(|block| block.tokens).sum();
+        let own = Segment { id: 1 << 63 | index, tokens: tokens - covered };
+        Self::new(seed, blocks.into_iter().chain([own]))
     }
 
     /// Its length in tokens.

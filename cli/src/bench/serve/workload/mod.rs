@@ -10,6 +10,7 @@ mod config;
 mod filler;
 mod ideal;
 mod lengths;
+mod parse;
 mod random;
 mod recipe;
 mod request;
@@ -57,8 +58,10 @@ impl Workload {
             output::log(unknown);
         }
         let settings = Settings::of(&config)?;
-        let (recipe, notes) = choice::recipe(args.clone(), &config)?;
-        notes.iter().for_each(output::log);
+        let (recipe, unused) = choice::recipe(args.clone(), &config)?;
+        if let Some(unused) = unused {
+            output::log(unused);
+        }
 
         let (mut count, mut longest) = (0, 0);
         for request in recipe.requests()? {

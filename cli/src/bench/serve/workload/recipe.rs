@@ -70,7 +70,7 @@ impl Contents {
                 Box::new((0..).zip(trace.rows()?).map(move |(index, row)| {
                     let row = row?;
                     let filler = match row.blocks {
-                        Some(blocks) => Filler::new(seed, blocks),
+                        Some(blocks) => Filler::of_blocks(seed, index, row.length.prompt, blocks),
                         None => Filler::sharing(seed, index, row.length.prompt, share),
                     };
                     Ok(Request::single(index, Prompt::Filler(filler), row.length.output))

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::args::{parse_choice, parse_switch, parse_tokens, parse_whole, parse_within};
 use super::config::Config;
+use super::parse;
 
 /// The defaults of the Sarathi benchmark, for a file that leaves them out.
 const CHUNK_SIZE: u32 = 512;
@@ -44,9 +44,9 @@ enum Scheduler {
 
 impl Settings {
     pub(super) fn of(config: &Config) -> Result<Self> {
-        let few = |text: &str| parse_whole(text, 1, 65_536).map(|count| count as u32);
-        let context = config.get("model.max_model_len", parse_tokens)?;
-        let time_limit = config.get("time_limit", |text| parse_within(text, 0.0, 1e15))?;
+        let few = |text: &str| parse::whole(text, 1, 65_536).map(|count| count as u32);
+        let context = config.get("model.max_model_len", parse::tokens)?;
+        let time_limit = config.get("time_limit", |text| parse::within(text, 0.0, 1e15))?;
         Ok(Self {
             // Its authors write 0, or a number of years, for none.
             time_limit: time_limit.filter(|it| *it > 0.0 && *it < 1e8).map(Duration::from_secs_f64),
@@ -55,15 +55,15 @@ impl Settings {
             slots: config.get("replica_scheduler.max_batch_size", few)?,
             context,
             server_args: scheduler_args(config, context)?,
-            write_chrome_trace: config.get("write_chrome_trace", parse_switch)?.unwrap_or(true),
-            write_metrics: config.get("write_metrics", parse_switch)?.unwrap_or(true),
+            write_chrome_trace: config.get("write_chrome_trace", parse::switch)?.unwrap_or(true),
+            write_metrics: config.get("write_metrics", parse::switch)?.unwrap_or(true),
         })
     }
 }
 
 fn scheduler_args(config: &Config, context: Option<u32>) -> Result<Vec<String>> {
-    let tokens = |key| config.get(key, parse_tokens);
-    let args = match config.get("replica_scheduler.provider", parse_choice)? {
+    let tokens = |key| config.get(key, parse::tokens);
+    let args = match config.get("replica_scheduler.provider", parse::choice)? {
         None => String::new(),
         // A batch has room for any prompt, so running replies wait for whole prefills.
         Some(Scheduler::Vllm) => {

@@ -1,6 +1,7 @@
 //! The rows of a trace that a run takes: filtered, scaled, and in order of time.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +17,9 @@ use crate::bench::input::trace::{Fields, Record, records};
 
 /// A trace that is in order for this many rows beyond the last one wanted is not read further.
 const LOOK_AHEAD: u64 = 100_000;
+/// A spreadsheet's numbers for the days from 1970 to 2099, and for one day, in millionths.
+const RECENT_DAYS: Range<i64> = 25_569_000_000..73_051_000_000;
+const ONE_DAY: i64 = 1_000_000;
 
 /// A file, and how it is read.
 #[derive(Clone)]
@@ -109,10 +113,7 @@ impl Options {
         let bound = |index| scale(index * u64::from(size), self.prompt_scale).min(prompt.into());
         let segment =
             |(index, id)| Segment { id, tokens: (bound(index + 1) - bound(index)) as u32 };
-        let mut blocks = Vec::from_iter((0..).zip(ids.iter().copied()).map(segment));
-        // What no id covers is the row's own.
-        blocks.push(Segment { id: !record.line, tokens: prompt - bound(count as u64) as u32 });
-        Ok(Some(blocks))
+        Ok(Some((0..).zip(ids.iter().copied()).map(segment).collect()))
     }
 }
 
@@ -154,6 +155,18 @@ impl Trace {
             options.row(record).with_context(|| place(&path, line))
         };
         Ok(Box::new(self.records()?.filter_map(move |it| it.and_then(&row).transpose())))
+    }
+
+    /// Whether its first times, read as seconds, are crowded as a spreadsheet's days would be.
+    pub fn may_count_days(&self) -> Result<bool> {
+        let times: Vec<Moment> =
+            self.records()?.take(100).map(|it| Ok(it?.time)).collect::<Result<_>>()?;
+        let is_near = |a: &Moment, b: &Moment| a.since(*b).abs() < ONE_DAY;
+        let are_dates = times.iter().all(|it| it.day == Some(0) && RECENT_DAYS.contains(&it.clock))
+            && times.windows(2).all(|pair| is_near(&pair[0], &pair[1]));
+        let are_fractions =
+            times.iter().all(|it| it.day > Some(0) && (0..ONE_DAY).contains(&it.clock));
+        Ok((are_dates || are_fractions) && times.iter().any(|it| it.clock != times[0].clock))
     }
 
     fn records(&self) -> Result<Lazy<Record>> {
