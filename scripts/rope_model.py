@@ -44,10 +44,10 @@ def sparse(model: Builder) -> None:
     plain(model, layers=4)
 
 
-def sections(model: Builder) -> None:
+def sections(model: Builder, layers: int = 2) -> None:
     """M-RoPE with pairs in all four sections."""
     model.gguf.add_rope_dimension_sections([6, 5, 5, 16])
-    plain(model, layers=2)
+    plain(model, layers)
 
 
 def interleaved(model: Builder) -> None:
@@ -134,6 +134,7 @@ KINDS: model_command.Kinds = {
     "sections": ("qwen2vl", sections),
     "interleaved": ("qwen3vl", interleaved),
     "single": ("llama", single),
+    "single-sections": ("qwen2vl", lambda model: sections(model, layers=1)),
     "expanded": ("deepseek2", expanded),
     "normed": ("hunyuan-dense", normed),
     "tempered": ("mistral3", tempered),

@@ -6,7 +6,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fmt};
 
 use anyhow::{Result, anyhow, ensure};
-use kvkeep_engine::config::{RemoteConfig, StoreType};
+use kvkeep_engine::config::{RemoteConfig, Reuse, StoreType};
 use kvkeep_engine::{folder, kernels, valkey};
 use serde::Serialize;
 
@@ -59,7 +59,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     args.settings.variables()?;
     let program = args.command.first().map(|name| (name.as_os_str(), program::examine(name)));
     let command = check_command(program.as_ref());
-    let model = check_model(program.as_ref(), args.command.get(1..).unwrap_or_default());
+    let model = examine_model(program.as_ref(), args.command.get(1..).unwrap_or_default());
     let is_certain = command.status == Status::Ok;
     let mut checks = vec![
         Check::required("folder", check_folder(&args.settings)),
@@ -67,8 +67,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Check::new("cpu", Status::Ok, kernels::for_host().name()),
         check_cuda(),
         check_store(args.settings.store_type()),
+        check_reuse(args.settings.reuse(), model.as_ref().ok()),
         command,
-        model,
+        check_model(model),
     ];
     checks.extend(args.settings.remote.config()?.map(|config| check_remote(&config)));
 
@@ -126,6 +127,18 @@ fn check_remote(config: &RemoteConfig) -> Check {
     Check::required("remote", found)
 }
 
+/// Only a model's graph shows its RoPE, so the last word is the library's.
+fn check_reuse(reuse: Reuse, model: Option<&model::Verdict>) -> Check {
+    let detail = match (reuse, model) {
+        (Reuse::Exact, _) => return Check::new("reuse", Status::Ok, "exact"),
+        (_, Some(model::Verdict::Cached(kind))) if kind.has_checkpoints => {
+            "exact, since a model with checkpoints cannot shift"
+        }
+        _ => "shifted, which is approximate; the log says so if the model's keys cannot be turned",
+    };
+    Check::new("reuse", Status::Note, detail)
+}
+
 fn check_command(program: Option<&(&OsStr, Verdict)>) -> Check {
     let Some((name, verdict)) = program else {
         return Check::new("command", Status::Note, "none given; add `-- llama-server`");
@@ -140,16 +153,22 @@ fn check_command(program: Option<&(&OsStr, Verdict)>) -> Check {
     Check::new("command", status, format_args!("{}: {finding}", name.display()))
 }
 
-fn check_model(program: Option<&(&OsStr, Verdict)>, arguments: &[OsString]) -> Check {
-    let verdict = match program.map(|(name, verdict)| (program::find(name), verdict)) {
+fn examine_model(
+    program: Option<&(&OsStr, Verdict)>,
+    arguments: &[OsString],
+) -> Result<model::Verdict> {
+    match program.map(|(name, verdict)| (program::find(name), verdict)) {
         Some((
             Some(path),
             Verdict::Reachable { libllama } | Verdict::BuiltIn { libllama: Some(libllama) },
         )) => model::examine(&path, libllama, arguments),
         _ => Err(anyhow!("that takes a command that links libllama")),
-    };
+    }
+}
+
+fn check_model(verdict: Result<model::Verdict>) -> Check {
     let (status, detail) = match verdict {
-        Ok(model::Verdict::Cached(kind)) => (Status::Ok, format!("will be cached: {kind}")),
+        Ok(model::Verdict::Cached(kind)) => (Status::Ok, format!("will be cached: {}", kind.name)),
         Ok(model::Verdict::PassesThrough(why)) => {
             (Status::Failed, format!("passes through: {why}"))
         }

@@ -132,6 +132,12 @@ impl Settings {
         let inherited = || parse_store_type(variable("KVKEEP_STORE_TYPE")?.to_str()?).ok();
         self.store_type.or_else(inherited).unwrap_or_default()
     }
+
+    /// Which rows the library will reuse.
+    pub fn reuse(&self) -> Reuse {
+        let inherited = || parse_reuse(variable("KVKEEP_REUSE")?.to_str()?).ok();
+        self.reuse.or_else(inherited).unwrap_or_default()
+    }
 }
 
 /// Replaces llama.cpp's `-dt`, which the parser would take for `-d -t`, before a `--`.

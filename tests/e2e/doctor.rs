@@ -41,3 +41,19 @@ fn for_options_that_override_the_model() {
     assert_foretold("plain", "--embeddings --pooling mean");
     assert_foretold("plain", "--embeddings");
 }
+
+#[test]
+fn for_shifted_reuse() {
+    for (name, reuse, expected) in [
+        ("plain", "exact", "exact"),
+        ("plain", "shifted", "shifted,"),
+        ("swa", "shifted", "exact,"),
+    ] {
+        let (server, model) = (dependency("llama/bin/llama-server"), model(name));
+        let cache = Cache::default();
+        let mut doctor = cache.kvkeep("doctor");
+        doctor.args(["--reuse", reuse, "--"]).arg(server).arg("-m").arg(model);
+        let report = String::from_utf8(doctor.output().unwrap().stdout).unwrap();
+        assert!(report.contains(&format!("reuse    {expected}")), "{report}");
+    }
+}

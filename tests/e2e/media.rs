@@ -7,6 +7,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kvkeep_tests::{Cache, Launch, Reply, Server, words};
 use serde_json::{Value, json};
 
+use crate::shifted::SHIFTED;
+
 /// A text, in which each `@` stands for the next of the files.
 #[derive(Clone)]
 struct Prompt(String, Vec<Vec<u8>>);
@@ -305,4 +307,19 @@ fn with_checkpoints_chats_with_images_take_turns_in_slots_and_in_the_servers_ram
             assert!(reply.computed <= 4, "{setting}: {}", reply.computed);
         }
     }
+}
+
+#[test]
+fn text_is_shifted_behind_the_same_image_and_behind_no_other() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let text = String::from_iter((0..300).map(|_| random.uppercase()));
+    let prompt = |seed, line: &str| Prompt(format!("S@{line}{text}"), vec![image(seed, 160, 128)]);
+    let (launch, cache) =
+        (Launch::with_projector("rope-single-sections", "mrope").args("-np 1"), Cache::default());
+    let server = launch.cached_with(&cache, SHIFTED);
+    let cold = prompt(1, "1").ask(&server).computed;
+    let moved = prompt(1, "22222222222222222222").ask(&server);
+    assert_eq!(moved.computed, 20 + 16 + 32);
+    moved.assert_close_to(&prompt(1, "22222222222222222222").ask(&launch.stock()));
+    assert!(prompt(2, "1").ask(&server).computed + 5 > cold);
 }

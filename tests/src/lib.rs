@@ -37,6 +37,14 @@ pub fn then(start: &[Token], seed: u64, count: usize) -> Vec<Token> {
     [start, &words(seed, count)].concat()
 }
 
+/// The length of the difference, as a share of the length of `theirs`.
+pub fn relative_error(ours: &[f32], theirs: &[f32]) -> f64 {
+    assert_eq!(ours.len(), theirs.len());
+    let square = |value: f32| f64::from(value) * f64::from(value);
+    let difference: f64 = ours.iter().zip(theirs).map(|(ours, theirs)| square(ours - theirs)).sum();
+    (difference / theirs.iter().copied().map(square).sum::<f64>()).sqrt()
+}
+
 /// The lines that kvkeep wrote to a log, without their common start.
 pub fn our_lines(log: &str) -> Vec<String> {
     log.lines().filter_map(|line| Some(line.split_once("kvkeep: ")?.1.into())).collect()

@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use kvkeep_engine::memory_kind;
+use kvkeep_engine::{MemoryKind, memory_kind};
 
 use self::arguments::Arguments;
 use self::probe::Facts;
@@ -19,7 +19,7 @@ use self::probe::Facts;
 /// What kvkeep will do with a model.
 pub enum Verdict {
     /// It is cached, and is of this kind.
-    Cached(&'static str),
+    Cached(MemoryKind),
     /// It runs uncached, for this reason.
     PassesThrough(String),
 }
@@ -34,7 +34,7 @@ pub fn examine(program: &Path, libllama: &Path, arguments: &[OsString]) -> Resul
     Ok(judge(&facts, &arguments).map_or_else(Verdict::PassesThrough, Verdict::Cached))
 }
 
-fn judge(facts: &Facts, arguments: &Arguments) -> Result<&'static str, String> {
+fn judge(facts: &Facts, arguments: &Arguments) -> Result<MemoryKind, String> {
     let obstacles = [
         (facts.has_encoder, "the model has an encoder"),
         (!facts.has_memory, "the model has no KV cache, as encoders and diffusion models do not"),
@@ -46,5 +46,5 @@ fn judge(facts: &Facts, arguments: &Arguments) -> Result<&'static str, String> {
         return Err(reason.into());
     }
     let class = facts.memory_class.as_deref().ok_or("this llama.cpp was built without RTTI")?;
-    memory_kind(class).map(|kind| kind.name)
+    memory_kind(class)
 }

@@ -38,8 +38,6 @@ impl Keeper {
     ) -> Result<(), i32> {
         let (context, part) = (self.context, Batch { entries: entries.into(), ..Batch::default() });
         let status = self.run(part, setting, || context.decode(entries));
-        // The next graph has another shape, and its inputs may lie where a device still reads these.
-        context.synchronize();
         if status == 0 { Ok(()) } else { Err(status) }
     }
 

@@ -182,8 +182,6 @@ impl Session {
         if !context.ends_at(seq, end) {
             return Ok(Vec::new());
         }
-        // A ghost sets its inputs where a device may still be fetching those of the last decode.
-        self.shared.tracker.lock().synchronize(attachment);
         run.reserved = true;
         // A booking has no graph, and only a graph shows whether the context still just predicts
         // tokens. So the first token of each hit is left to a ghost.
@@ -195,7 +193,7 @@ impl Session {
         };
         let cells =
             request.reserve(if attachment.can_book { usize::from(!goes_on) } else { count })?;
-        // A device may still be shifting keys in the very cells that we are to fill.
+        // A device may still be computing, or shifting keys in the very cells that we are to fill.
         self.shared.tracker.lock().synchronize(attachment);
         Ok(cells)
     }

@@ -138,9 +138,11 @@ fn run(shared: &Shared) {
                 }
             },
             Job::Synchronize => {
-                let _gate = GATE.write();
+                // The host may be inside a decode, waiting for a spill to be written.
+                let flushing = shared.tracker.lock().flushing;
+                let gate = if flushing { Some(GATE.write()) } else { GATE.try_write_for(IDLE / 2) };
                 let mut tracker = shared.tracker.lock();
-                if !tracker.closed {
+                if gate.is_some() && !tracker.closed {
                     tracker.synchronize(&shared.attachment);
                 }
             }

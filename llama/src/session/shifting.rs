@@ -71,11 +71,18 @@ impl Session {
         sequence.runs = cursor;
 
         let tail = if prompt.is_open { end } else { shifting.tail_start(end) };
-        runs.into_iter().find_map(|run| match run.rows.start - prompt.start {
-            0 => {
-                Move::of(run, &sequence.prefix, sequence.origins.ends_moved(), tail).map(Step::Move)
-            }
-            gap => Move::of(run, &prompt.prefix, false, tail).map(|_| Step::Decode(gap)),
+        // The finder also counts equal tokens of earlier batches, so it may offer a few rows. An
+        // exact sequence only takes those if they are all of a batch, and more are likely to follow.
+        let is_exact = sequence.origins.toggles().is_empty();
+        let least = if is_exact { MIN_MOVED_ROWS.min(entries.len()) } else { 1 };
+        runs.into_iter().find_map(|run| {
+            let gap = run.rows.start - prompt.start;
+            let planned = match gap {
+                0 => Move::of(run, &sequence.prefix, sequence.origins.ends_moved(), tail),
+                _ => Move::of(run, &prompt.prefix, false, tail),
+            };
+            (planned.rows >= least)
+                .then(|| if gap == 0 { Step::Move(planned) } else { Step::Decode(gap) })
         })
     }
 
@@ -152,24 +159,19 @@ impl Session {
 }
 
 impl Move {
-    /// A run behind the rows that `before` has before it, unless the prompt's tail leaves too little
-    /// of it. `is_moved` says whether the last of those rows is a moved one.
-    fn of(run: MovedRun, before: &Prefix, is_moved: bool, tail: usize) -> Option<Self> {
-        let Range { start, end } = run.rows;
-        let source = run.source();
+    /// What the prompt's tail leaves of a run. `before` has the rows that precede it, and `is_moved`
+    /// says whether the last of those is a moved one.
+    fn of(run: MovedRun, before: &Prefix, is_moved: bool, tail: usize) -> Self {
+        let (Range { start, end }, source) = (run.rows.clone(), run.source());
         if run.shift != 0 || source.shared_len(before) < start {
-            let rows = end.min(tail).checked_sub(start)?;
-            // A run that began in an earlier batch may have few rows left.
-            let is_worthwhile = rows >= MIN_MOVED_ROWS || rows > 0 && (is_moved || end <= tail);
             let marks = Vec::from_iter((!is_moved).then(|| Mark::approximate(start)));
-            return is_worthwhile.then_some(Self { run, rows, marks });
+            return Self { run, rows: end.min(tail).saturating_sub(start), marks };
         }
         // It is this very conversation. Under the same marks, none of it is stored again.
         let toggles = source.marks().iter().filter(|mark| mark.is_approximate());
         let toggles = Vec::from_iter(toggles.map(|mark| mark.row));
         let end = first_moved(&toggles, tail.max(start)..end).unwrap_or(end);
         let within = toggles.into_iter().filter(|row| (start..end).contains(row));
-        let marks = within.map(Mark::approximate).collect();
-        (end > start).then_some(Self { run, rows: end - start, marks })
+        Self { rows: end - start, marks: within.map(Mark::approximate).collect(), run }
     }
 }

@@ -10,6 +10,7 @@ use kvkeep_engine::Token;
 
 use super::Session;
 use super::prompts::Prompt;
+use super::saver::PATIENCE;
 
 /// Texts that share a run have a piece of this many tokens in common, wherever one is cut up.
 const PIECE_TOKENS: usize = 16;
@@ -18,7 +19,7 @@ const POLL: Duration = Duration::from_micros(500);
 
 impl Session {
     /// Returns once the tiers have all of this context's rows that share text with a prompt's cold
-    /// rows, or once the saver has had its time.
+    /// rows, or once the saver has turned out too slow. It is not waited for again until it stirs.
     pub(super) fn await_sources(&mut self, prompt: &Prompt, known: usize) {
         let cold = &prompt.prefix.tokens()[known..];
         let mut windows = None;
@@ -42,9 +43,13 @@ impl Session {
         let last = spills.find(|spill| is_wanted(&spill.prefix.tokens()[spill.start..]));
         let Some(last) = last.map(Arc::downgrade) else { return };
         self.shared.changed.notify_all();
-        let deadline = Instant::now() + tracker.pace.patience(cold.len());
+        let deadline = Instant::now() + tracker.pace.patience(cold.len()).max(PATIENCE);
+        let (mut steps, mut since) = (tracker.saver_steps, Instant::now());
         while tracker.spills.iter().any(|spill| ptr::eq(&**spill, last.as_ptr())) {
-            if tracker.closed || Instant::now() > deadline {
+            if steps != tracker.saver_steps {
+                (steps, since) = (tracker.saver_steps, Instant::now());
+            }
+            if tracker.closed || since.elapsed() > PATIENCE || Instant::now() > deadline {
                 self.saver_stuck_at = Some(tracker.saver_steps);
                 return;
             }

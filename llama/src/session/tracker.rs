@@ -17,7 +17,7 @@ use super::waiting::Pace;
 use crate::api::{Position, Positions, SeqId};
 use crate::attach::Attachment;
 
-/// The most memory that spills take. Beyond it rows are lost, as inference never waits for a write.
+/// The most memory that spills take. Beyond it rows are lost, so that inference need not wait for a write.
 const MAX_SPILL_BYTES: usize = 512 << 20;
 
 /// A change that the host is about to make to a context's memory.

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use kvkeep_engine::kernels::Element::{Bf16, F16, F32, Q8_0};
 use kvkeep_engine::kernels::{Codec, Element, Kernels, Rope};
+use kvkeep_tests::relative_error;
 
 use self::keys::{BUILDS, Setting, TOKENS};
 use crate::ggml;
@@ -165,14 +166,6 @@ impl Case<'_> {
 fn with_hadamard(layers: &Layers, size: impl Fn(&Rope) -> Option<usize>) -> Layers {
     let changed = |rope: &Rope| Rope { hadamard: size(rope), ..rope.clone() };
     layers.iter().map(|layer| layer.as_ref().map(changed)).collect()
-}
-
-/// The length of the difference, as a share of the length of `theirs`.
-fn relative_error(ours: &[f32], theirs: &[f32]) -> f64 {
-    assert_eq!(ours.len(), theirs.len());
-    let square = |value: f32| f64::from(value) * f64::from(value);
-    let difference: f64 = ours.iter().zip(theirs).map(|(ours, theirs)| square(ours - theirs)).sum();
-    (difference / theirs.iter().copied().map(square).sum::<f64>()).sqrt()
 }
 
 fn listed(errors: &[f64]) -> String {

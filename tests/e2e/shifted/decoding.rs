@@ -31,7 +31,7 @@ fn a_run_has_one_head_and_the_whole_tail_wherever_batches_end() {
     let server = shifted(&launch(ONE_LAYER).args("-b 128"), &cache);
     // The last batch has one token, a few, the tail but one, the tail, and all that it can hold.
     for (seed, last) in (100..).zip([1, 3, TAIL - 1, TAIL, 128]) {
-        let text = words(seed, 3 * 128 + last - 20);
+        let text = words(seed + 100, 3 * 128 + last - 20);
         server.complete(&stamped(seed as usize, &text));
         let prompt = [&words(seed + 50, 19)[..], &[3], &text].concat();
         let reply = server.complete(&prompt);

@@ -49,6 +49,17 @@ fn without_a_moved_run_shifted_reuse_is_exact_reuse() {
 }
 
 #[test]
+fn an_exact_prompt_stays_exact_where_a_few_more_tokens_could_be_moved() {
+    let (launch, cache, text) = (launch("plain"), Cache::default(), words(100, 300));
+    let question = words(1, 10);
+    fill(&launch, &cache, &[&stamped(10, &[&text[..], &question].concat()), &stamped(20, &text)]);
+    let prompt = then(&stamped(20, &[text, question].concat()), 2, 60);
+    let server = shifted(&launch, &cache);
+    assert_eq!(server.complete(&prompt).computed, 70);
+    assert_eq!(server.logged("more, which are approximate"), 0);
+}
+
+#[test]
 fn a_run_stays_with_its_adapter_its_namespace_and_its_model() {
     let (cache, text) = (Cache::default(), words(100, 300));
     let adapted = launch("plain").path("--lora", &model("plain-lora"));

@@ -4,7 +4,7 @@ use std::fs;
 
 use bytemuck::pod_read_unaligned;
 use kvkeep_engine::kernels::{Element, Scalar};
-use kvkeep_tests::{Cache, Launch, Server, Token, preload, then, words};
+use kvkeep_tests::{Cache, Launch, Server, Token, preload, relative_error, then, words};
 use serde_json::json;
 
 use super::{HEAD, ONE_LAYER, SHIFTED, TAIL, assert_moves, assert_same, launch, shifted, stamped};
@@ -29,15 +29,10 @@ fn first_keys(server: &Server, cache: &Cache, prompt: &[Token], element: Element
     Scalar::values(&rows[(prompt.len() - TEXT) * row_bytes..prompt.len() * row_bytes], element)
 }
 
-fn relative_error(ours: &[f32], theirs: &[f32]) -> f32 {
-    let difference: f32 = ours.iter().zip(theirs).map(|(a, b)| (a - b).powi(2)).sum();
-    (difference / theirs.iter().map(|value| value * value).sum::<f32>()).sqrt()
-}
-
 /// Moved keys are those that stock computes at their new place, and unlike those at the old one.
 /// The other layers are covered by the self-test, without which nothing would be moved.
 #[track_caller]
-fn assert_turns(launch: Launch, element: Element, options: &str, tolerance: f32) {
+fn assert_turns(launch: Launch, element: Element, options: &str, tolerance: f64) {
     let (cache, text) = (Cache::default(), words(100, TEXT));
     let launch = launch.args("-np 1").path("--slot-save-path", cache.scratch());
     let keys = |server: &Server| {
@@ -91,9 +86,10 @@ fn keys_are_turned_by_cuda() {
 
 #[test]
 fn keys_are_turned_through_ggml_with_factors_that_lie_on_the_device() {
-    assert_turns(model_on_vulkan("rope-factors", "-ngl 99 -fa off"), Element::F16, "", 2e-3);
-    let on_the_host = model_on_vulkan("rope-factors", "-ngl 99 -nkvo -fa off -ctk q8_0");
-    assert_turns(on_the_host, Element::Q8_0, "", 1.5e-2);
+    // On Mesa's driver, stock itself computes wrong rows in a micro-batch of 106 tokens.
+    let launch = model_on_vulkan("rope-factors", "-ngl 99 -fa off -ub 32");
+    assert_turns(launch.clone(), Element::F16, "", 2e-3);
+    assert_turns(launch.args("-nkvo -ctk q8_0"), Element::Q8_0, "", 1.5e-2);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use kvkeep_tests::{Cache, then, words};
 
 use super::{HYBRID, MISMATCH, PLAIN, each_kind, prompt, serve, serve_and_store};
 use crate::api::{Program, batch};
+use crate::shifted::SHIFTED;
 
 #[test]
 fn a_new_process_restores_a_stored_prompt_and_what_continues_it() {
@@ -134,4 +135,14 @@ fn a_restored_window_is_right_after_its_context_was_refused() {
     let outcome = program.request(&cache, &format!("{start} {rest}"));
     assert_eq!(outcome.counts("restore"), [0, 696]);
     assert!(matches!(outcome.results("attach")[..], [Ok(_), Err(_)]), "{:?}", outcome.lines);
+}
+
+#[test]
+fn a_restore_is_exact_also_on_a_cache_that_is_set_to_shift() {
+    let (cache, text) = (Cache::default(), words(100, 300));
+    let [first, second] = [10, 20].map(|line| [words(line as u64, line), text.clone()].concat());
+    let script = batch("decode", 0, &first) + "clear 0 0 0 0\n" + &batch("decode", 0, &second);
+    assert_eq!(PLAIN.run_with(Some(&cache), SHIFTED, &script).logged("shifted 252 more"), 1);
+    let outcome = PLAIN.request(&cache, &format!("api attach reuse=shifted {}", serve(0, &second)));
+    assert_eq!((outcome.counts("restore"), outcome.logged("through the API")), (vec![20 + 16], 1));
 }
