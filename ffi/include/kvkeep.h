@@ -24,7 +24,7 @@ struct llama_context;
 
 #define KVKEEP_OPTIONS_INIT {sizeof(kvkeep_options), NULL, NULL, 0}
 #define KVKEEP_REQUEST_INIT {sizeof(kvkeep_request), NULL, 0}
-#define KVKEEP_STATS_INIT {sizeof(kvkeep_stats), 0, 0, 0, 0, 0, 0}
+#define KVKEEP_STATS_INIT {sizeof(kvkeep_stats), 0, 0, 0, 0, 0, 0, 0}
 #define KVKEEP_SEGMENT_INIT {sizeof(kvkeep_segment), 0, 0, NULL}
 #define KVKEEP_PROMPT_INIT {sizeof(kvkeep_prompt), NULL, 0, NULL, 0, 0}
 #define KVKEEP_OUTCOME_INIT {sizeof(kvkeep_outcome), 0, 0, 0, 0, 0, 0}
