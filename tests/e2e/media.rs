@@ -317,9 +317,10 @@ fn text_is_shifted_behind_the_same_image_and_behind_no_other() {
     let (launch, cache) =
         (Launch::with_projector("rope-single-sections", "mrope").args("-np 1"), Cache::default());
     let server = launch.cached_with(&cache, SHIFTED);
-    let cold = prompt(1, "1").ask(&server).computed;
-    let moved = prompt(1, "22222222222222222222").ask(&server);
-    assert_eq!(moved.computed, 20 + 16 + 32);
-    moved.assert_close_to(&prompt(1, "22222222222222222222").ask(&launch.stock()));
-    assert!(prompt(2, "1").ask(&server).computed + 5 > cold);
+    prompt(1, "1").ask(&server);
+    let stock = launch.stock();
+    for changed in [prompt(1, &"2".repeat(20)), prompt(2, "1")] {
+        changed.ask(&server).assert_close_to(&changed.ask(&stock));
+        assert_eq!([server.logged("shifted 252 more"), server.logged("restored")], [1, 1]);
+    }
 }

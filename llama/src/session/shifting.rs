@@ -81,8 +81,11 @@ impl Session {
                 0 => Move::of(run, &sequence.prefix, sequence.origins.ends_moved(), tail),
                 _ => Move::of(run, &prompt.prefix, false, tail),
             };
-            (planned.rows >= least)
-                .then(|| if gap == 0 { Step::Move(planned) } else { Step::Decode(gap) })
+            (planned.rows >= least).then_some(if gap == 0 {
+                Step::Move(planned)
+            } else {
+                Step::Decode(gap)
+            })
         })
     }
 
