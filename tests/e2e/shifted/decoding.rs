@@ -1,6 +1,6 @@
 //! Which tokens of a prompt are moved and which are computed, however the server cuts it up.
 
-use kvkeep_tests::{Cache, Reply, Server, then, words};
+use kvkeep_tests::{Cache, Reply, Server, preload, then, words};
 use serde_json::{Value, json};
 
 use super::{HEAD, ONE_LAYER, TAIL, assert_moves, assert_same, launch, shifted, stamped};
@@ -115,4 +115,16 @@ fn what_lies_behind_a_damaged_block_is_computed() {
     let reply = shifted(&launch, &cache).complete(&stamped(20, &text));
     assert!((20 + HEAD + 200..20 + HEAD + 455).contains(&reply.computed), "{}", reply.computed);
     assert_same(&reply, &launch.stock().complete(&stamped(20, &text)));
+}
+
+#[test]
+fn a_prompt_whose_source_is_stuck_on_its_way_to_the_disk_is_computed() {
+    let (launch, cache, text) = (launch(ONE_LAYER), Cache::default(), words(100, 300));
+    let stalled = launch.clone().preload(&preload("slow_disk")).env("STALL_FILE", cache.scratch());
+    let (server, stock) = (shifted(&stalled, &cache), launch.stock());
+    for line in [10, 20, 30] {
+        let reply = server.complete(&stamped(line, &text));
+        assert_eq!(reply.computed, line + 300);
+        reply.assert_equals(&stock.complete(&stamped(line, &text)));
+    }
 }

@@ -76,6 +76,21 @@ fn an_exact_copy_that_appears_later_wins() {
 }
 
 #[test]
+fn the_next_turn_still_hits_once_its_start_has_an_exact_copy() {
+    let (launch, cache, text) = (launch("plain"), Cache::default(), words(100, 400));
+    fill(&launch, &cache, &[&stamped(10, &text)]);
+    let (server, first) = (shifted(&launch, &cache), then(&stamped(20, &text), 1, 100));
+    let second = next_turn(&first, &server.complete(&first));
+    server.stop();
+    fill(&launch, &cache, &[&then(&first[..200], 2, 5)]);
+    let server = shifted(&launch, &cache);
+    assert_eq!(server.complete(&second).computed, 41);
+    assert_eq!([server.logged("restored 200 of"), server.logged("shifted 323 more")], [1, 1]);
+    server.stop();
+    assert_eq!(launch.cached(&cache).complete(&second).computed, second.len() - 200);
+}
+
+#[test]
 fn a_conversation_goes_on_from_the_servers_ram_cache_and_from_a_slot_file() {
     let (cache, text) = (Cache::default(), words(100, 400));
     let launch = launch("plain").args("--cache-ram 100").path("--slot-save-path", cache.scratch());
