@@ -16,11 +16,19 @@ rust_api_cargo = $(with_build_tools) env LIBCLANG_PATH="$(realpath $(LIBCLANG))/
 # The library that the command carries.
 built_library_dir = $$(dirname "$${CARGO_TARGET_DIR:-$(CURDIR)/target}"/libkvkeep/*/release/libkvkeep.so)
 
-.PHONY: test-rust-api lint-rust-api libclang
+with_built_library = export KVKEEP_LIB_DIR="$(built_library_dir)" && export LD_LIBRARY_PATH="$$KVKEEP_LIB_DIR"
+
+.PHONY: test-rust-api lint-rust-api topology libclang
 
 test-rust-api: build libclang $(BUILD_TOOLS) .deps/models/plain.gguf
-	export KVKEEP_LIB_DIR="$(built_library_dir)" && export LD_LIBRARY_PATH="$$KVKEEP_LIB_DIR" && \
-		$(call rust_api_cargo,test)
+	$(with_built_library) && $(call rust_api_cargo,test)
+
+# KVCOMM's benchmark, which gets ARGS. The project's own models are made if it asks for one.
+topology_model = $(filter .deps/models/%.gguf,$(subst =, ,$(ARGS))) \
+	$(if $(filter --model% --llm% --help -h,$(ARGS)),,.deps/models/smollm2.gguf)
+
+topology: build libclang $(BUILD_TOOLS) $(topology_model)
+	@$(with_built_library) && $(call rust_api_cargo,run) --example topology -- $(ARGS)
 
 lint-rust-api: libclang $(BUILD_TOOLS)
 	$(call rust_api_cargo,clippy) --all-targets -- -D warnings
