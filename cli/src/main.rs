@@ -3,6 +3,7 @@
 mod bench;
 mod clear;
 mod doctor;
+mod export;
 mod library;
 mod ls;
 mod manuals;
@@ -14,6 +15,7 @@ mod remote;
 mod run;
 mod settings;
 mod stats;
+mod top;
 mod units;
 mod unpin;
 mod verify;
@@ -31,6 +33,8 @@ enum Cli {
     Run(run::Args),
     /// Show what the cache holds, and what it has saved
     Stats(settings::FolderArgs),
+    /// Watch the processes on the cache, their requests, and why those miss
+    Top(settings::FolderArgs),
     /// Undo all pins, so that their blocks can be dropped again
     Unpin(settings::FolderArgs),
     /// List the models and namespaces in the cache, with their sizes and ages
@@ -44,6 +48,9 @@ enum Cli {
     /// Measure the cache on real servers, or on a trace
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Serve the metrics for `run`
+    #[command(hide = true)]
+    Export(export::Args),
     /// Open a model for `doctor`
     #[command(hide = true)]
     Probe(model::probe::Args),
@@ -61,12 +68,14 @@ fn main() -> ExitCode {
     let result = match Cli::parse_from(settings::spell_out(env::args_os())) {
         Cli::Run(args) => run::main(args),
         Cli::Stats(args) => stats::main(args),
+        Cli::Top(args) => top::main(args),
         Cli::Unpin(args) => unpin::main(args),
         Cli::Ls(args) => ls::main(args),
         Cli::Verify(args) => verify::main(args),
         Cli::Clear(args) => clear::main(args),
         Cli::Doctor(args) => doctor::main(args),
         Cli::Bench(benchmark) => bench::main(benchmark),
+        Cli::Export(args) => export::main(args),
         Cli::Manuals(args) => manuals::main(args),
         Cli::Probe(args) => model::probe::main(args),
     };

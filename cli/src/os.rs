@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{io, mem, ptr};
+use std::{fs, io, mem, ptr};
 
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
@@ -52,4 +52,21 @@ pub fn die_with_parent(command: &mut Command) {
             if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         });
     }
+}
+
+/// Closes all but the standard streams. To be called before this process has opened anything.
+pub fn close_inherited_files() {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    for number in Vec::<i32>::from_iter(numbers).into_iter().filter(|number| *number > 2) {
+        // SAFETY: nothing in this process owns it, and the listing's own is closed already.
+        unsafe { libc::close(number) };
+    }
+}
+
+/// Exits, and goes on in an orphan that has no terminal and no standard streams. The process must
+/// have one thread.
+pub fn become_daemon() -> io::Result<()> {
+    // SAFETY: with one thread, a fork inherits no lock.
+    if unsafe { libc::daemon(0, 0) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

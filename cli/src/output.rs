@@ -17,6 +17,11 @@ pub struct Format {
 }
 
 impl Format {
+    /// Whether `--json` was given.
+    pub fn is_json(&self) -> bool {
+        self.json
+    }
+
     /// Writes `report` to stdout.
     pub fn print(&self, report: &(impl Display + Serialize)) -> Result<()> {
         let text = if self.json { to_json(report)? } else { format!("{report}\n") };

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::program::{self, Obstacle, Verdict};
 use crate::settings::Settings;
-use crate::{library, os, output};
+use crate::{export, library, os, output};
 
 /// The arguments of `kvkeep run`.
 #[derive(clap::Args)]
@@ -27,6 +27,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let (name, arguments) = args.command.split_first().context("no command was given")?;
     let mut command = Command::new(name);
     command.args(arguments).envs(args.settings.variables()?);
+    if let Some(address) = args.settings.metrics() {
+        export::start(address, &mut command);
+    }
     attach(&mut command, name, &args.settings);
 
     let error = os::exec(&mut command);

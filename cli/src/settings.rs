@@ -2,12 +2,14 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
 use kvkeep_engine::config::{
-    self, GpuBudget, Reuse, StoreType, parse_block_size, parse_defrag_thold, parse_expiry,
-    parse_gpu_budget, parse_pin, parse_reuse, parse_size, parse_store_type, parse_tokens,
+    self, GpuBudget, Reuse, StoreType, parse_address, parse_block_size, parse_defrag_thold,
+    parse_expiry, parse_gpu_budget, parse_pin, parse_reuse, parse_size, parse_store_type,
+    parse_tokens,
 };
 
 use crate::UsageError;
@@ -98,6 +100,10 @@ pub struct Settings {
     #[arg(long, value_name = "TOKENS", value_parser = parse_pin, num_args = 0..=1, default_missing_value = "all")]
     pub pin: Option<usize>,
 
+    /// Serve Prometheus metrics at a port on loopback, or at IP:PORT [env: KVKEEP_METRICS]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_address, allow_hyphen_values = true)]
+    pub metrics: Option<SocketAddr>,
+
     #[command(flatten)]
     pub remote: crate::remote::Options,
 }
@@ -123,8 +129,14 @@ impl Settings {
             setting("KVKEEP_DEFRAG_THOLD", &self.defrag_thold, parse_defrag_thold)?,
             setting("KVKEEP_EXPIRE", &self.expire, checked_expiry)?,
             setting("KVKEEP_PIN", &self.pin, parse_pin)?,
+            setting("KVKEEP_METRICS", &self.metrics, parse_address)?,
         ];
         Ok(variables.into_iter().flatten().chain(self.remote.variables()?).collect())
+    }
+
+    /// Where metrics are to be served.
+    pub fn metrics(&self) -> Option<SocketAddr> {
+        self.metrics.or_else(|| parse_address(variable("KVKEEP_METRICS")?.to_str()?).ok())
     }
 
     /// The type that the library will store rows as.

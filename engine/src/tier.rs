@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use crate::eviction::Path;
+use crate::live::{self, Counter};
 pub use crate::patience::{MAX_TRANSFERS, Patience, Transfer};
 use crate::pool::Pool;
 use crate::{BlockId, Key, Lineage, Prefix, Shape, Token};
@@ -162,4 +163,15 @@ pub enum Put {
     Taken,
     /// It does not fit beside the visit's path, or its parent has gone meanwhile.
     Full,
+}
+
+impl Put {
+    /// Counts a put of so many bytes. `None` stands for one that failed.
+    pub(crate) fn count(put: Option<&Self>, tier: &'static str, bytes: usize) {
+        match put {
+            Some(Self::Stored) => live::add(Counter::StoredBytes(tier), bytes as u64),
+            Some(Self::Taken) => {}
+            Some(Self::Full) | None => live::add(Counter::DroppedWrites(tier), 1),
+        }
+    }
 }

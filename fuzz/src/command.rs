@@ -16,7 +16,7 @@ use crate::{Parser, scratch, texts};
 pub const PARSERS: &[Parser] = &[
     Parser {
         name: "settings",
-        seeds: || texts(&["512MiB", "1.5 gb", "0.85", "256", "q8_0", "-1", "30d"]),
+        seeds: || texts(&["512MiB", "1.5 gb", "0.85", "256", "q8_0", "-1", "30d", "[::1]:80"]),
         run: read_setting,
     },
     Parser { name: "elf", seeds: || vec![program()], run: read_program },
@@ -52,6 +52,7 @@ fn read_setting(input: &[u8]) -> bool {
         | config::parse_store_type(&text).is_ok()
         | config::parse_defrag_thold(&text).is_ok()
         | config::parse_expiry(&text).is_ok()
+        | config::parse_address(&text).is_ok()
         | config::parse_pin(&text).is_ok()
         | config::parse_duration(&text).is_ok()
 }

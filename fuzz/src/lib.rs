@@ -6,6 +6,7 @@
 
 mod command;
 mod folder;
+mod live;
 #[cfg(test)]
 mod mutations;
 mod states;
@@ -28,8 +29,8 @@ pub struct Parser {
     pub run: fn(&[u8]) -> bool,
 }
 
-static PARSERS: [&[Parser]; 4] =
-    [folder::PARSERS, states::PARSERS, command::PARSERS, workloads::PARSERS];
+static PARSERS: [&[Parser]; 5] =
+    [folder::PARSERS, live::PARSERS, states::PARSERS, command::PARSERS, workloads::PARSERS];
 
 fn parsers() -> impl Iterator<Item = &'static Parser> {
     PARSERS.into_iter().flatten()

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use kvkeep_engine::WatchedFile;
+use kvkeep_engine::{WatchedFile, live};
 use parking_lot::{ReentrantMutex, RwLock};
 
 use crate::adapters::{self, AdapterChange};
@@ -88,6 +88,14 @@ fn tell<T>(
     })
 }
 
+/// kvkeep has been loaded beside llama.cpp. A router never loads a model, so unless `kvkeep run`
+/// serves its metrics, this is the only time to start.
+pub fn start() {
+    if std::env::var_os(live::SERVED_VARIABLE).is_none() {
+        process::export_metrics();
+    }
+}
+
 /// The host loads a model.
 pub fn load_model<M>(real: impl FnOnce() -> *mut M) -> *mut M {
     // One of the loading functions calls another.
@@ -95,6 +103,7 @@ pub fn load_model<M>(real: impl FnOnce() -> *mut M) -> *mut M {
         return real();
     }
     HAS_SEEN_A_MODEL.store(true, Ordering::Relaxed);
+    process::export_metrics();
     let (model, seen) = Watch::default().during(real);
     contain(|| model::register(model.addr(), seen.files));
     model

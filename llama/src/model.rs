@@ -7,6 +7,8 @@ use kvkeep_engine::folder::Folder;
 use kvkeep_engine::{Key, KeyBuilder, WatchedFile};
 use parking_lot::Mutex;
 
+use crate::api::Context;
+
 static MODELS: Mutex<BTreeMap<usize, Arc<Model>>> = Mutex::new(BTreeMap::new());
 
 /// The files of a model or an adapter, in the order in which they were first opened.
@@ -24,6 +26,18 @@ pub fn register(address: usize, opened: Vec<Option<WatchedFile>>) {
 
 pub fn forget(address: usize) {
     MODELS.lock().remove(&address);
+}
+
+/// What people call a context's model: its file's name, or that in its metadata if the file is not
+/// called `*.gguf`.
+pub fn name(context: Context) -> String {
+    let file_name = |model: Arc<Model>| {
+        let name = model.first_file().path().file_name()?.to_string_lossy().into_owned();
+        name.to_lowercase().ends_with(".gguf").then_some(name)
+    };
+    let name = find(context.model()).and_then(file_name);
+    let name = name.unwrap_or_else(|| context.metadata(c"general.name"));
+    if name.is_empty() { "unknown".into() } else { name }
 }
 
 pub fn find(address: usize) -> Option<Arc<Model>> {

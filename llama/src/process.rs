@@ -1,12 +1,14 @@
 //! What all contexts of a process share: the settings, the store, the log and the gate.
 
+use std::env;
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Once, Weak};
 
 use kvkeep_cuda::CudaDriver;
-use kvkeep_engine::config::{Config, GpuBudget};
+use kvkeep_engine::config::{Config, GpuBudget, parse_address};
+use kvkeep_engine::live::{self, Counter, Fault, FolderBudget, Presence};
 use kvkeep_engine::{KvCache, Store};
 use parking_lot::{Mutex, RwLock};
 
@@ -41,10 +43,12 @@ static OPENED: Mutex<Vec<Weak<Process>>> = Mutex::new(Vec::new());
 pub struct Process {
     pub config: Config,
     pub store: Store,
+    _presence: Presence,
 }
 
 impl Process {
     fn open(config: Config) -> Result<Self, String> {
+        config.metrics.into_iter().for_each(live::export);
         if (config.disk, config.ram, config.gpu) == (0, Some(0), GpuBudget::OFF)
             && config.remote.is_none()
         {
@@ -54,7 +58,9 @@ impl Process {
         let store = Store::open(&config).map_err(|error| {
             format!("cannot use the cache folder {}: {error}", config.dir.display())
         })?;
-        Ok(Self { config, store })
+        let _presence =
+            Presence::new(FolderBudget { dir: config.dir.clone(), budget: config.disk });
+        Ok(Self { config, store, _presence })
     }
 
     /// Opens one for the API.
@@ -101,6 +107,12 @@ pub fn get() -> Option<&'static Process> {
     PROCESS.as_ref()
 }
 
+/// Serves the address in `KVKEEP_METRICS`, which must answer before any cache is opened.
+pub fn export_metrics() {
+    let address = env::var("KVKEEP_METRICS").ok().and_then(|text| parse_address(&text).ok());
+    address.map(|address| contain(|| live::export(address)));
+}
+
 /// Runs work that needs any cache's folder. A program that has its own is not given another.
 pub fn with_any<T>(work: impl FnOnce(&Process) -> T) -> Option<T> {
     let opened = OPENED.lock().iter().find_map(Weak::upgrade);
@@ -120,6 +132,7 @@ pub fn start_log() {
         if log::set_logger(&StandardError).is_ok() {
             log::set_max_level(log::LevelFilter::Info);
             panic::set_hook(Box::new(|panic| {
+                live::add(Counter::Errors(Fault::Internal), 1);
                 log::warn!(
                     "internal error, please report it: {}",
                     panic.to_string().replace('\n', " ")

@@ -10,4 +10,5 @@ mod run;
 mod sandbox;
 mod setup;
 mod stats;
+mod top;
 mod upkeep;

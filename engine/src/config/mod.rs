@@ -1,15 +1,18 @@
 //! The settings, and how they are read from `KVKEEP_*` variables.
 
+mod address;
 mod anchors;
 mod remote;
 mod reuse;
 mod source;
 
 use std::ffi::OsStr;
+use std::net::SocketAddr;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
+pub use self::address::parse_address;
 pub use self::anchors::AnchorConfig;
 pub use self::remote::{
     DEFAULT_REMOTE_DEADLINE, RemoteConfig, RemoteUrl, parse_deadline, parse_remote, parse_replicas,
@@ -63,6 +66,8 @@ pub struct Config {
     pub pin: usize,
     /// The store that hosts share, if there is one.
     pub remote: Option<RemoteConfig>,
+    /// Where metrics are served.
+    pub metrics: Option<SocketAddr>,
 }
 
 /// How rows are encoded in the tiers.
@@ -127,6 +132,7 @@ impl Config {
             expire: None,
             pin: 0,
             remote: None,
+            metrics: None,
         }
     }
 
@@ -170,6 +176,7 @@ impl Config {
             expire: source.parsed("KVKEEP_EXPIRE", parse_expiry)?.flatten(),
             pin: source.parsed("KVKEEP_PIN", parse_pin)?.unwrap_or(defaults.pin),
             remote: RemoteConfig::read(&mut source)?,
+            metrics: source.parsed("KVKEEP_METRICS", parse_address)?,
             ..defaults
         };
         source.finish().map(|()| config)

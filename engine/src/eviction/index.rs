@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{History, Path, Pins, Policy, Retention, Standing, pinned_share};
+use super::{History, Memory, Path, Pins, Policy, Retention, Standing, pinned_share};
 use crate::BlockId;
 
 /// A place among the blocks of one credit. The first goes first, whatever credit is worth.
@@ -93,7 +93,7 @@ impl<T> Index<T> {
         }
         self.remove(id);
         path.begin(self.policy.now());
-        let memory = History::recall(id, self.slots[self.history.slot_of(id)], self.policy.now());
+        let memory = self.recall(id);
         let standing = path.add(id, self.share(bytes), memory, &mut self.policy);
         self.entries.insert(id, Entry { value, bytes, standing, used: time });
         self.enqueue(id, standing);
@@ -110,6 +110,11 @@ impl<T> Index<T> {
             self.slots[self.history.slot_of(id)] = content;
         }
         true
+    }
+
+    /// What is remembered of a block that was dropped.
+    pub fn recall(&self, id: BlockId) -> Option<Memory> {
+        History::recall(id, self.slots[self.history.slot_of(id)], self.policy.now())
     }
 
     /// Drops a block without remembering it.

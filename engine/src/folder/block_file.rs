@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use super::damage::{self, Preamble, Unusable, ensure};
 use crate::checksum::{Checksum, checksum, checksum_file, seal, unseal};
 use crate::config::MAX_BLOCK_SIZE;
+use crate::live::{self, Counter, Fault};
 use crate::tier::{Block, OpenBlock};
 use crate::{BlockId, Key, Lineage, Shape, Token, staged};
 
@@ -164,6 +165,7 @@ fn discard(path: &Path, why: &Unusable) {
     if let Unusable::Damaged(problem) = why
         && damage::vacate(path).is_ok()
     {
+        live::add(Counter::Errors(Fault::Damaged), 1);
         log::warn!("dropped the damaged file {}: {problem}", path.display());
     }
 }

@@ -20,6 +20,8 @@ use super::sums::Totals;
 use super::survey::{STEP_FILES, Survey, Victim, Victims};
 use crate::BlockId;
 use crate::eviction::{self, History, WINDOW};
+use crate::live::{self, Counter};
+use crate::tier::Tier;
 
 /// The subfolders that are always there.
 const SUBFOLDERS: u64 = 3;
@@ -244,6 +246,7 @@ impl Search<'_> {
         let standing = stamp::standing(victim.stamp, locked.ledger.policy.now());
         locked.ledger.policy.evict(folder.share(victim.bytes), standing);
         locked.remember(folder.history(), id, standing);
+        live::add(Counter::Evictions(folder.name()), 1);
         self.vain_surveys = self.vain_surveys.map(|_| 0);
         charge(victim.bytes)
     }
@@ -272,7 +275,7 @@ pub(super) fn create_draft(path: &Path, bytes: u64) -> io::Result<File> {
 mod tests {
     use super::*;
     use crate::folder::disk::Disk;
-    use crate::tier::{Block, Put, Tier, Visit};
+    use crate::tier::{Block, Put, Visit};
     use crate::{Key, Prefix, Token};
 
     fn with_free<const MIB: u64>(_: &Path) -> io::Result<Disk> {

@@ -7,6 +7,7 @@
 //! | `leases/` | [Leases](super::leases) |
 //! | `notes/` | [Notes](super::notes) |
 //! | `pins/` | [Pins](super::pins). It is made with the first. |
+//! | `processes/` | [Status files](super::status). It is made with the first. |
 //! | `kvkeep.ledger` | [Sums, and the eviction policy's clock and history](super::ledger) |
 //!
 //! There is no index of blocks. Anyone may delete any file at any time, and need tell nobody.
@@ -29,6 +30,7 @@ const DRAFTS: &str = "drafts";
 const LEASES: &str = "leases";
 const NOTES: &str = "notes";
 const PINS: &str = "pins";
+const PROCESSES: &str = "processes";
 const LEDGER: &str = "kvkeep.ledger";
 /// The unit in which file systems allocate.
 pub(super) const SECTOR_BYTES: u64 = 4096;
@@ -93,13 +95,17 @@ impl Layout {
         self.dir.join(format!("{LEASES}/{}-{}.lease", self.holder, serial()))
     }
 
+    pub fn own_status_path(&self) -> PathBuf {
+        self.dir.join(format!("{PROCESSES}/{}.status", self.holder))
+    }
+
     /// Makes the folder and its subfolders, for their owner alone.
     pub fn create(&self) -> io::Result<()> {
         [BLOCKS, DRAFTS, LEASES, NOTES].into_iter().try_for_each(|name| self.create_dir(name))?;
         // A folder that holds other things too, such as a home folder, keeps its permissions, and
         // so does a mount point that is not ours. The subfolders guard the prompts either way.
         let is_ours = |entry: &DirEntry| {
-            [BLOCKS, DRAFTS, LEASES, NOTES, PINS, LEDGER]
+            [BLOCKS, DRAFTS, LEASES, NOTES, PINS, PROCESSES, LEDGER]
                 .iter()
                 .any(|name| entry.file_name() == *name)
         };
@@ -110,8 +116,8 @@ impl Layout {
         Ok(())
     }
 
-    pub fn subfolders(&self) -> [PathBuf; 5] {
-        [BLOCKS, DRAFTS, LEASES, NOTES, PINS].map(|name| self.dir.join(name))
+    pub fn subfolders(&self) -> [PathBuf; 6] {
+        [BLOCKS, DRAFTS, LEASES, NOTES, PINS, PROCESSES].map(|name| self.dir.join(name))
     }
 
     /// Whether a folder that cannot be written, for this reason, is used all the same. It may give
@@ -128,6 +134,11 @@ impl Layout {
 
     pub fn create_pins_dir(&self) -> io::Result<()> {
         self.create_dir(PINS)
+    }
+
+    /// A folder that has been deleted is left to the next block to make again.
+    pub fn create_processes_dir(&self) -> io::Result<()> {
+        fs::metadata(self.blocks_dir()).and_then(|_| self.create_dir(PROCESSES))
     }
 
     fn create_dir(&self, name: &str) -> io::Result<()> {
@@ -157,11 +168,20 @@ impl Layout {
         Ok(keys)
     }
 
-    /// What the drafts and leases take.
+    /// What the drafts, leases and status files take.
     pub fn transient_bytes(&self) -> io::Result<u64> {
         let sizes =
             |name| list(&self.dir.join(name)).map(|all| all.into_iter().map(|it| it.1.len()));
-        Ok(sizes(DRAFTS)?.map(charge).chain(sizes(LEASES)?).fold(0, u64::saturating_add))
+        let statuses = Vec::from_iter(sizes(PROCESSES).into_iter().flatten().map(charge));
+        let their_folder = statuses.first().map(|_| SECTOR_BYTES);
+        let all = sizes(DRAFTS)?.map(charge).chain(sizes(LEASES)?).chain(statuses);
+        Ok(all.chain(their_folder).fold(0, u64::saturating_add))
+    }
+
+    /// The status files, also those of processes that have died.
+    pub fn list_statuses(&self) -> io::Result<Vec<PathBuf>> {
+        let all = entries(&self.dir.join(PROCESSES))?.map_while(Result::ok).map(|it| it.path());
+        Ok(all.filter(|path| is_numbered(path, "status")).collect())
     }
 
     /// The files that are being written, or were when their writer died, with their sizes.
@@ -186,7 +206,7 @@ fn unique_name() -> String {
     format!("{}-{}-{now}", process::id(), serial())
 }
 
-/// Whether a file is named as a draft or a lease is. A `novel.draft` is somebody else's.
+/// Whether a file is named as a draft, a lease or a status is. A `novel.draft` is somebody else's.
 fn is_numbered(path: &Path, extension: &str) -> bool {
     let is_numbers = |stem: &str| stem.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
     path.extension().is_some_and(|ending| ending == extension)
@@ -205,7 +225,7 @@ fn extension(kind: BlockKind) -> &'static str {
     }
 }
 
-fn parse_block_name(name: &str) -> Option<BlockId> {
+pub(super) fn parse_block_name(name: &str) -> Option<BlockId> {
     let (stem, ending) = name.split_once('.')?;
     let mut kinds = [BlockKind::Rows, BlockKind::Checkpoint].into_iter();
     let kind = kinds.find(|kind| extension(*kind) == ending)?;

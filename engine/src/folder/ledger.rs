@@ -109,9 +109,7 @@ impl Ledger {
 
 impl Locked<'_> {
     pub fn recall(&self, history: History, id: BlockId) -> Option<Memory> {
-        let mut content = [0; 8];
-        self.file.read_exact_at(&mut content, offset_of(history.slot_of(id))).ok()?;
-        History::recall(id, u64::from_le_bytes(content), self.ledger.policy.now())
+        recall(self.file, &self.ledger, history, id)
     }
 
     pub fn remember(&self, history: History, id: BlockId, standing: Standing) {
@@ -192,6 +190,25 @@ pub(super) fn certain_totals(layout: &Layout) -> Option<Totals> {
     let mut ledger = read(&file).ok()?;
     ledger.notice_changes(layout).ok()?;
     (!ledger.is_in_doubt()).then_some(ledger.totals)
+}
+
+/// The same without the lock, so also `None` if a writer is at work.
+pub(super) fn current_totals(layout: &Layout) -> Option<Totals> {
+    let mut ledger = read(&damage::open(&layout.ledger_path()).ok()?.0).ok()?;
+    ledger.notice_changes(layout).ok()?;
+    (!ledger.is_in_doubt()).then_some(ledger.totals)
+}
+
+/// Whether the history has a block.
+pub(super) fn recalls(layout: &Layout, history: History, id: BlockId) -> bool {
+    let opened = damage::open(&layout.ledger_path()).ok().zip(peek(layout));
+    opened.is_some_and(|((file, _), ledger)| recall(&file, &ledger, history, id).is_some())
+}
+
+fn recall(file: &File, ledger: &Ledger, history: History, id: BlockId) -> Option<Memory> {
+    let mut content = [0; 8];
+    file.read_exact_at(&mut content, offset_of(history.slot_of(id))).ok()?;
+    History::recall(id, u64::from_le_bytes(content), ledger.policy.now())
 }
 
 fn read(file: &File) -> Result<Ledger, Unusable> {

@@ -7,15 +7,18 @@ mod block_file;
 mod budget;
 mod damage;
 mod disk;
+mod evidence;
 mod labels;
 mod layout;
 mod leases;
 mod ledger;
 mod memo;
 mod notes;
+mod pace;
 mod pins;
 mod scan;
 mod stamp;
+mod status;
 mod sums;
 mod survey;
 mod tier;
@@ -39,6 +42,8 @@ use self::memo::Memo;
 pub use self::notes::Notes;
 pub use self::pins::unpin_all;
 pub(crate) use self::scan::Scan;
+pub(crate) use self::status::StatusFile;
+pub use self::status::processes;
 pub use self::sums::Counters;
 use self::sums::Totals;
 use crate::eviction::{self, History, Retention};
@@ -100,6 +105,12 @@ pub fn stats(dir: &Path) -> io::Result<Stats> {
         checkpoints,
         pins,
     })
+}
+
+/// What [`Stats::disk_bytes`] says, without taking the ledger's lock. 0 if the folder cannot be read.
+pub fn used_bytes(dir: &Path) -> u64 {
+    let layout = Layout::new(dir);
+    ledger::current_totals(&layout).or_else(|| count_files(&layout).ok()).unwrap_or_default().bytes
 }
 
 fn count_files(layout: &Layout) -> io::Result<Totals> {

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::damage::{self, Preamble, Unusable, ensure};
-use super::labels;
 use super::layout::{self, Layout};
+use super::{labels, pace};
 use crate::Key;
 use crate::checksum::{seal, unseal};
 
-/// Files' identities, slot files' receipts and roots' labels. Each is its files' extension.
-pub(super) const KINDS: [&str; 3] = ["identity", "receipt", labels::KIND];
+/// Files' identities, slot files' receipts, and roots' labels and paces. Each is its files' extension.
+pub(super) const KINDS: [&str; 4] = ["identity", "receipt", labels::KIND, pace::KIND];
 const PREAMBLE: Preamble = Preamble::of(b'n');
 /// One sector, which is what the budget sets aside for each.
 const MAX_NOTE_BYTES: usize = 4096;

@@ -53,7 +53,9 @@ impl Tier for Folder {
 
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
         self.restore_labels(Some(block.root));
-        self.write(block, &mut visit.path_in(self), visit.time).map_err(|error| {
+        let put = self.write(block, &mut visit.path_in(self), visit.time);
+        Put::count(put.as_ref().ok(), self.name(), block.payload.len());
+        put.map_err(|error| {
             io::Error::new(error.kind(), format!("{}: {error}", self.layout.dir().display()))
         })
     }

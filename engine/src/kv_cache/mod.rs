@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::kernels::{Cell, Codec, KernelError, Kernels, MovePlan, Part, Place, Plane};
+use crate::live::{self, Counter, Fault};
 use crate::{Key, KeyBuilder, PAGE_ROWS, Payload, PayloadMut, Rows, Shape, parallel};
 
 /// A scatter of this size is worth a thread for each device.
@@ -95,6 +96,7 @@ impl KvCache {
 
     /// Logs a failed call, unless it has turned a back end off, which says so itself.
     pub fn warn(&self, consequence: &str, error: &KernelError) {
+        live::add(Counter::Errors(Fault::BackEnd), 1);
         if !self.is_off() {
             log::warn!("{consequence}: {error}");
         }

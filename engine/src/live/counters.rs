@@ -1,18 +1,26 @@
 //! The events that a process counts.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::ops::{AddAssign, Sub};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use super::publisher;
 
 /// Where rows come from, the fastest first. `slot` is the KV cache itself.
 pub const TIERS: [&str; 5] = ["slot", "gpu", "ram", "disk", "remote"];
+
+/// The upper ends of the histogram of restores, in microseconds. One more bucket has no end.
+pub(super) const BUCKETS: [u64; 13] = [
+    1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000, 2_500_000,
+    5_000_000, 10_000_000,
+];
 
 /// The most labels that a kind of counter can ever have.
 const LABELS: usize = 32;
 const KINDS: usize = 16;
 
 static COUNTS: [AtomicU64; KINDS * LABELS] = [const { AtomicU64::new(0) }; KINDS * LABELS];
-/// 0 without a remote tier, 1 if it is down, 2 if it is up.
-static REMOTE: AtomicU8 = AtomicU8::new(0);
 
 /// Something that only grows. A text is one of [`TIERS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +125,45 @@ impl Counter {
     }
 }
 
+impl Reason {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 8] = [
+        Self::NewText,
+        Self::Diverged,
+        Self::OtherSettings,
+        Self::Evicted,
+        Self::PassedThrough,
+        Self::ComputingFaster,
+        Self::NoCheckpoint,
+        Self::RestoreFailed,
+    ];
+
+    /// Its name in metrics and JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NewText => "new_text",
+            Self::Diverged => "diverged",
+            Self::OtherSettings => "other_settings",
+            Self::Evicted => "evicted",
+            Self::PassedThrough => "passed_through",
+            Self::ComputingFaster => "computing_faster",
+            Self::NoCheckpoint => "no_checkpoint",
+            Self::RestoreFailed => "restore_failed",
+        }
+    }
+}
+
+impl Fault {
+    /// Each with its name in metrics.
+    pub const ALL: [(Self, &str); 5] = [
+        (Self::Damaged, "damaged"),
+        (Self::Write, "write"),
+        (Self::Remote, "remote"),
+        (Self::BackEnd, "back_end"),
+        (Self::Internal, "internal"),
+    ];
+}
+
 impl Counts {
     /// Those of this process.
     pub fn now() -> Self {
@@ -130,19 +177,43 @@ impl Counts {
     }
 }
 
+impl AddAssign<&Self> for Counts {
+    fn add_assign(&mut self, more: &Self) {
+        for (&number, &value) in more.0.iter().filter(|(number, _)| **number < COUNTS.len()) {
+            let sum = self.0.entry(number).or_default();
+            *sum = sum.saturating_add(value);
+        }
+    }
+}
+
+impl Sub for &Counts {
+    type Output = Counts;
+
+    fn sub(self, earlier: Self) -> Counts {
+        let before = |number| earlier.0.get(number).copied().unwrap_or(0);
+        let gains =
+            self.0.iter().map(|(number, now)| (*number, now.saturating_sub(before(number))));
+        Counts(gains.filter(|(_, gain)| *gain > 0).collect())
+    }
+}
+
+impl FromIterator<(Counter, u64)> for Counts {
+    fn from_iter<T: IntoIterator<Item = (Counter, u64)>>(values: T) -> Self {
+        Self(values.into_iter().filter_map(|(it, value)| Some((it.number()?, value))).collect())
+    }
+}
+
 /// Counts an event, from any thread and under any lock.
 pub fn add(counter: Counter, amount: u64) {
     if let Some(number) = counter.number().filter(|_| amount > 0) {
         COUNTS[number].fetch_add(amount, Ordering::Relaxed);
+        publisher::note_change();
     }
 }
 
-/// Says that this process has a remote tier, and whether that is in use or being left alone.
-pub fn set_remote_up(is_up: bool) {
-    REMOTE.store(1 + u8::from(is_up), Ordering::Relaxed);
-}
-
-/// What [`set_remote_up`] was last told.
-pub fn remote_is_up() -> Option<bool> {
-    REMOTE.load(Ordering::Relaxed).checked_sub(1).map(|state| state == 1)
+/// Counts the time that a request's rows took to restore.
+pub fn count_restore(time: Duration) {
+    let micros = time.as_micros() as u64;
+    add(Counter::Restores(BUCKETS.partition_point(|end| *end < micros)), 1);
+    add(Counter::RestoreMicros, micros);
 }

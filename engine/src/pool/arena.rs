@@ -22,14 +22,19 @@ pub(super) struct Arena {
     /// Held while the backing is called, which may take long.
     pages: Mutex<Vec<Page>>,
     /// Held briefly, as the host's thread takes it when it drops an extent.
-    pub holes: Mutex<Holes>,
+    pub holes: Arc<Mutex<Holes>>,
 }
 
 impl Arena {
     pub fn new(backing: Box<dyn Backing>) -> Arc<Self> {
         let grain = (backing.bytes() / MAX_MOVES).next_power_of_two();
         let grain = grain.clamp(*GRAINS.start(), *GRAINS.end());
-        Arc::new(Self { backing, grain, pages: Mutex::default(), holes: Mutex::new(Holes::new()) })
+        Arc::new(Self {
+            backing,
+            grain,
+            pages: Mutex::default(),
+            holes: Arc::new(Mutex::new(Holes::new())),
+        })
     }
 
     /// Where the highest extent ends.

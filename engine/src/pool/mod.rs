@@ -27,7 +27,8 @@ pub use self::extent::Extent;
 pub use self::host::HostMemory;
 use self::sizing::Sizing;
 pub use self::sizing::{AHEAD_BYTES, LATE};
-use crate::eviction::{Index, Retention};
+use crate::eviction::{Index, Path, Retention};
+use crate::live::{self, Counter, Fill};
 use crate::tier::{Block, OpenBlock, Put, Tier, Visit};
 use crate::{BlockId, Token};
 
@@ -58,7 +59,14 @@ impl Pool {
     ) -> Self {
         let (index, sizing) =
             (Index::new(backing.bytes() as u64, retention).into(), Mutex::default());
-        Self { name, defrag_thold: -1.0, arena: Arena::new(backing), index, sizing }
+        let (budget, arena) = (backing.bytes() as u64, Arena::new(backing));
+        // Not the pool itself: whoever lets go of that last calls the driver.
+        let holes = Arc::downgrade(&arena.holes);
+        live::watch_pool(move || {
+            let usage = holes.upgrade()?.lock().usage();
+            Some(Fill { tier: name, used: usage.used as u64, span: usage.top as u64, budget })
+        });
+        Self { name, defrag_thold: -1.0, arena, index, sizing }
     }
 
     /// The same, but compacted once holes are more than this share of its span, unless that is
@@ -95,8 +103,11 @@ impl Pool {
         if self.get(id).is_some() {
             return Some(Put::Taken);
         }
-        let Some(mut extent) = self.make_room(bytes, visit) else { return Some(Put::Full) };
-        fill(&mut extent).then(|| {
+        let Some(mut extent) = self.make_room(bytes, visit) else {
+            Put::count(None, self.name, bytes);
+            return Some(Put::Full);
+        };
+        let put = fill(&mut extent).then(|| {
             let block = Arc::new(PoolBlock::new(tokens, extent));
             let (mut index, mut path) = (self.index.lock(), visit.path_in(self));
             if index.get(id).is_some() {
@@ -104,7 +115,20 @@ impl Pool {
             }
             let is_kept = index.insert(id, block, bytes as u64, &mut path, visit.time);
             if is_kept { Put::Stored } else { Put::Full }
-        })
+        });
+        put.inspect(|put| Put::count(Some(put), self.name, bytes))
+    }
+
+    /// Whether it remembers having dropped this block to make room.
+    pub(crate) fn has_evicted(&self, id: BlockId) -> bool {
+        self.index.lock().recall(id).is_some()
+    }
+
+    /// Drops the next block that is not on a path. False if there is none.
+    fn evict_one(&self, path: &Path) -> bool {
+        let is_dropped = self.index.lock().evict_one(path);
+        live::add(Counter::Evictions(self.name), is_dropped.into());
+        is_dropped
     }
 
     fn make_room(&self, bytes: usize, visit: &Visit) -> Option<Extent> {
@@ -116,7 +140,7 @@ impl Pool {
         }
         loop {
             match self.arena.allocate(bytes, limit) {
-                Ok(None) if self.index.lock().evict_one(&visit.path_in(self)) => {}
+                Ok(None) if self.evict_one(&visit.path_in(self)) => {}
                 Ok(extent) => return extent,
                 Err(error) => {
                     self.back_off(sizing, Instant::now(), &error);

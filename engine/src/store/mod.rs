@@ -1,6 +1,7 @@
 //! The store: a process's tiers, and the three things done with them: plan, restore and save.
 
 mod checkpoints;
+mod evidence;
 mod level;
 mod moved;
 mod plan;
@@ -30,6 +31,7 @@ use crate::KvCache;
 use crate::config::{self, Config, GpuBudget};
 use crate::eviction::Retention;
 use crate::folder::{Counters, Folder};
+use crate::live::{self, Counter, Fault};
 use crate::pool::{Driver, Pool};
 use crate::tier::Tier;
 
@@ -41,6 +43,7 @@ pub struct Store {
     /// What a fetch from the remote tier is weighed against, and the size of a checkpoint.
     prefill: Mutex<Prefill>,
     checkpoint_bytes: usize,
+    has_declined_checkpoint: AtomicBool,
 }
 
 /// What all contexts share.
@@ -84,7 +87,13 @@ impl Store {
     /// The view of no context.
     fn viewing(common: Arc<Common>) -> Self {
         let prefill = Prefill::of(&KvCache::without_planes()).into();
-        Self { common, gpu: RwLock::default(), prefill, checkpoint_bytes: 0 }
+        Self {
+            common,
+            gpu: RwLock::default(),
+            prefill,
+            checkpoint_bytes: 0,
+            has_declined_checkpoint: false.into(),
+        }
     }
 
     /// The view for a context with this KV cache, to be used with no other. If that is on a GPU,
@@ -184,6 +193,7 @@ impl Store {
     /// Logs the first failed write of each kind; a full disk would fill the log too.
     fn report<T>(&self, result: io::Result<T>) -> Option<T> {
         let log = |error: &io::Error| {
+            live::add(Counter::Errors(Fault::Write), 1);
             if self.common.reported.lock().insert(error.kind()) {
                 log::warn!("cannot write to the cache, so prompts may not be kept: {error}");
             }

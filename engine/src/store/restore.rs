@@ -9,6 +9,7 @@ use super::level::{Level, Share};
 use super::remote::bytes_of;
 use super::{Piece, Plan, Store};
 use crate::kernels::Cell;
+use crate::live::{self, Counter};
 use crate::pool::OpenPoolBlock;
 use crate::tier::{MAX_TRANSFERS, OpenBlock, REMOTE, Tier};
 use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel};
@@ -62,11 +63,15 @@ impl Store {
             plan.pieces.split_at(plan.pieces.partition_point(|it| it.tier != REMOTE));
         let (in_pools, in_folder) =
             local.split_at(local.partition_point(|piece| piece.tier != self.folder().name()));
-        restore
+        let end = restore
             .scatter_from_pools(in_pools)
             .and_then(|()| restore.read_from_folder(in_folder))
             .and_then(|()| restore.fetch(remote))
-            .map_or_else(|end| end, |()| plan.positions.end)
+            .map_or_else(|end| end, |()| plan.positions.end);
+        for Piece { tier, positions, .. } in plan.within(start..end).pieces {
+            live::add(Counter::RestoredBytes(tier), cache.shape(positions.len()).bytes() as u64);
+        }
+        end
     }
 }
 

@@ -163,7 +163,10 @@ impl Save<'_> {
         in_ram: &mut Option<Box<dyn OpenBlock>>,
         staging: &mut Vec<u8>,
     ) -> Option<()> {
-        level.can_hold(positions.end, self.cache).then_some(())?;
+        if !level.can_hold(positions.end, self.cache) {
+            Put::count(None, level.name(), 0);
+            return None;
+        }
         let (id, shape) =
             (self.prefix.block_at(positions.start), self.cache.shape(positions.len()));
         let tokens = &self.prefix.tokens()[positions.clone()];

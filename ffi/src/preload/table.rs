@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use kvkeep_llama::events;
 use kvkeep_llama::sys::routing::{self, Hook};
 
 // The linker would export these, and another copy of kvkeep could get them for its own.
@@ -27,5 +28,7 @@ pub fn all() -> &'static [Hook] {
 static ROUTE_AT_START: extern "C" fn() = route;
 
 extern "C" fn route() {
-    routing::update(all());
+    if routing::is_active(all()) {
+        events::start();
+    }
 }

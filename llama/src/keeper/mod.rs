@@ -9,6 +9,7 @@ mod edits;
 mod outputs;
 mod owed;
 mod prefill;
+mod report;
 mod requests;
 mod sharing;
 mod shifting;
@@ -22,6 +23,7 @@ use self::debts::Debts;
 pub use self::outputs::KeptLogits;
 use self::outputs::Outputs;
 pub use self::prefill::Outcome;
+use self::report::{Outline, Reports};
 pub use self::states::Scope;
 use crate::adapters::{AdapterChange, Adapters};
 use crate::api::{Batch, Context, Entry};
@@ -80,6 +82,7 @@ pub struct Keeper {
     defrag_thold: f64,
     debts: Debts,
     outputs: Outputs,
+    reports: Reports,
     logged: BTreeSet<String>,
     /// Why it last passed something through.
     reason: Option<String>,
@@ -87,7 +90,7 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(context: Context) -> Self {
-        let (modes, adapters, debts, outputs, logged, reason) = Default::default();
+        let (modes, adapters, debts, outputs, reports, logged, reason) = Default::default();
         let (control, phase) = (Control::Automatic, Phase::Waiting);
         Self {
             context,
@@ -98,6 +101,7 @@ impl Keeper {
             defrag_thold: -1.0,
             debts,
             outputs,
+            reports,
             logged,
             reason,
         }
@@ -138,6 +142,9 @@ impl Keeper {
     /// Restores what it can of a batch and computes the rest. `real` decodes the host's own batch.
     pub fn decode(&mut self, batch: impl FnOnce() -> Batch, real: impl FnOnce() -> i32) -> i32 {
         self.forget_outputs();
+        if self.has_given_up() {
+            return self.pass(batch, real);
+        }
         let Some((mut batch, setting)) = self.examine(batch) else { return real() };
         let replacements = self.with_session(|session| {
             Ok(setting.map(|setting| session.replace_doubted(&batch, setting)).unwrap_or_default())
@@ -150,6 +157,7 @@ impl Keeper {
         }
         self.defragment_before(&batch);
         self.correct_positions(&mut batch);
+        let outline = Outline::of(&batch);
         // The rows of an image cannot be taken back one by one.
         let shifts = matches!(&self.phase, Phase::Caching(session) if session.shifts())
             && !batch.entries.iter().any(Entry::is_embedding);
@@ -158,6 +166,7 @@ impl Keeper {
             None => self.decode_exactly(batch, setting, real),
         };
         self.tell_session(|session| session.leave_batch());
+        self.report(outline, status);
         status
     }
 
@@ -236,21 +245,24 @@ impl Keeper {
     /// Saves what is left. The caller must not hold the gate.
     pub fn finish(&mut self) {
         self.give_up_if_forked();
+        self.end_requests();
         if let Phase::Caching(session) = mem::replace(&mut self.phase, Phase::Passing) {
             contain(|| session.finish());
         }
     }
 
-    /// Reads a batch and its setting, and attaches at the first that could be cached.
-    fn examine(&mut self, batch: impl FnOnce() -> Batch) -> Option<(Batch, Option<Setting>)> {
+    /// Whether nothing is left to do but forward the host's batches.
+    fn has_given_up(&mut self) -> bool {
         self.give_up_if_forked();
         // The back end has said why.
         if matches!(&self.phase, Phase::Caching(session) if session.is_off()) {
             self.phase = Phase::Passing;
         }
-        if self.is_passing() && self.debts.texts.is_empty() && self.debts.lost.is_empty() {
-            return None;
-        }
+        self.is_passing() && self.debts.texts.is_empty() && self.debts.lost.is_empty()
+    }
+
+    /// Reads a batch and its setting, and attaches at the first that could be cached.
+    fn examine(&mut self, batch: impl FnOnce() -> Batch) -> Option<(Batch, Option<Setting>)> {
         let prepared = contain(|| {
             let batch = batch();
             let setting = self.setting_for(&batch);

@@ -242,6 +242,7 @@ impl Session {
             if is_prompt {
                 tracker.counters.tokens_restored += (restored.len() - shifted) as u64;
                 tracker.counters.tokens_computed += (entries.len() - restored.len()) as u64;
+                tracker.tally.add(run, shifted);
                 has_news = true;
             }
             if attachment.is_on_request() {

@@ -30,6 +30,7 @@ mod sequence;
 mod shifting;
 mod sources;
 mod state_format;
+mod tally;
 mod text;
 mod tracker;
 mod voucher;
@@ -55,8 +56,10 @@ use self::receipts::Receipts;
 pub use self::receipts::State;
 pub use self::requests::Prefetch;
 pub use self::resume::Full;
+pub use self::sequence::{MAX_DRAFT_TOKENS, MIN_TOKENS, is_prompt_like};
 pub use self::shifting::{Shifting, Step};
 pub use self::state_format::positions_in_state;
+pub use self::tally::Work;
 pub use self::text::{Piece, Text};
 pub use self::tracker::Edit;
 use self::tracker::Tracker;
@@ -91,6 +94,7 @@ impl Session {
         let tracker = Mutex::new(Tracker::new(&attachment));
         let (changed, leases, receipts, partial_receipts) = Default::default();
         let shared = Arc::new(Shared { attachment, store, tracker, changed, leases });
+        shared.recall_pace();
         // If a thread does not start, dropping this ends the other.
         let session = Self {
             shared,

@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvkeep_engine::live::{self, Counter};
 use kvkeep_engine::{BlockId, Checkpoint, Prefix};
 
 /// The rate at which checkpoints that may be superseded go to a disk in the long run.
@@ -74,6 +75,7 @@ impl Outbox {
         self.waiting.push_back(parcel);
         while self.bytes() > self.held_limit() + self.limit(2) {
             self.waiting.pop_front();
+            live::add(Counter::DroppedWrites("slot"), 1);
         }
     }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use kvkeep_engine::config::StoreType;
 use kvkeep_engine::kernels::{Cell, KernelError};
+use kvkeep_engine::live::{self, Counter, Reason};
 use kvkeep_engine::{Plan, Prefix, staged};
 
 use super::Session;
@@ -30,7 +31,7 @@ pub struct Hit {
     pub tokens: usize,
     pub shifted: usize,
     checkpoint_bytes: usize,
-    sources: Vec<&'static str>,
+    pub sources: Vec<&'static str>,
     pub time: Duration,
     /// The part of that time in which llama.cpp reserved cells.
     pub reserving: Duration,
@@ -54,6 +55,7 @@ impl Hit {
         time: Duration,
     ) {
         (self.tokens, self.checkpoint_bytes, self.time) = (tokens, bytes, time);
+        live::add(Counter::RestoredBytes(source), bytes as u64);
         self.add_source(source);
     }
 
@@ -125,6 +127,7 @@ impl Session {
         prefix.extend_marked(&run.tokens()[..run.silent], &run.marks);
         let found = self.find(run.seq, prefix, run.start);
         if found.end() == run.start {
+            self.note_shortfall(run, &found);
             return Ok(());
         }
         let looked_up = Instant::now();
@@ -140,7 +143,17 @@ impl Session {
         (run.hit.tokens, run.hit.time) = (run.restored.len(), began.elapsed());
         run.hit.from_tiers = run.hit.from_tiers.min(run.hit.tokens);
         run.hit.lossy = run.hit.lossy.min(run.start + run.hit.tokens);
+        self.note_shortfall(run, &found);
         Ok(())
+    }
+
+    fn note_shortfall(&self, run: &Run, found: &Found) {
+        let end = run.start + run.restored.len();
+        if end < found.prefix.len() && !run.was_refused {
+            let declined = found.remote.is_declined.then_some(Reason::ComputingFaster);
+            let reason = (end < found.end()).then_some(Reason::RestoreFailed).or(declined);
+            self.shared.tracker.lock().tally.fall_short(run.seq, end, reason);
+        }
     }
 
     /// Looks for a prefix's rows from `start` on, on behalf of a sequence.
@@ -262,6 +275,7 @@ impl Session {
             if lossy > end {
                 run.hit.lossy = lossy.min(positions.end);
             }
+            live::add(Counter::RestoredBytes("slot"), cache.shape(targets.len()).bytes() as u64);
             run.hit.add_source("slot");
             end = positions.end;
         }

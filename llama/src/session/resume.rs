@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::live::Reason;
 use kvkeep_engine::tier::REMOTE;
 use kvkeep_engine::{Checkpoint, OpenCheckpoint, Prefix, Trail};
 
@@ -72,7 +73,11 @@ impl Session {
         self.fall_back(seq, text);
         let start = self.len_of(seq);
         let was_cut = self.shared.tracker.lock().sequence(seq).footing.was_cut;
-        let known = self.find(seq, text.prefix.clone(), start).end();
+        let found = self.find(seq, text.prefix.clone(), start);
+        let known = found.end();
+        if found.remote.is_declined {
+            self.shared.tracker.lock().tally.fall_short(seq, known, Some(Reason::ComputingFaster));
+        }
         route.branch = (known < text.len() && (known > start || was_cut)).then_some(known);
 
         if let Err(full) = self.jump_to_latest(seq, text, known)? {
@@ -94,6 +99,8 @@ impl Session {
         text: &Text,
         mut reach: usize,
     ) -> Result<Result<(), Full>, String> {
+        self.shared.store.take_declined_checkpoint();
+        let mut shortfall = (reach < text.len()).then_some((reach, None));
         while let Some(source) = self.latest(&text.prefix, self.len_of(seq) + 1..=reach) {
             let jump = self.jump(seq, text, &source)?;
             self.fall_back(seq, text);
@@ -102,6 +109,13 @@ impl Session {
                 Jump::Refused(full) => return Ok(Err(full)),
                 Jump::Failed(end) => reach = end.min(source.position() - 1),
             }
+            shortfall = Some((reach, Some(Reason::RestoreFailed)));
+        }
+        if self.shared.store.take_declined_checkpoint() {
+            shortfall = Some((self.len_of(seq), Some(Reason::ComputingFaster)));
+        }
+        if let Some((row, reason)) = shortfall {
+            self.shared.tracker.lock().tally.fall_short(seq, row, reason);
         }
         Ok(Ok(()))
     }

@@ -108,7 +108,10 @@ fn run(shared: &Shared) {
         tend_at = Some(Instant::now());
         match job {
             Job::Tend => tend_at = store.tend(Instant::now()),
-            Job::Count(counters) => store.count(counters),
+            Job::Count(counters) => {
+                store.count(counters);
+                shared.note_pace();
+            }
             Job::Spill(spill) => {
                 let Spill { prefix, start, payload } = &*spill;
                 store.save(prefix, *start..prefix.len(), cache, &mut staging, |positions, rows| {

@@ -17,7 +17,7 @@ pub const MIN_TOKENS: usize = 3;
 /// There is no call for the end of a request. A sequence that rests this long has reached it.
 pub const IDLE: Duration = Duration::from_millis(100);
 /// Removing no more than this from behind a prompt is taken for rejecting a draft.
-const MAX_DRAFT_TOKENS: usize = 64;
+pub const MAX_DRAFT_TOKENS: usize = 64;
 /// A draft model rests during each step of its target, with guesses that are not worth keeping.
 const DRAFT_IDLE: Duration = Duration::from_secs(10);
 /// The most doubted rows that are computed again.
@@ -285,6 +285,6 @@ impl Sequence {
 }
 
 /// A step of speculative decoding is short, and wants output for all its tokens or for none.
-fn is_prompt_like(tokens: usize, outputs: usize) -> bool {
+pub fn is_prompt_like(tokens: usize, outputs: usize) -> bool {
     tokens > MAX_DRAFT_TOKENS || (1..tokens).contains(&outputs)
 }

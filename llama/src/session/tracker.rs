@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use kvkeep_engine::folder::Counters;
 use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::live::{self, Counter};
 use kvkeep_engine::{Key, KvCache, PayloadMut, Prefix, staged};
 
 use super::footing::Standing;
@@ -13,6 +14,7 @@ use super::outbox::Outbox;
 use super::requests::Prefetch;
 use super::restore::Hit;
 use super::sequence::Sequence;
+use super::tally::Tally;
 use super::waiting::Pace;
 use crate::api::{Position, Positions, SeqId};
 use crate::attach::Attachment;
@@ -80,6 +82,7 @@ pub struct Tracker {
     pub may_have_new_holes: bool,
     /// Not yet added to the folder's.
     pub counters: Counters,
+    pub(super) tally: Tally,
     /// Whether the saver sleeps until it is notified.
     pub saver_asleep: bool,
     /// Counts the saver's steps, so that a flush can tell slow from stuck.
@@ -102,6 +105,7 @@ impl Tracker {
             waiting: BTreeSet::new(),
             pace: Pace::default(),
             counters: Counters::default(),
+            tally: Tally::default(),
             shift_pending: false,
             may_have_new_holes: true,
             saver_asleep: false,
@@ -151,6 +155,9 @@ impl Tracker {
             Edit::Divide(seq, at, divisor) => {
                 self.shift(seq, Position(at.range().start.0 / divisor.max(1)), attachment);
             }
+        }
+        if attachment.is_on_request() && !edit.is_void() {
+            self.tally.keep_those_of(&self.sequences);
         }
         self.has_work()
     }
@@ -284,6 +291,7 @@ impl Tracker {
             .released()
             .min(start + MAX_SPILL_BYTES.saturating_sub(used) / cache.token_bytes().max(1));
 
+        live::add(Counter::DroppedWrites("slot"), u64::from(end < sequence.released()));
         let mut payload = Vec::new();
         let Some(rows) = staged(&mut payload, cache.shape(end - start).bytes()) else { return };
         if start < end && copy_out(attachment, cache, &sequence.cells[start..end], rows.into()) {

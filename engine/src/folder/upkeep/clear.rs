@@ -103,6 +103,9 @@ pub fn clear(
             _ => {}
         }
     }
+    if !dry_run {
+        leftovers::remove_dead_statuses(&layout);
+    }
     leftovers::list(&layout)?.iter().try_for_each(|path| remove(path))?;
     Ok(cleared)
 }

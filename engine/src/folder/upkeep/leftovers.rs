@@ -1,4 +1,4 @@
-//! The drafts and leases of processes that are gone.
+//! The drafts, leases and status files of processes that are gone.
 
 use std::fs::{self, Metadata};
 use std::io;
@@ -14,6 +14,12 @@ const TIME_TO_LOCK: Duration = Duration::from_secs(60);
 pub(super) fn list(layout: &Layout) -> io::Result<Vec<PathBuf>> {
     let drafts = layout.list_drafts()?.into_iter().map(|(path, _)| path);
     Ok(drafts.chain(layout.list_foreign_leases()).filter(|path| is_abandoned(path)).collect())
+}
+
+/// Every process that is killed leaves one, so these are no finding.
+pub(in crate::folder) fn remove_dead_statuses(layout: &Layout) {
+    let all = super::refuse_links(layout).and_then(|()| layout.list_statuses()).unwrap_or_default();
+    all.iter().filter(|path| is_abandoned(path)).for_each(|path| _ = super::remove(path));
 }
 
 fn is_abandoned(path: &Path) -> bool {

@@ -88,6 +88,9 @@ pub fn verify(dir: &Path, dry_run: bool, progress: Progress<'_>) -> io::Result<V
     for path in leftovers::list(&check.layout)? {
         check.report(&path, Fault::Abandoned, "its process is gone", remove);
     }
+    if !dry_run {
+        leftovers::remove_dead_statuses(&check.layout);
+    }
     Ok(check.verified)
 }
 

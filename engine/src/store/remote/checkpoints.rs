@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::Remote;
 use super::gauge::Computing;
@@ -58,7 +59,9 @@ impl Store {
         let (sample, token) = (self.checkpoint_sample(id), prefix.tokens()[id.start - 1]);
         let worth = (self.checkpoint_bytes, gain(id.start));
         let found = RemoteCheckpoint { remote: Arc::clone(remote), sample, token, worth };
-        remote.is_worth(sample, worth.0, worth.1).then_some(found)
+        let is_worth = remote.is_worth(sample, worth.0, worth.1);
+        self.has_declined_checkpoint.fetch_or(!is_worth, Ordering::Relaxed);
+        is_worth.then_some(found)
     }
 
     pub(super) fn checkpoint_sample(&self, id: BlockId) -> Sample {

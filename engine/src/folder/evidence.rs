@@ -1,0 +1,72 @@
+//! What the folder can tell of a miss.
+
+use std::fs;
+
+use super::block_file::BlockFile;
+use super::layout::parse_block_name;
+use super::{Folder, Label, labels, ledger};
+use crate::tier::{OpenBlock, Tier};
+use crate::{BlockId, BlockKind, Key, Prefix};
+
+/// A search for a block's siblings gives up after this many names, or this many headers.
+const MAX_NAMES: usize = 100_000;
+const MAX_HEADERS: usize = 512;
+
+impl Folder {
+    /// Whether the history says that any process has dropped this block to make room.
+    pub(crate) fn has_evicted(&self, id: BlockId) -> bool {
+        ledger::recalls(&self.layout, self.history(), id)
+    }
+
+    /// Whether a block goes on from a prefix's first `row` tokens with another token than its own.
+    /// Only a listing can tell.
+    pub(crate) fn has_sibling(&self, prefix: &Prefix, row: usize) -> bool {
+        let entries = fs::read_dir(self.layout.blocks_dir()).into_iter().flatten().take(MAX_NAMES);
+        let ids = entries.filter_map(|entry| parse_block_name(entry.ok()?.file_name().to_str()?));
+        let (own, mut other) = (prefix.block_at(row), prefix.clone());
+        let rivals = ids.filter(|id| (id.start, id.kind) == (row, BlockKind::Rows) && *id != own);
+        rivals.take(MAX_HEADERS).any(|id| {
+            BlockFile::examine(&self.layout.block_path(id), id).is_ok_and(|file| {
+                other.truncate(row);
+                other.extend(&file.tokens()[..1]);
+                other.block_at(row) == id
+            })
+        })
+    }
+
+    /// The setting that differs, if the folder has a prefix's first `len` tokens under another.
+    pub(crate) fn other_setting(&self, prefix: &Prefix, len: usize) -> Option<&'static str> {
+        let holds = |root: Key, marks| {
+            let mut other = Prefix::new(root);
+            other.extend_marked(&prefix.tokens()[..len], marks);
+            let next = |start: &usize| {
+                let id = (*start < len).then(|| other.block_at(*start))?;
+                Some(start + self.matching(id, &other).filter(|matched| *matched > 0)?)
+            };
+            std::iter::successors(Some(0), next).last() == Some(len)
+        };
+        // Only adapters mark a first token.
+        let has_adapters = prefix.marks().first().is_some_and(|mark| mark.row == 0);
+        if has_adapters && holds(prefix.root(), &prefix.marks()[1..]) {
+            return Some("adapters");
+        }
+        let mut labels = labels::read_all(&self.layout).ok()?;
+        let own = labels.remove(&prefix.root())?;
+        let others = labels.iter().filter(|(root, _)| holds(**root, prefix.marks()));
+        let nearest = others.map(|(_, label)| difference(&own, label)).max()?;
+        Some(nearest.1)
+    }
+}
+
+/// The greatest difference between two roots, with a number that is greater for a smaller one.
+fn difference(ours: &Label, theirs: &Label) -> (usize, &'static str) {
+    let differences = [
+        (ours.model_identity != theirs.model_identity, "model"),
+        (ours.namespace_key != theirs.namespace_key, "namespace"),
+        (ours.llama_version != theirs.llama_version, "llama.cpp's build"),
+        (ours.cache_type != theirs.cache_type, "the KV cache's type"),
+        (ours.store_type != theirs.store_type, "--store-type"),
+    ];
+    let found = differences.into_iter().enumerate().find(|(_, (differs, _))| *differs);
+    found.map_or((differences.len(), "RoPE or an override"), |(rank, (_, name))| (rank, name))
+}

@@ -1,0 +1,26 @@
+//! Notes of how fast a machine prefills, for a process that only has hits and so cannot measure it.
+
+use std::time::Duration;
+
+use super::Folder;
+use crate::{Key, KeyBuilder};
+
+pub(super) const KIND: &str = "pace";
+
+impl Folder {
+    /// What a token of a root took to compute on this machine, when that was last noted.
+    pub fn pace(&self, root: Key) -> Option<Duration> {
+        let nanos = self.notes(KIND).get(key(root))?;
+        Some(Duration::from_nanos(u64::from_le_bytes(*nanos.first_chunk()?)))
+    }
+
+    /// Notes that.
+    pub fn note_pace(&self, root: Key, pace: Duration) {
+        self.notes(KIND).put(key(root), &(pace.as_nanos() as u64).to_le_bytes());
+    }
+}
+
+fn key(root: Key) -> Key {
+    let machine = rustix::system::uname();
+    KeyBuilder::new("pace").bytes(root.0).bytes(machine.nodename().to_bytes()).finish()
+}

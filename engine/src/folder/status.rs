@@ -1,0 +1,81 @@
+//! Status files: each process's latest snapshot, for `kvkeep top`.
+//!
+//! A process keeps its file locked, and rewrites it in place, which works on a full disk too.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use super::damage::{self, Preamble};
+use super::layout::{self, Layout};
+use super::{ledger, upkeep};
+use crate::checksum::{Checksum, seal, unseal};
+use crate::live::{Snapshot, Uninherited};
+
+const PREAMBLE: Preamble = Preamble::of(b's');
+/// With its entry in the folder, this is charged as one sector.
+const FILE_BYTES: usize = 3840;
+const RECORD_BYTES: usize = FILE_BYTES - size_of::<Checksum>();
+/// A read that meets a write is tried again.
+const READS: usize = 5;
+
+/// This process's file in a folder. Dropping it removes that.
+pub(crate) struct StatusFile {
+    layout: Layout,
+    path: PathBuf,
+    file: Option<Uninherited<File>>,
+}
+
+impl StatusFile {
+    pub fn new(dir: &Path) -> Self {
+        let layout = Layout::new(dir);
+        Self { path: layout.own_status_path(), layout, file: None }
+    }
+
+    /// A folder that cannot be written only lacks the file, until it can.
+    pub fn write(&mut self, snapshot: &Snapshot) {
+        self.file.take_if(|file| !file.metadata().is_ok_and(|file| file.nlink() > 0));
+        self.file = self.file.take().or_else(|| self.create().ok());
+        let mut record = bytemuck::bytes_of(&PREAMBLE).to_vec();
+        record.extend(snapshot.encode(RECORD_BYTES - record.len()));
+        record.resize(RECORD_BYTES, 0);
+        self.file.as_ref().map(|file| file.write_all_at(&seal(&record), 0));
+    }
+
+    fn create(&self) -> io::Result<Uninherited<File>> {
+        self.layout.create_processes_dir()?;
+        upkeep::remove_dead_statuses(&self.layout);
+        let file = layout::options().write(true).create(true).truncate(true).open(&self.path)?;
+        file.try_lock()?;
+        Ok(Uninherited::new(file))
+    }
+}
+
+impl Drop for StatusFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// The live processes that use a folder. The files of dead ones are removed.
+pub fn processes(dir: &Path) -> io::Result<Vec<Snapshot>> {
+    let layout = Layout::new(dir);
+    upkeep::remove_dead_statuses(&layout);
+    let mut all = Vec::from_iter(layout.list_statuses()?.iter().filter_map(|path| read(path)));
+    all.sort_by_key(|process| process.pid);
+    Ok(all)
+}
+
+fn read(path: &Path) -> Option<Snapshot> {
+    (0..READS).find_map(|attempt| {
+        thread::sleep(ledger::POLL * attempt as u32);
+        let (file, _) = damage::open(path).ok()?;
+        let mut sealed = Vec::new();
+        (&file).take(FILE_BYTES as u64).read_to_end(&mut sealed).ok()?;
+        let content = unseal(&sealed)?.strip_prefix(bytemuck::bytes_of(&PREAMBLE))?;
+        // A folder that is read-only keeps the files of the dead.
+        Snapshot::decode(content).filter(|_| file.try_lock_shared().is_err())
+    })
+}

@@ -1,0 +1,212 @@
+//! A snapshot as bytes. `docs/format.md` has the table.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::{Counts, Fill, FolderBudget, Miss, Reason, Request, Snapshot, TIERS};
+
+/// Names and details are cut to this, and models to that many, so that requests have room.
+const MAX_TEXT_BYTES: usize = 96;
+const MAX_MODELS: usize = 16;
+
+#[derive(Default)]
+struct Writer(Vec<u8>);
+
+struct Reader<'a>(&'a [u8]);
+
+impl Snapshot {
+    /// Its bytes, with as many of its requests as fit `limit`.
+    pub fn encode(&self, limit: usize) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.numbers([self.pid.into(), self.remote_is_up.map_or(0, |is_up| 1 + u64::from(is_up))]);
+        out.list(self.models.iter().take(MAX_MODELS), |out, model| out.text(model));
+        out.list(self.counts.0.iter(), |out, (&number, &value)| {
+            out.numbers([number as u64, value])
+        });
+        out.list(self.fills.iter(), |out, fill| {
+            out.numbers([number_of(Some(fill.tier)), fill.used, fill.span, fill.budget]);
+        });
+        out.list(self.folders.iter(), |out, folder| {
+            out.bytes(folder.dir.as_os_str().as_bytes());
+            out.numbers([folder.budget]);
+        });
+        let mut room = limit.saturating_sub(out.0.len() + size_of::<u16>());
+        let fits =
+            |bytes: &Vec<u8>| room.checked_sub(bytes.len()).map(|left| room = left).is_some();
+        let requests = Vec::from_iter(self.requests.iter().map(encode_request).take_while(fits));
+        out.list(requests.into_iter(), |out, bytes| out.0.extend(bytes));
+        out.0
+    }
+
+    /// Reads what [`Self::encode`] wrote. What follows is ignored, and so are the requests whose
+    /// reason only a later release knows.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let input = &mut Reader(bytes);
+        let [pid, remote] = input.numbers()?;
+        let count = |input: &mut Reader| input.numbers().map(|[it, value]| (it as usize, value));
+        Some(Self {
+            pid: pid.try_into().ok()?,
+            remote_is_up: remote.checked_sub(1).map(|state| state == 1),
+            models: input.list(Reader::text)?,
+            counts: Counts(input.list(count)?.into_iter().collect()),
+            fills: input.list(|input| {
+                let [tier, used, span, budget] = input.numbers()?;
+                Some(Fill { tier: tier_of(tier).unwrap_or_default(), used, span, budget })
+            })?,
+            folders: input.list(|input| {
+                let (dir, [budget]) = (OsStr::from_bytes(input.bytes()?).into(), input.numbers()?);
+                Some(FolderBudget { dir, budget })
+            })?,
+            requests: input.list(decode_request)?.into_iter().flatten().collect(),
+        })
+    }
+}
+
+fn encode_request(request: &Request) -> Vec<u8> {
+    let &Request { ended, tokens, restored, shifted, computed, tier, restore_time, .. } = request;
+    let micros = |time: Duration| time.as_micros() as u64;
+    let (mut out, miss) = (Writer::default(), request.miss.as_ref());
+    out.numbers([micros(ended.duration_since(UNIX_EPOCH).unwrap_or_default()), tokens, restored]);
+    out.numbers([shifted, computed, number_of(tier), micros(restore_time)]);
+    out.numbers(miss.map_or([0, 0], |miss| [1 + miss.reason as u64, miss.token]));
+    out.text(miss.map_or("", |miss| &miss.detail));
+    out.text(&request.model);
+    out.0
+}
+
+fn decode_request(input: &mut Reader) -> Option<Option<Request>> {
+    let [ended, tokens, restored, shifted, computed, tier, time, reason, token] =
+        input.numbers()?;
+    let (detail, model) = (input.text()?, input.text()?);
+    let miss = match reason.checked_sub(1).map(|reason| Reason::ALL.get(reason as usize)) {
+        Some(Some(&reason)) => Some(Miss { reason, token, detail }),
+        Some(None) => return Some(None),
+        None => None,
+    };
+    let ended = UNIX_EPOCH.checked_add(Duration::from_micros(ended))?;
+    let (tier, restore_time) = (tier_of(tier), Duration::from_micros(time));
+    Some(Some(Request {
+        ended,
+        model,
+        tokens,
+        restored,
+        shifted,
+        computed,
+        tier,
+        restore_time,
+        miss,
+    }))
+}
+
+/// 0 stands for none.
+fn number_of(tier: Option<&str>) -> u64 {
+    TIERS.iter().position(|name| Some(*name) == tier).map_or(0, |index| 1 + index as u64)
+}
+
+fn tier_of(number: u64) -> Option<&'static str> {
+    TIERS.get(number.checked_sub(1)? as usize).copied()
+}
+
+impl Writer {
+    /// LEB128.
+    fn numbers<const N: usize>(&mut self, numbers: [u64; N]) {
+        for mut number in numbers {
+            while number >= 0x80 {
+                self.0.push(number as u8 | 0x80);
+                number >>= 7;
+            }
+            self.0.push(number as u8);
+        }
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.numbers([bytes.len() as u64]);
+        self.0.extend(bytes);
+    }
+
+    fn text(&mut self, text: &str) {
+        let end = (0..=MAX_TEXT_BYTES).rfind(|end| text.is_char_boundary(*end)).unwrap_or(0);
+        self.bytes(&text.as_bytes()[..end]);
+    }
+
+    fn list<T>(&mut self, items: impl ExactSizeIterator<Item = T>, write: impl Fn(&mut Self, T)) {
+        self.numbers([items.len() as u64]);
+        items.for_each(|item| write(self, item));
+    }
+}
+
+impl<'a> Reader<'a> {
+    fn numbers<const N: usize>(&mut self) -> Option<[u64; N]> {
+        let mut numbers = [0; N];
+        for number in &mut numbers {
+            let last = self.0.iter().take(10).position(|byte| *byte < 0x80)?;
+            let digits = self.0.split_off(..=last)?.iter().rev();
+            *number = digits.fold(0, |high, byte| high << 7 | u64::from(byte & 0x7f));
+        }
+        Some(numbers)
+    }
+
+    fn bytes(&mut self) -> Option<&'a [u8]> {
+        let [len] = self.numbers()?;
+        self.0.split_off(..usize::try_from(len).ok()?)
+    }
+
+    fn text(&mut self) -> Option<String> {
+        str::from_utf8(self.bytes()?).ok().map(String::from)
+    }
+
+    fn list<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        let [len] = self.numbers()?;
+        (0..len).map(|_| read(self)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::live::Counter;
+
+    fn snapshot() -> Snapshot {
+        let request = |(index, reason): (usize, Option<Reason>)| Request {
+            ended: UNIX_EPOCH + Duration::from_secs(1 << 31),
+            model: "modèle".into(),
+            tokens: 1 << index,
+            restored: 2,
+            shifted: 3,
+            computed: 4,
+            tier: TIERS.get(index).copied(),
+            restore_time: Duration::from_micros(1234),
+            miss: reason.map(|reason| Miss::at(127 + index, reason).with("why")),
+        };
+        let reasons = Reason::ALL.into_iter().map(Some).chain([None]);
+        Snapshot {
+            pid: u32::MAX,
+            models: vec!["a".into(), String::new()],
+            counts: [(Counter::Hits("ram"), 128), (Counter::MovedCells, u64::MAX)]
+                .into_iter()
+                .collect(),
+            fills: vec![Fill { tier: "gpu", used: 1, span: 2, budget: 3 }],
+            folders: vec![FolderBudget { dir: OsStr::from_bytes(b"/\xff").into(), budget: 0 }],
+            remote_is_up: Some(false),
+            requests: reasons.enumerate().map(request).collect(),
+        }
+    }
+
+    #[test]
+    fn a_snapshot_reads_back_whole_or_not_at_all() {
+        let bytes = snapshot().encode(usize::MAX);
+        assert_eq!(Snapshot::decode(&[&bytes[..], b"more"].concat()), Some(snapshot()));
+        assert!((0..bytes.len()).all(|len| Snapshot::decode(&bytes[..len]).is_none()));
+    }
+
+    #[test]
+    fn what_does_not_fit_is_the_oldest_requests_and_the_ends_of_names() {
+        let long = Snapshot { models: vec!["€".repeat(1000); 1000], ..snapshot() };
+        let bytes = long.encode(1750);
+        let Snapshot { models, requests, .. } = Snapshot::decode(&bytes).unwrap();
+        assert!(bytes.len() <= 1750 && (1..9).contains(&requests.len()), "{}", requests.len());
+        assert!(long.requests.starts_with(&requests));
+        assert_eq!(models, vec!["€".repeat(32); 16]);
+    }
+}

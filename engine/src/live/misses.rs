@@ -1,0 +1,102 @@
+//! Why no rows were found: from the tiers' evidence, and the prompts that this process has seen.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use super::{Miss, Reason};
+use crate::{Prefix, Store};
+
+/// So many tokens in common are taken for the same text. Fewer are chance, or a chat template.
+const TELLING_TOKENS: usize = 16;
+/// All prompts of a model may have their first token in common.
+const MIN_SHARED_TOKENS: usize = 2;
+/// The most prompts that are remembered, and the most tokens in them.
+const MAX_PROMPTS: usize = 256;
+const MAX_TOKENS: usize = 1 << 20;
+
+/// What is known of a request's miss when it ends.
+pub enum Verdict {
+    /// All: it had this miss, or none.
+    Known(Option<Miss>),
+    /// Only where the lookup ended.
+    Open(Box<Inquiry>),
+}
+
+/// A prompt whose rows were not found from some row on.
+pub struct Inquiry {
+    /// The tiers that were asked, from [`Store::without_gpu`].
+    pub store: Store,
+    /// The whole prompt.
+    pub prefix: Prefix,
+    /// The first row that was not found.
+    pub row: usize,
+    /// When the prompt began and ended.
+    pub time: (Instant, Instant),
+    /// Whether its rows are saved as a matter of course, so that a later miss has lost them.
+    pub is_saved: bool,
+}
+
+/// The prompts that this process has computed, the oldest first, each with when it ended if it was
+/// saved. They tell of what no tier has a trace of: an expiry, a GPU's pool, a salt or an adapter.
+#[derive(Default)]
+pub(super) struct Memory(VecDeque<(Prefix, Option<Instant>)>);
+
+impl Memory {
+    pub fn settle(&mut self, verdict: Verdict) -> Option<Miss> {
+        let inquiry = match verdict {
+            Verdict::Known(miss) => return miss,
+            Verdict::Open(inquiry) => inquiry,
+        };
+        let miss = self.explain(&inquiry);
+        self.remember(inquiry.prefix, inquiry.is_saved.then_some(inquiry.time.1));
+        Some(miss)
+    }
+
+    /// The prompt's own rows may have been saved by now, so their presence says nothing.
+    fn explain(&self, &Inquiry { ref store, ref prefix, row, time, .. }: &Inquiry) -> Miss {
+        // The last token is never looked up.
+        let telling = (row + TELLING_TOKENS).min(prefix.len().saturating_sub(1)).max(row + 1);
+        let shared = Vec::from_iter(self.0.iter().map(|(other, _)| other.shared_len(prefix)));
+        let seen = || self.0.iter().zip(shared.iter().copied());
+
+        let was_saved = |saved: Option<Instant>| saved.is_some_and(|saved| saved <= time.0);
+        if seen().any(|((_, saved), shared)| shared >= telling && was_saved(*saved))
+            || store.has_evicted(prefix, row)
+        {
+            return Miss::at(row, Reason::Evicted);
+        }
+        let text = prefix.tokens().get(..telling).unwrap_or(prefix.tokens());
+        // Pictures have the same tokens whatever they show, and shifting is no setting.
+        let is_exact =
+            |it: &Prefix| !it.marks().iter().any(|it| it.is_approximate() && it.row <= row);
+        let is_twin = |(other, shared): (&Prefix, usize)| {
+            shared <= row
+                && other.tokens().starts_with(text)
+                && text[shared..].iter().all(|token| *token >= 0)
+                && is_exact(other)
+                && is_exact(prefix)
+        };
+        let twin = seen().map(|((other, _), shared)| (other, shared)).rfind(|it| is_twin(*it));
+        let setting = match twin {
+            Some((twin, _)) if twin.root() == prefix.root() => Some("adapters or salt"),
+            _ => store.other_setting(prefix, text.len()).or(twin.map(|_| "another context")),
+        };
+        if let Some(setting) = setting {
+            return Miss::at(row, Reason::OtherSettings).with(setting);
+        }
+        let has_diverged = row >= MIN_SHARED_TOKENS
+            && (seen().any(|((other, _), shared)| shared == row && other.len() > row)
+                || store.goes_another_way(prefix, row));
+        Miss::at(row, if has_diverged { Reason::Diverged } else { Reason::NewText })
+    }
+
+    fn remember(&mut self, prefix: Prefix, saved: Option<Instant>) {
+        // A conversation's last turn stands for the earlier ones.
+        self.0.retain(|(other, _)| other.shared_len(&prefix) < other.len());
+        self.0.push_back((prefix, saved));
+        let mut tokens: usize = self.0.iter().map(|(prefix, _)| prefix.len()).sum();
+        while tokens > MAX_TOKENS || self.0.len() > MAX_PROMPTS {
+            tokens -= self.0.pop_front().map_or(0, |(prefix, _)| prefix.len());
+        }
+    }
+}

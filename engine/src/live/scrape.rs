@@ -1,0 +1,124 @@
+//! One HTTP request to an exporter, on a connection that is then closed. No call waits.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+
+const MAX_HEAD_BYTES: usize = 16 << 10;
+/// A client has this long for all of it.
+const DEADLINE: Duration = Duration::from_secs(10);
+const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+pub(super) struct Scrape {
+    stream: TcpStream,
+    phase: Phase,
+    began: Instant,
+}
+
+enum Phase {
+    /// The request's head so far.
+    Reading(Vec<u8>),
+    WantsPage {
+        with_body: bool,
+    },
+    /// What is left of the response.
+    Writing(Vec<u8>),
+    /// Closing a socket with unread bytes would make the client lose the response.
+    Draining,
+}
+
+/// What a request asks for.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Wish {
+    /// The metrics.
+    Page {
+        /// False for `HEAD`.
+        with_body: bool,
+    },
+    /// Something that gets this status.
+    Refused(&'static str),
+}
+
+/// Reads the start of a request. `None` if its head is not complete.
+pub fn parse(request: &[u8]) -> Option<Wish> {
+    let head = &request[..request.len().min(MAX_HEAD_BYTES)];
+    let mut lines = head.split_inclusive(|byte| *byte == b'\n').filter(|it| it.ends_with(b"\n"));
+    let too_long = (head.len() == MAX_HEAD_BYTES).then_some(Wish::Refused("431 Too Large"));
+    let Some(first) = lines.next() else { return too_long };
+    let words = Vec::from_iter(first.trim_ascii_end().split(|byte| *byte == b' '));
+    let [method, target, b"HTTP/1.0" | b"HTTP/1.1"] = words[..] else {
+        return Some(Wish::Refused("400 Bad Request"));
+    };
+    if !lines.any(|line| line.trim_ascii().is_empty()) {
+        return too_long;
+    }
+    Some(match (method, target.split(|byte| *byte == b'?').next()) {
+        (b"GET" | b"HEAD", Some(b"/metrics" | b"/")) => Wish::Page { with_body: method == b"GET" },
+        (b"GET" | b"HEAD", _) => Wish::Refused("404 Not Found"),
+        _ => Wish::Refused("405 Method Not Allowed"),
+    })
+}
+
+impl Scrape {
+    pub fn new(stream: TcpStream) -> Option<Self> {
+        stream.set_nonblocking(true).ok()?;
+        Some(Self { stream, phase: Phase::Reading(Vec::new()), began: Instant::now() })
+    }
+
+    /// What it waits for.
+    pub fn awaited(&self) -> PollFd<'_> {
+        let is_writing = matches!(self.phase, Phase::Writing(_));
+        PollFd::new(&self.stream, if is_writing { PollFlags::OUT } else { PollFlags::IN })
+    }
+
+    pub fn wants_page(&self) -> bool {
+        matches!(self.phase, Phase::WantsPage { .. })
+    }
+
+    /// Gives it the page, if it wants that.
+    pub fn give(&mut self, page: &str) {
+        if let Phase::WantsPage { with_body } = self.phase {
+            self.phase = response("200 OK", page, with_body);
+        }
+    }
+
+    /// Reads or writes once. False if it is over.
+    pub fn advance(&mut self) -> bool {
+        let mut chunk = [0; 4096];
+        let moved = match &mut self.phase {
+            Phase::WantsPage { .. } => return true,
+            Phase::Reading(head) => {
+                self.stream.read(&mut chunk).inspect(|n| head.extend(&chunk[..*n]))
+            }
+            Phase::Writing(rest) => self.stream.write(rest).inspect(|n| drop(rest.drain(..*n))),
+            Phase::Draining => self.stream.read(&mut chunk),
+        };
+        match &self.phase {
+            Phase::Reading(head) if moved.is_ok() => match parse(head) {
+                Some(Wish::Page { with_body }) => self.phase = Phase::WantsPage { with_body },
+                Some(Wish::Refused(status)) => {
+                    self.phase = response(status, "GET /metrics\n", true)
+                }
+                None => {}
+            },
+            Phase::Writing(rest) if rest.is_empty() => {
+                let _ = self.stream.shutdown(Shutdown::Write);
+                self.phase = Phase::Draining;
+            }
+            _ => {}
+        }
+        let is_open = moved.map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |n| n > 0);
+        is_open && self.began.elapsed() < DEADLINE
+    }
+}
+
+fn response(status: &str, body: &str, with_body: bool) -> Phase {
+    let (length, body) = (body.len(), if with_body { body } else { "" });
+    let response = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {CONTENT_TYPE}\r\nContent-Length: {length}\r\n\
+         Allow: GET, HEAD\r\nConnection: close\r\n\r\n{body}"
+    );
+    Phase::Writing(response.into())
+}
