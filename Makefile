@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: build demo test test-cuda test-deps bench lint need-cargo FORCE
+.PHONY: build demo top-picture test test-cuda test-deps bench lint need-cargo FORCE
 
 TEST_SERVER := .deps/llama/bin/llama-server
 VULKAN_DRIVER := .deps/lavapipe
@@ -32,6 +32,11 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	cargo run --release --locked --package kvkeep -- \
 	    bench agents --llama-server "$(LLAMA_SERVER)" --model "$(MODEL)" $(BENCH_ARGS)
 
+# It needs tmux.
+top-picture: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
+	cargo build --release --locked --package kvkeep
+	python3 scripts/top_picture.py target/release/kvkeep $(TEST_SERVER) .deps/models/smollm2.gguf docs/top.svg
+
 # `cargo test` includes the other tests of `test-cuda`.
 test: need-cargo test-deps check-fatbin check-header test-cust test-rust-api test-gpu-bundle
 	cargo test --workspace --locked
@@ -40,6 +45,7 @@ test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 	cargo test --locked --package kvkeep-tests cuda::
 
 test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(VALKEY) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-deps: .deps/prometheus/bin/python
 test-deps: $(patsubst %,.deps/models/uncached-%.gguf,encoder encoder-decoder pooled non-causal indexed)
 
 bench: .deps/models/conversation.gguf llama-next $(VALKEY)
@@ -73,6 +79,9 @@ $(VALKEY): FORCE
 
 $(PYTHON): FORCE
 	@scripts/python-env.sh .deps/venv scripts/requirements.txt
+
+.deps/prometheus/bin/python: FORCE
+	@scripts/python-env.sh .deps/prometheus scripts/requirements-metrics.txt
 
 $(LINTERS)/python: FORCE
 	@scripts/python-env.sh .deps/linters scripts/requirements-lint.txt

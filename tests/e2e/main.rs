@@ -14,6 +14,7 @@ mod install;
 mod keys;
 mod load;
 mod media;
+mod monitoring;
 mod pass_through;
 mod pools;
 mod python;

@@ -7,7 +7,7 @@ use kvkeep_tests::{Cache, Launch, Reply, Server, Token, model, then, words};
 use serde_json::json;
 
 /// A router that has one of its models loaded at a time.
-fn router(cache: &Cache, models: [&str; 2]) -> Launch {
+pub fn router(cache: &Cache, models: [&str; 2]) -> Launch {
     let folder = cache.scratch().join("models");
     fs::create_dir(&folder).unwrap();
     for name in models {

@@ -2,6 +2,7 @@
 
 pub mod agents;
 mod clients;
+mod monitoring;
 pub mod random;
 mod restoring;
 mod salts;
