@@ -110,6 +110,7 @@ $(LINTERS)/python: FORCE
 .deps/models/%.gguf: scripts/random_model.py scripts/gguf_file.py | $(PYTHON)
 	$(PYTHON) scripts/random_model.py $* $@
 
+include benches/serve/serve.mk
 include cuda/cuda.mk
 include install/install.mk
 include fuzz/fuzz.mk

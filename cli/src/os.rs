@@ -5,7 +5,10 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, io, mem, ptr};
 
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{
+    Resource, Rlimit, Signal, getpid, getppid, getrlimit, set_parent_process_death_signal,
+    setrlimit,
+};
 
 /// What SIGPIPE did when this process started.
 static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
@@ -69,4 +72,11 @@ pub fn close_inherited_files() {
 pub fn become_daemon() -> io::Result<()> {
     // SAFETY: with one thread, a fork inherits no lock.
     if unsafe { libc::daemon(0, 0) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Lifts the limit on open files, which is often 1,024, as far as this process may.
+pub fn allow_many_files() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this fails, so does opening a file too many, with a message that says so.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

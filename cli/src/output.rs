@@ -51,6 +51,13 @@ pub fn with_progress_bar<T>(verb: &'static str, work: impl FnOnce(Progress<'_>) 
     result
 }
 
+/// A bar for `total` things, which shows if stderr is a terminal. Its message follows the count.
+pub fn progress_bar(label: &str, total: u64, things: &str) -> ProgressBar {
+    let template = format!("{label} {{wide_bar}} {{pos}}/{{len}} {things}, {{msg}}, {{elapsed}}");
+    let style = ProgressStyle::with_template(&template);
+    ProgressBar::new(total).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
 /// Writes a warning or an error to stderr, where other programs' lines may surround it.
 pub fn log(message: impl Display) {
     progress(format_args!("kvkeep: {message}"));

@@ -86,13 +86,19 @@ impl Cache {
 
     /// `kvkeep SUBCOMMAND` on this folder.
     pub fn kvkeep(&self, subcommand: &str) -> Command {
+        let mut command = self.command();
+        command.arg(subcommand).arg("--dir").arg(self.dir());
+        command
+    }
+
+    /// `kvkeep`, without arguments and without the developer's settings.
+    pub fn command(&self) -> Command {
         let mut command = Command::new(paths::kvkeep());
         // The library is unpacked here, and not in the developer's home.
         command.env("XDG_CACHE_HOME", paths::target_dir().join("test-home"));
         for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("KVKEEP_")) {
             command.env_remove(name);
         }
-        command.arg(subcommand).arg("--dir").arg(self.dir());
         command
     }
 }

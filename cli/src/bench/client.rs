@@ -77,6 +77,11 @@ impl Client {
         Self { agent: config.proxy(None).http_status_as_error(false).build().into(), address }
     }
 
+    /// Where the server listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
     /// Whether the model is loaded.
     pub fn is_ready(&self) -> bool {
         self.query::<Value>("/health", None).is_ok()

@@ -30,10 +30,16 @@ impl Interrupt {
         (signal != 0).then(|| ExitCode::from(128 + signal as u8))
     }
 
+    /// Fails if a signal has come.
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.exit_code().is_none(), "interrupted");
+        Ok(())
+    }
+
     /// Waits until `is_done` says so or fails, or a signal comes.
     pub fn wait_until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         loop {
-            ensure!(self.exit_code().is_none(), "interrupted");
+            self.check()?;
             if is_done()? {
                 return Ok(());
             }

@@ -1,11 +1,13 @@
 //! A llama-server on loopback that never outlives its owner.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -13,11 +15,62 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use super::client::Client;
 use super::interrupt::Interrupt;
 use crate::os;
+use crate::program::{self, Verdict};
 
+/// llama.cpp pads a slot's context to a multiple of this.
+pub const CONTEXT_STEP: u64 = 256;
 /// Long enough to write out a large cache.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(120);
 /// How much of the log an error shows.
 const TAIL_LINES: usize = 12;
+
+/// Finds what is wrong with a model or a server before a benchmark has run for minutes.
+pub fn check(model: &Path, llama_server: &Path) -> Result<()> {
+    File::open(model).with_context(|| format!("cannot read the model {}", model.display()))?;
+    let server = llama_server.display();
+    match program::examine(llama_server.as_os_str()) {
+        Verdict::CannotStart(why) => bail!("cannot run {server}: {why}; give --llama-server"),
+        Verdict::Unreachable(obstacle) => bail!("kvkeep cannot attach to {server}: {obstacle}"),
+        Verdict::Reachable { .. } | Verdict::Unknown(_) => Ok(()),
+        Verdict::BuiltIn { .. } => {
+            bail!("the server has kvkeep built in, so it cannot be the baseline")
+        }
+    }
+}
+
+/// The threads for each of some servers. They spin while they wait, so none may share a core.
+pub fn threads_each(servers: u32) -> u32 {
+    let cores = thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    (cores / servers).max(1)
+}
+
+/// The command for a server under `kvkeep run`, as a user would start it.
+pub fn under_kvkeep(
+    llama_server: &Path,
+    cache_dir: &Path,
+    options: impl IntoIterator<Item = impl AsRef<OsStr>>,
+) -> Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    // The result must depend on the options alone.
+    for (name, _) in env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"KVKEEP_") {
+            command.env_remove(name);
+        }
+    }
+    command.args(["run", "--dir"]).arg(cache_dir).args(options).arg("--").arg(llama_server);
+    Ok(command)
+}
+
+/// Gives a server its model and its size.
+pub fn configure(command: &mut Command, model: &Path, slots: u32, slot_tokens: u64, threads: u32) {
+    command
+        .args([OsStr::new("--model"), model.as_os_str()])
+        .args(["--parallel", &slots.to_string()])
+        .args(["--ctx-size", &(u64::from(slots) * slot_tokens).to_string()])
+        .args(["--threads", &threads.to_string()])
+        // A BLAS library would otherwise start a thread on every core.
+        .env("OMP_NUM_THREADS", threads.to_string());
+}
 
 /// A running server. Dropping it kills it.
 pub struct Server {
@@ -76,6 +129,14 @@ impl Server {
         let lines: Vec<&str> = log.lines().collect();
         let tail = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n    ");
         anyhow!("{error:#}\n  The server's log ends with:\n    {tail}")
+    }
+
+    /// Fails if the server has ended by itself.
+    pub fn ensure_alive(&mut self) -> Result<()> {
+        match self.child.try_wait()? {
+            Some(status) => Err(self.explain(anyhow!("llama-server has ended ({status})"))),
+            None => Ok(()),
+        }
     }
 
     /// Shuts the server down cleanly, which makes libkvkeep publish its blocks and counters.

@@ -9,6 +9,8 @@ const PREFIX: &str = "kvkeep: ";
 pub struct Restore {
     /// The tokens that were not computed.
     pub tokens: u64,
+    /// The tokens beyond those that got approximate rows.
+    pub shifted: u64,
     /// The tiers that they came from, joined by `+`.
     pub source: String,
     /// The time that it took.
@@ -56,8 +58,10 @@ fn parse_restore(message: &str) -> Option<Restore> {
     let (source, rest) = rest.split_once(" in ")?;
     let (ms, rest) = rest.split_once(" ms (")?;
     let (bytes, rest) = rest.split_once(" bytes, sequence ")?;
+    let shifted = rest.split_once("; shifted ").and_then(|(_, rest)| rest.split(' ').next());
     Some(Restore {
         tokens: tokens.parse().ok()?,
+        shifted: shifted.unwrap_or("0").parse().ok()?,
         source: source.into(),
         ms: ms.parse().ok()?,
         bytes: bytes.parse().ok()?,
@@ -73,9 +77,11 @@ mod tests {
     fn a_hit_is_found_among_the_servers_lines() {
         let log = "srv  main: model loaded\n\
                    slot update: kvkeep: restored 1500 of 1512 tokens from ram+disk in 9.1 ms \
-                   (34560000 bytes, sequence 2), 0.4 ms of that to reserve cells\n";
+                   (34560000 bytes, sequence 2), 0.4 ms of that to reserve cells\
+                   ; shifted 7 more, which are approximate\n";
         let source = "ram+disk".into();
-        let hit = Restore { tokens: 1500, source, ms: 9.1, bytes: 34_560_000, sequence: 2 };
+        let hit =
+            Restore { tokens: 1500, shifted: 7, source, ms: 9.1, bytes: 34_560_000, sequence: 2 };
         assert_eq!(restores(log).unwrap(), [hit]);
     }
 

@@ -12,11 +12,15 @@ use crate::sandbox::{Sandbox, finish, llama_server, model};
 
 const ARMS: [&str; 4] = ["baseline", "stock", "cached", "warm"];
 
-/// The benchmark, on a server that notes its process id and runs `prelude` first.
-fn bench(sandbox: &Sandbox, prelude: &str, options: &str) -> Command {
+/// Writes `./server`, which notes its process id and runs `prelude` first.
+pub fn install_server(sandbox: &Sandbox, prelude: &str) {
     let server = llama_server();
     let script = format!("#!/bin/sh\necho $$ >>pids\n{prelude}\nexec {server:?} \"$@\"\n");
     sandbox.install("server", script);
+}
+
+fn bench(sandbox: &Sandbox, prelude: &str, options: &str) -> Command {
+    install_server(sandbox, prelude);
     let mut command = sandbox.kvkeep("bench agents --threads 1 --llama-server ./server --model");
     command.arg(model("plain")).args(options.split_whitespace());
     command
@@ -31,7 +35,7 @@ fn live_servers(sandbox: &Sandbox) -> usize {
 }
 
 #[track_caller]
-fn assert_nothing_is_left(sandbox: &Sandbox) {
+pub fn assert_nothing_is_left(sandbox: &Sandbox) {
     assert_eq!(live_servers(sandbox), 0);
     assert_eq!(fs::read_dir(sandbox.path("tmp")).unwrap().count(), 0);
     assert!(!sandbox.path("home/.cache/kvkeep").exists());

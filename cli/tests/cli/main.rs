@@ -8,6 +8,7 @@ mod loading;
 mod replay;
 mod run;
 mod sandbox;
+mod serve;
 mod setup;
 mod stats;
 mod top;

@@ -1,0 +1,283 @@
+//! A client of one server that speaks OpenAI's API.
+
+use std::io::{BufReader, ErrorKind, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::Serialize;
+use serde_json::{Value, json};
+use ureq::http::{Response, StatusCode};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, Body, RequestBuilder};
+
+use super::address::Address;
+use super::stream::{self, Reply};
+use super::text;
+use super::workload::{Prompt, Request, Vocabulary};
+use crate::bench::input::sharegpt::Message;
+
+/// A server that takes longer to list its models is taken for unreachable.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// Each open request has two buffers of this size.
+const BUFFER_BYTES: usize = 32 << 10;
+const MAX_ERROR_BYTES: u64 = 64 << 10;
+/// The characters of an error that are kept.
+const ERROR_LENGTH: usize = 300;
+
+/// The fields that a server may refuse by name, and what follows from leaving each out.
+const OPTIONAL_FIELDS: [(&str, &str); 4] = [
+    ("ignore_eos", "replies may end early"),
+    ("stream_options", "it may not count tokens"),
+    ("max_tokens", "it gets max_completion_tokens"),
+    ("temperature", "its replies may differ from run to run"),
+];
+
+/// How to talk to a server.
+#[derive(Clone)]
+pub struct Terms {
+    /// The model to ask for, if not the first that the server lists.
+    pub model: Option<String>,
+    pub api_key: Option<String>,
+    /// The longest wait for a token.
+    pub timeout: Duration,
+    /// Whether llama-server may reuse what it holds.
+    pub cache_prompt: bool,
+}
+
+/// A server that has answered.
+pub struct Endpoint {
+    agent: Agent,
+    address: Address,
+    terms: Terms,
+    is_llama_server: bool,
+    /// Which of [`OPTIONAL_FIELDS`] the server has refused.
+    refused: [AtomicBool; OPTIONAL_FIELDS.len()],
+}
+
+/// One request, as the client saw it.
+pub struct Exchange {
+    pub sent: Instant,
+    pub ended: Instant,
+    pub reply: Reply,
+    /// Why it failed, fit to be shown.
+    pub error: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Input<'a> {
+    #[serde(rename = "prompt")]
+    Tokens(Vec<u32>),
+    Prompt(String),
+    Messages(&'a [Message]),
+}
+
+#[derive(Serialize)]
+struct Completion<'a> {
+    #[serde(flatten)]
+    options: Value,
+    #[serde(flatten)]
+    input: &'a Input<'a>,
+}
+
+impl Endpoint {
+    /// Asks the server for its models, which shows that it can be reached and takes the key.
+    pub fn connect(address: Address, terms: Terms) -> Result<Self> {
+        let agent = agent(&address, terms.timeout);
+        let refused = Default::default();
+        let mut endpoint = Self { agent, address, terms, is_llama_server: false, refused };
+        let models = endpoint.models().map_err(|error| anyhow!(endpoint.describe(&error)))?;
+        let first = &models["data"][0];
+        endpoint.is_llama_server = first["owned_by"] == "llamacpp";
+        if endpoint.terms.model.is_none() {
+            endpoint.terms.model = first["id"].as_str().map(String::from);
+        }
+        Ok(endpoint)
+    }
+
+    /// The list of models, or null from a server that has none.
+    fn models(&self) -> Result<Value> {
+        let address = &self.address;
+        let request = self.authorize(self.agent.get(address.endpoint("/models")));
+        let response = match request.config().timeout_global(Some(GREETING_TIMEOUT)).build().call()
+        {
+            Err(ureq::Error::Io(error)) if error.kind() == ErrorKind::UnexpectedEof => {
+                return Ok(Value::Null);
+            }
+            response => response.with_context(|| format!("cannot reach {address}"))?,
+        };
+        match response.status() {
+            StatusCode::UNAUTHORIZED => {
+                bail!("{address} wants a valid --api-key: {}", refusal(response))
+            }
+            StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE => {
+                bail!("{address} is not ready: {}", refusal(response))
+            }
+            _ => Ok(json_of(response).unwrap_or_default()),
+        }
+    }
+
+    /// The model that requests ask for, fit to be shown.
+    pub fn model(&self) -> Option<String> {
+        self.terms.model.as_deref().map(|model| self.shown(model))
+    }
+
+    /// Ordinary tokens of the model, if the server takes prompts as token ids and tells them.
+    pub fn vocabulary(&self) -> Option<Vocabulary> {
+        if !self.is_llama_server {
+            return None;
+        }
+        let body = json!({ "model": self.terms.model, "content": Vocabulary::sample() });
+        let response = self.post(self.address.native_endpoint("/tokenize"), body.to_string());
+        let tokens = json_of(response.ok()?)?.get_mut("tokens")?.take();
+        Vocabulary::new(serde_json::from_value(tokens).ok()?).ok()
+    }
+
+    /// A sentence for each field that the server has refused.
+    pub fn concessions(&self) -> impl Iterator<Item = String> {
+        self.refused_fields().map(|(field, consequence)| {
+            format!("{} refuses {field}, so {consequence}", self.address)
+        })
+    }
+
+    /// Sends a request and reads its reply. If the server refuses a field that can be done
+    /// without, the request starts anew.
+    pub fn exchange(&self, request: &Request, vocabulary: Option<&Vocabulary>) -> Exchange {
+        let (path, input) = match (&request.prompt, vocabulary) {
+            (Prompt::Filler(filler), Some(it)) => {
+                ("/completions", Input::Tokens(filler.tokens(it)))
+            }
+            (Prompt::Filler(filler), None) => ("/completions", Input::Prompt(filler.text())),
+            (Prompt::Text(text), _) => ("/completions", Input::Prompt(text.to_string())),
+            (Prompt::Chat(messages), _) => ("/chat/completions", Input::Messages(messages)),
+        };
+        loop {
+            let completion = Completion { options: self.options(request), input: &input };
+            let body = serde_json::to_string(&completion).expect("all keys are strings");
+            let (sent, mut reply) = (Instant::now(), Reply::default());
+            let result = match self.post(self.address.endpoint(path), body) {
+                Ok(response) if response.status().is_success() => {
+                    let body = BufReader::new(response.into_body().into_reader());
+                    reply.read(body, self.terms.timeout)
+                }
+                Ok(response) => {
+                    let is_malformed = matches!(response.status().as_u16(), 400 | 422);
+                    let refusal = refusal(response);
+                    if is_malformed && self.concede(&refusal, &completion.options) {
+                        continue;
+                    }
+                    Err(anyhow!(refusal))
+                }
+                Err(ureq::Error::Timeout(_)) => Err(anyhow!("no token came within --timeout")),
+                Err(error) => Err(error.into()),
+            };
+            let error = result.err().map(|error| self.describe(&error));
+            return Exchange { sent, ended: Instant::now(), reply, error };
+        }
+    }
+
+    fn options(&self, request: &Request) -> Value {
+        let mut options = serde_json::Map::new();
+        let mut set = |name: &str, value| drop(options.insert(name.into(), value));
+        set("stream", json!(true));
+        set("stream_options", json!({ "include_usage": true }));
+        set("max_tokens", json!(request.output_tokens));
+        set("temperature", json!(0));
+        if let Some(model) = &self.terms.model {
+            set("model", json!(model));
+        }
+        if request.ignore_eos {
+            set("ignore_eos", json!(true));
+        }
+        if !self.terms.cache_prompt {
+            set("cache_prompt", json!(false));
+        }
+        for (field, _) in self.refused_fields() {
+            if let (Some(limit), "max_tokens") = (options.remove(field), field) {
+                options.insert("max_completion_tokens".into(), limit);
+            }
+        }
+        options.into()
+    }
+
+    fn refused_fields(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let fields = OPTIONAL_FIELDS.into_iter().zip(&self.refused);
+        fields.filter(|(_, refused)| refused.load(Ordering::Relaxed)).map(|(field, _)| field)
+    }
+
+    /// Gives up the first field that was sent and that `refusal` names, if there is one.
+    fn concede(&self, refusal: &str, sent: &Value) -> bool {
+        let is_named = |field: &str| match field {
+            // It is also named when a prompt is too long, and that is no reason to drop it.
+            "max_tokens" => {
+                refusal.contains("max_completion_tokens") && refusal.contains("support")
+            }
+            _ => refusal.contains(field),
+        };
+        let mut fields = OPTIONAL_FIELDS.iter().zip(&self.refused);
+        let culprit = fields.find(|((field, _), _)| sent.get(field).is_some() && is_named(field));
+        culprit.inspect(|(_, refused)| refused.store(true, Ordering::Relaxed)).is_some()
+    }
+
+    fn post(&self, url: String, body: String) -> Result<Response<Body>, ureq::Error> {
+        self.authorize(self.agent.post(url)).content_type("application/json").send(body)
+    }
+
+    fn authorize<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
+        match &self.terms.api_key {
+            Some(key) => request.header("Authorization", format!("Bearer {key}")),
+            None => request,
+        }
+    }
+
+    fn describe(&self, error: &anyhow::Error) -> String {
+        self.shown(&format!("{error:#}"))
+    }
+
+    /// A server's text without the secrets that it may repeat.
+    pub fn shown(&self, text: &str) -> String {
+        let secrets = self.terms.api_key.as_deref().into_iter().chain(self.address.secrets());
+        let hide = |text: String, secret| text.replace(secret, "***");
+        text::excerpt(&secrets.filter(|it| !it.is_empty()).fold(text.into(), hide), ERROR_LENGTH)
+    }
+}
+
+fn agent(address: &Address, timeout: Duration) -> Agent {
+    let mut config = Agent::config_builder()
+        .http_status_as_error(false)
+        .max_redirects(0)
+        // An idle connection would hold one of llama-server's few threads.
+        .max_idle_connections(0)
+        .input_buffer_size(BUFFER_BYTES)
+        .output_buffer_size(BUFFER_BYTES)
+        .timeout_per_read(Some(timeout))
+        .timeout_per_write(Some(timeout))
+        .user_agent(concat!("kvkeep/", env!("CARGO_PKG_VERSION")));
+    if address.is_on_this_machine() {
+        config = config.proxy(None);
+    }
+    #[expect(deprecated, reason = "its successor adds minutes of C to every build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
+    // A proxy may need them too, but reading them takes a while.
+    if address.is_https() || !address.is_on_this_machine() {
+        let roots = rustls_native_certs::load_native_certs().certs;
+        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
+        tls = tls.root_certs(RootCerts::Specific(Arc::new(roots.collect())));
+    }
+    config.tls_config(tls.build()).build().into()
+}
+
+fn json_of(response: Response<Body>) -> Option<Value> {
+    serde_json::from_slice(&response.into_body().read_to_vec().ok()?).ok()
+}
+
+/// The status of an answer that is no reply, and what the server says about it.
+fn refusal(response: Response<Body>) -> String {
+    let (status, mut body) = (response.status(), Vec::new());
+    // The status tells enough if the rest is lost.
+    let _ = response.into_body().into_reader().take(MAX_ERROR_BYTES).read_to_end(&mut body);
+    format!("HTTP {}: {}", status.as_u16(), stream::complaint(&String::from_utf8_lossy(&body)))
+}

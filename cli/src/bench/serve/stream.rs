@@ -1,0 +1,242 @@
+//! Reads a streamed reply of OpenAI's API: server-sent events, each with a chunk in JSON.
+
+use std::io::BufRead;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+/// No chunk is nearly as long.
+const MAX_EVENT_BYTES: usize = 4 << 20;
+
+/// What has come of a reply so far.
+#[derive(Debug, Default)]
+pub struct Reply {
+    /// When each chunk with generated text came. A chunk may hold several tokens.
+    pub chunks: Vec<Instant>,
+    /// When the server said why the reply ends, and its reason.
+    pub finish: Option<(Instant, String)>,
+    pub prompt_tokens: Option<u64>,
+    pub output_tokens: Option<u64>,
+    /// The prompt tokens that the server says it had.
+    pub cached_tokens: Option<u64>,
+}
+
+/// The event that is being read.
+#[derive(Default)]
+struct Event {
+    name: String,
+    data: String,
+}
+
+impl Reply {
+    /// Reads to the reply's end, which must never be `patience` without text. After an error,
+    /// `self` has what came before.
+    pub fn read(&mut self, body: impl BufRead, patience: Duration) -> Result<()> {
+        let mut lines = Lines { body, after_return: false };
+        let (start, mut event, mut stray) = (Instant::now(), Event::default(), None);
+        loop {
+            let line = match lines.next() {
+                Ok(Some(line)) => line,
+                // Only the usage can be missing.
+                Ok(None) | Err(_) if self.finish.is_some() => return Ok(()),
+                Ok(None) => break,
+                Err(error) => return Err(error.context("the reply broke off")),
+            };
+            let now = Instant::now();
+            let silence = now - *self.chunks.last().unwrap_or(&start);
+            ensure!(silence <= patience, "no token came within --timeout");
+
+            let line = line.trim_start_matches('\u{feff}');
+            let (field, value) = line.split_once(':').unwrap_or((line, ""));
+            match (field, value.trim()) {
+                ("", _) if line.is_empty() => self.end_event(mem::take(&mut event), now)?,
+                ("" | "id" | "retry", _) => {}
+                ("event", name) => event.name = name.into(),
+                ("data", "[DONE]") => {
+                    let is_empty = self.chunks.is_empty() && self.finish.is_none();
+                    ensure!(!is_empty, "the stream ended without a reply");
+                    return Ok(());
+                }
+                ("data", data) => self.add_data(&mut event, data, now)?,
+                // Older versions of llama-server.
+                ("error", error) => bail!("{}", complaint(error)),
+                _ => drop(stray.get_or_insert_with(|| line.to_owned())),
+            }
+        }
+        match stray.filter(|_| self.chunks.is_empty()) {
+            Some(line) => bail!("the answer is no event stream: {}", complaint(&line)),
+            None => bail!("the reply broke off"),
+        }
+    }
+
+    /// A chunk on one line counts at once, as some servers leave out the blank line behind it.
+    fn add_data(&mut self, event: &mut Event, data: &str, now: Instant) -> Result<()> {
+        if event.data.is_empty()
+            && event.name != "error"
+            && let Ok(chunk @ Value::Object(_)) = serde_json::from_str(data)
+        {
+            return self.add_chunk(&chunk, now);
+        }
+        event.data += data;
+        ensure!(event.data.len() <= MAX_EVENT_BYTES, "an event is longer than 4 MiB");
+        Ok(())
+    }
+
+    fn end_event(&mut self, Event { name, data }: Event, now: Instant) -> Result<()> {
+        match name.as_str() {
+            "error" => bail!("{}", complaint(&data)),
+            "" | "message" if !data.is_empty() => {
+                let chunk = serde_json::from_str(&data).ok();
+                self.add_chunk(&chunk.with_context(|| format!("a chunk is no JSON: {data}"))?, now)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn add_chunk(&mut self, chunk: &Value, now: Instant) -> Result<()> {
+        if !chunk["error"].is_null() || chunk["object"] == "error" {
+            bail!("{}", complaint(&chunk.to_string()));
+        }
+        let choice = &chunk["choices"][0];
+        if has_text(choice) {
+            self.chunks.push(now);
+        }
+        if let Some(reason) = choice["finish_reason"].as_str().filter(|it| !it.is_empty()) {
+            ensure!(!matches!(reason, "error" | "abort"), "the reply ended with '{reason}'");
+            self.finish.get_or_insert((now, reason.into()));
+        }
+
+        // Beyond 32 bits, a count is no count, and sums could overflow.
+        let count = |path| chunk.pointer(path)?.as_u64().filter(|count| *count < 1 << 32);
+        // `timings` is llama-server's, whose older versions say nothing of the cache in `usage`.
+        let cached = count("/usage/prompt_tokens_details/cached_tokens");
+        self.cached_tokens = cached.or(count("/timings/cache_n")).or(self.cached_tokens);
+        self.prompt_tokens = count("/usage/prompt_tokens").or(self.prompt_tokens);
+        self.output_tokens = count("/usage/completion_tokens").or(self.output_tokens);
+        Ok(())
+    }
+}
+
+/// Whether a choice holds anything that the model generated. A role alone is sent before that.
+fn has_text(choice: &Value) -> bool {
+    let delta = &choice["delta"];
+    let texts = ["content", "reasoning_content", "reasoning", "refusal"].map(|name| &delta[name]);
+    let mut texts = texts.into_iter().chain([&choice["text"]]).filter_map(Value::as_str);
+    texts.any(|text| !text.is_empty()) || !delta["tool_calls"][0].is_null()
+}
+
+/// The message in a server's error, or else all of it.
+pub fn complaint(text: &str) -> String {
+    let json: Value = serde_json::from_str(text).unwrap_or_default();
+    let places = ["/error/message", "/error", "/message", "/detail"];
+    places.iter().find_map(|place| json.pointer(place)?.as_str()).unwrap_or(text).into()
+}
+
+/// Lines that end in LF, CRLF or CR. None waits for a byte behind its end.
+struct Lines<R> {
+    body: R,
+    after_return: bool,
+}
+
+impl<R: BufRead> Lines<R> {
+    fn next(&mut self) -> Result<Option<String>> {
+        let mut line = Vec::new();
+        loop {
+            let bytes = self.body.fill_buf()?;
+            if bytes.is_empty() && line.is_empty() {
+                return Ok(None);
+            }
+            if mem::take(&mut self.after_return) && bytes.starts_with(b"\n") {
+                self.body.consume(1);
+                continue;
+            }
+            let end = memchr::memchr2(b'\n', b'\r', bytes);
+            line.extend_from_slice(&bytes[..end.unwrap_or(bytes.len())]);
+            ensure!(line.len() <= MAX_EVENT_BYTES, "a line is longer than 4 MiB");
+            self.after_return = end.is_some_and(|end| bytes[end] == b'\r');
+            let (used, is_over) = (end.map_or(bytes.len(), |end| end + 1), bytes.is_empty());
+            self.body.consume(used);
+            if end.is_some() || is_over {
+                return Ok(Some(String::from_utf8_lossy(&line).into_owned()));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::BufReader;
+
+    use super::*;
+
+    const TOKEN: &str = r#"data: {"choices":[{"text":"a","finish_reason":null}],"usage":null}"#;
+    const FINISH: &str = r#"data: {"choices":[{"text":"","finish_reason":"length"}]}"#;
+
+    /// Reads a byte at a time, so that every line and every CRLF is split.
+    fn read(stream: &str) -> Result<Reply> {
+        let mut reply = Reply::default();
+        reply.read(BufReader::with_capacity(1, stream.as_bytes()), Duration::MAX).map(|()| reply)
+    }
+
+    #[test]
+    fn every_framing_gives_the_same_reply() {
+        let lines = [
+            &format!("\u{feff}{TOKEN}\n"),
+            ": keep-alive\n",
+            "event: ping\ndata: 12:00\n",
+            &format!("id: 7\n{}", TOKEN.replace("data: ", "data:")),
+            "data: {\"choices\":\ndata: [{\"text\": \"two lines\"}]}\n",
+            FINISH,
+            r#"data: {"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":5}}"#,
+            r#"data: {"timings":{"cache_n":4}}"#,
+        ];
+        for end in ["\n", "\r\n", "\r"] {
+            let reply = read(&lines.join("\n").replace('\n', end)).unwrap();
+            let counts = [reply.prompt_tokens, reply.output_tokens, reply.cached_tokens];
+            assert_eq!((reply.chunks.len(), counts), (3, [9, 5, 4].map(Some)), "{end:?}");
+            assert_eq!(reply.finish.unwrap().1, "length");
+        }
+    }
+
+    #[test]
+    fn only_generated_text_is_a_token() {
+        for (delta, chunks) in [
+            (r#"{"role":"assistant"}"#, 0),
+            (r#"{"role":"assistant","content":"","tool_calls":[]}"#, 0),
+            (r#"{"content":null}"#, 0),
+            (r#"{"content":" "}"#, 1),
+            (r#"{"content":null,"reasoning_content":"hm"}"#, 1),
+            (r#"{"reasoning":"hm"}"#, 1),
+            (r#"{"tool_calls":[{"index":0}]}"#, 1),
+        ] {
+            let stream = format!("data: {{\"choices\":[{{\"delta\":{delta}}}]}}\n\n{FINISH}\n\n");
+            assert_eq!(read(&stream).unwrap().chunks.len(), chunks, "{delta}");
+        }
+    }
+
+    #[test]
+    fn a_reply_that_goes_wrong_midway_fails_with_the_cause() {
+        for (ending, cause) in [
+            ("", "the reply broke off"),
+            ("data: {\"choices\":[{\"te", "the reply broke off"),
+            ("data: {\"error\":{\"message\":\"full\"}}\n\ndata: [DONE]\n\n", "full"),
+            ("data: {\"object\":\"error\",\"message\":\"full\"}\n\n", "full"),
+            ("error: {\"code\":500,\"message\":\"full\"}\n\n", "full"),
+            ("event: error\ndata: {\"detail\":\"full\"}\n\n", "full"),
+            ("data: <b>\n\n", "a chunk is no JSON: <b>"),
+            (&FINISH.replace("length", "abort"), "the reply ended with 'abort'"),
+        ] {
+            assert_eq!(read(&format!("{TOKEN}\n\n{ending}")).unwrap_err().to_string(), cause);
+        }
+    }
+
+    #[test]
+    fn an_answer_without_a_reply_is_a_failure() {
+        let cause = |stream| read(stream).unwrap_err().to_string();
+        assert_eq!(cause("data: [DONE]\n\n"), "the stream ended without a reply");
+        assert_eq!(cause("{\"error\":\"busy\"}"), "the answer is no event stream: busy");
+        assert!(read(&format!("{TOKEN}\n\ndata: [DONE]\n\n")).is_ok());
+    }
+}

@@ -1,0 +1,163 @@
+//! What is sent to a server, and what is made of its answers.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::{Value, json};
+
+use super::mock::{Mock, STREAM, event, hang, refusal, reply, token};
+use super::{SHORT, bench, each, numbers};
+use crate::sandbox::{Sandbox, dependency, finish};
+
+#[test]
+fn counts_are_the_servers_and_tpot_follows_from_them() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::new(|_, _| reply()));
+    let mut command = bench(&sandbox, &mock, &format!("{SHORT} --requests 4"));
+    // A proxy is not for this machine's servers.
+    let report = finish(command.env("ALL_PROXY", "http://127.0.0.1:0")).exits(0).json();
+    assert_eq!(each(&report, "index"), [0, 1, 2, 3]);
+    assert_eq!(each(&report, "prompt_tokens"), [11; 4]);
+    assert_eq!(each(&report, "output_tokens"), [5; 4]);
+    let [ttft, tpot, latency] = ["ttft_ms", "tpot_ms", "latency_ms"].map(|it| numbers(&report, it));
+    for i in 0..4 {
+        assert!(ttft[i] > 0.0 && (ttft[i] + 4.0 * tpot[i] - latency[i]).abs() < 1e-6);
+    }
+    let summary = &report["summary"];
+    assert_eq!([&summary["tokens_cached"], &summary["truncated"]], [12, 0]);
+    assert!(summary["tokens_restored"].is_null() && summary["tokens_computed"].is_null());
+
+    let call = &mock.calls()[0];
+    assert!(call.head.starts_with("post /v1/completions ") && !call.head.contains("authorization"));
+    assert_eq!(call.body["prompt"].as_str().unwrap().split_whitespace().count(), 20);
+    assert_eq!([&call.body["model"], &call.body["max_tokens"]], [&json!("first"), &json!(5)]);
+    assert_eq!([&call.body["stream"], &call.body["ignore_eos"]], [true; 2]);
+}
+
+#[test]
+fn every_kind_of_failure_is_counted() {
+    let mock = Mock::new(|call, _| match call.number {
+        0 => refusal(500, &json!({ "error": { "message": "out of memory" } })),
+        1 => String::new(),
+        2 => [STREAM, &token()].concat(),
+        3 => [STREAM, &token(), &event(json!({ "error": "overloaded" }))].concat(),
+        4 => refusal(200, &json!({ "choices": [] })),
+        _ => reply(),
+    });
+    let options = format!("{SHORT} --requests 8 --concurrency 1");
+    let report = finish(&mut bench(&Sandbox::new(), &mock, &options)).exits(0).json();
+    assert_eq!(each(&report, "status"), [&["failed"; 5][..], &["ok"; 3]].concat());
+    let errors = each(&report, "error");
+    assert_eq!(errors[0], "HTTP 500: out of memory");
+    assert_eq!(errors[2..4], ["the reply broke off", "overloaded"]);
+    assert_eq!(report["summary"]["failed_ratio"], 5.0 / 8.0);
+    assert_eq!(report["summary"]["output_tokens"], 15);
+}
+
+#[test]
+fn a_silent_server_times_out_and_a_run_without_a_reply_fails() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::new(|_, _| hang()));
+    let mut command = bench(&sandbox, &mock, &format!("{SHORT} --requests 2 --timeout 1s"));
+    let finished = finish(&mut command).exits(1).says("no request succeeded: no token came");
+    assert_eq!(each(&finished.json(), "status"), ["failed"; 2]);
+}
+
+#[test]
+fn an_unreachable_server_is_reported_before_anything_is_sent() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::new(|_, _| reply()));
+    // It takes connections, and never reads them.
+    let deaf = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let url = format!("http://{}", deaf.local_addr().unwrap());
+    let mut command = bench(&sandbox, &mock, &format!("{SHORT} --url {url}"));
+    assert_eq!(finish(&mut command).exits(1).says(&format!("cannot reach {url}")).stdout, "");
+    assert!(mock.calls().is_empty());
+}
+
+#[test]
+fn fields_that_a_strict_server_refuses_are_left_out() {
+    let mock = Mock::new(|call, _| {
+        let complaints = [
+            ("ignore_eos", "Unrecognized request argument supplied: ignore_eos"),
+            ("max_tokens", "'max_tokens' is not supported. Use 'max_completion_tokens' instead."),
+        ];
+        let complaint = complaints.iter().find(|(field, _)| !call.body[field].is_null());
+        complaint.map_or_else(reply, |(_, it)| refusal(400, &json!({ "error": { "message": it } })))
+    });
+    let options = format!("{SHORT} --requests 3 --concurrency 1 --model mine");
+    let report = finish(&mut bench(&Sandbox::new(), &mock, &options)).exits(0).json();
+    assert_eq!(each(&report, "status"), ["ok"; 3]);
+    assert!(report["notes"][0].as_str().unwrap().contains("refuses ignore_eos"));
+    let calls = mock.calls();
+    assert_eq!(calls.len(), 5);
+    assert_eq!(calls[4].body["max_completion_tokens"], 5);
+    assert_eq!(calls[4].body["model"], "mine");
+}
+
+#[test]
+fn a_key_reaches_the_server_and_no_result() {
+    let sandbox = Sandbox::new();
+    let mock = Mock::new(|call, _| match call.number {
+        0 => refusal(403, &Value::from(call.head.clone())),
+        _ => reply(),
+    });
+    let url = format!("{}/v1?token=hush-2", mock.url);
+    let mut command = sandbox.kvkeep(&format!("bench serve {SHORT} --requests 2 --out out"));
+    let finished = finish(command.args(["--url", &url]).env("KVKEEP_API_KEY", "hush-1")).exits(0);
+    assert!(mock.calls()[1].head.contains("authorization: bearer hush-1"));
+    assert!(mock.calls()[1].head.contains("?token=hush-2"));
+
+    let all = [finished.stdout, finished.stderr, sandbox.shell("cat out/*")].concat();
+    assert!(all.contains("bearer ***") && !all.contains("hush"), "{all}");
+}
+
+#[test]
+fn https_needs_a_certificate_that_the_system_trusts() {
+    let sandbox = Sandbox::new();
+    let openssl = dependency("llama/bin/openssl");
+    sandbox.shell(&format!(
+        "{openssl:?} req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -config /dev/null \
+         -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    ));
+    let pem = |name| fs::read(sandbox.path(name)).unwrap();
+    let chain = vec![CertificateDer::from_pem_slice(&pem("cert.pem")).unwrap()];
+    let key = PrivateKeyDer::from_pem_slice(&pem("key.pem")).unwrap();
+    #[expect(deprecated, reason = "it is the one that the command has")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let config =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let config = config.unwrap().with_no_client_auth().with_single_cert(chain, key);
+    let mock = Mock::with_tls(config.unwrap());
+
+    let mut command = bench(&sandbox, &mock, &format!("{SHORT} --requests 2"));
+    finish(&mut command).exits(1).says("cannot reach").says("certificate");
+    let report = finish(command.env("SSL_CERT_FILE", "cert.pem")).exits(0).json();
+    assert_eq!(each(&report, "status"), ["ok"; 2]);
+}
+
+#[test]
+fn a_wrong_option_is_named_before_anything_is_sent() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::new(|_, _| reply()));
+    fs::write(sandbox.path("file"), "").unwrap();
+    for (options, code, culprit) in [
+        ("", 2, "--url"),
+        ("--url ftp://127.0.0.1", 2, "--url"),
+        ("--url URL --concurrency 0", 2, "--concurrency"),
+        ("--url URL --time-limit -1", 2, "--time-limit"),
+        ("--url URL --timeout 1e300", 2, "--timeout"),
+        ("--url URL --api-key é", 2, "--api-key"),
+        ("--url URL --servers 2", 2, "--servers"),
+        ("--url URL --out file/out", 1, "file/out"),
+        ("--url URL --dir gone", 1, "gone"),
+        ("--model gone.gguf", 1, "gone.gguf"),
+        ("--model file --llama-server no-such-server", 1, "no-such-server"),
+        ("--model file --ram 5", 2, "--ram"),
+        ("--model file --requests 4 --restart-after 4", 2, "--restart-after"),
+    ] {
+        let options = options.replace("URL", &mock.url);
+        finish(&mut sandbox.kvkeep(&format!("bench serve {options}"))).exits(code).says(culprit);
+    }
+    assert!(mock.calls().is_empty());
+}
