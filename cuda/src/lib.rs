@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use backend::Cuda;
 pub use driver::{device_of, devices};
-pub use pool::{CudaDriver, allocate, pinned};
+pub use pool::{CudaDriver, allocate, can_spare, pinned};
 
 /// Pinned memory is locked in aligned pieces of this size, and no transfer may span two.
 pub(crate) const PINNED_GRANULE: usize = 32 << 20;

@@ -5,13 +5,16 @@ use kvkeep_engine::anchors::Allocation;
 use super::gpu_memory::headroom;
 use crate::driver::{Context, DeviceBuffer, Usage};
 
-/// Memory on a GPU, unless that would leave llama.cpp too little.
+/// Whether llama.cpp would have enough of a GPU's memory without this much.
+pub fn can_spare(gpu: usize, bytes: usize) -> bool {
+    let usage = Context::primary(gpu).and_then(|context| Usage::of(&context.enter()?));
+    usage.is_ok_and(|usage| bytes <= usage.free.saturating_sub(headroom(usage)))
+}
+
+/// Memory on a GPU, if it can spare that.
 pub fn allocate(gpu: usize, bytes: usize) -> Option<Box<dyn Allocation>> {
-    let context = Context::primary(gpu).ok()?;
-    let current = context.enter().ok()?;
-    let usage = Usage::of(&current).ok()?;
-    (bytes <= usage.free.saturating_sub(headroom(usage))).then_some(())?;
-    Some(Box::new(DeviceBuffer::new(&current, bytes).ok()?))
+    let context = can_spare(gpu, bytes).then(|| Context::primary(gpu))?.ok()?;
+    Some(Box::new(DeviceBuffer::new(&context.enter().ok()?, bytes).ok()?))
 }
 
 // SAFETY: a buffer owns its bytes until it is dropped.

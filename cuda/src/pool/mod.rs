@@ -9,7 +9,7 @@ use std::io;
 use kvkeep_engine::config::GpuBudget;
 use kvkeep_engine::pool::{Backing, Driver, Extent};
 
-pub use self::buffer::allocate;
+pub use self::buffer::{allocate, can_spare};
 use self::gpu_memory::GpuMemory;
 use self::pinned_memory::PinnedMemory;
 

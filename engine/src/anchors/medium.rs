@@ -11,12 +11,11 @@ use crate::{KvCache, PlaneGroup, Shape, staged};
 /// Gives this many bytes on the GPU with this ordinal, if it can spare them.
 pub type Allocator = fn(usize, usize) -> Option<Box<dyn Allocation>>;
 
-/// Sheets lie on the GPU that has the whole KV cache, and otherwise in host memory. A medium never
-/// touches the cache, and may outlive it.
+/// Sheets lie on the GPU that has the whole KV cache if there is an allocator for it, and otherwise
+/// in host memory. A medium never touches the cache, and may outlive it.
 pub struct Medium {
     pub(super) segments: Segments,
-    pub(super) gpu: Option<usize>,
-    allocator: Allocator,
+    pub(super) gpu: Option<(usize, Allocator)>,
     kernels: Arc<dyn Kernels>,
     /// The planes that have RoPE, with their offsets in a native payload.
     keys: Vec<Plane>,
@@ -24,26 +23,29 @@ pub struct Medium {
 
 impl Medium {
     /// Takes a role for each of the cache's planes, in the order of a payload.
-    pub fn new(cache: &KvCache, roles: &[Role], allocator: Allocator) -> Result<Self, KernelError> {
+    pub fn new(
+        cache: &KvCache,
+        roles: &[Role],
+        allocator: Option<Allocator>,
+    ) -> Result<Self, KernelError> {
         let native = cache.stored_as(StoreType::Native);
-        let gpu = cache.gpu().filter(|_| cache.split().len() == 1);
-        let on_gpu = cache.placed_kernels().find(|(place, _)| Some(*place) == gpu.map(Place::Gpu));
+        let gpu = cache.gpu().filter(|_| cache.split().len() == 1).zip(allocator);
+        let on_gpu = gpu.and_then(|_| cache.placed_kernels().find(|(p, _)| *p != Place::Heap));
         Ok(Self {
             segments: Segments::new(cache, roles)?,
             gpu,
-            allocator,
             kernels: on_gpu.map_or_else(kernels::for_host, |(_, kernels)| kernels),
             keys: native.planes_in_order().filter(|plane| plane.rope.is_some()).cloned().collect(),
         })
     }
 
     pub(super) fn allocate(&self, bytes: usize) -> Option<Memory> {
-        let Some(gpu) = self.gpu else {
+        let Some((gpu, allocator)) = self.gpu else {
             let mut buffer = Vec::new();
             staged(&mut buffer, bytes)?;
             return Some(Memory::Host(buffer));
         };
-        Some(Memory::Gpu { gpu, bytes, allocation: (self.allocator)(gpu, bytes)? })
+        Some(Memory::Gpu { gpu, bytes, allocation: allocator(gpu, bytes)? })
     }
 
     /// Turns the keys of a native sheet, whose first row was computed at `position`, back to 0.

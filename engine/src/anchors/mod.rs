@@ -89,7 +89,7 @@ struct Shared {
 impl Scope {
     /// `key` stands for the model, the tenant and all else that rows depend on but their tokens.
     pub fn new(key: Key, medium: Arc<Medium>) -> Self {
-        let gpu = medium.gpu.map_or(-1, |gpu| gpu as i64);
+        let gpu = medium.gpu.map_or(-1, |(gpu, _)| gpu as i64);
         Self { key: KeyBuilder::new("scope").bytes(key.0).number(gpu).finish(), medium }
     }
 

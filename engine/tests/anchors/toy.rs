@@ -89,7 +89,7 @@ impl Sequence {
     pub fn medium(&self, allocator: Allocator) -> Arc<Medium> {
         let roles = [Side::Keys, Side::Values]
             .map(|side| [false, true].map(|takes_offsets| Role { side, takes_offsets }));
-        Arc::new(Medium::new(&self.cache, roles.as_flattened(), allocator).unwrap())
+        Arc::new(Medium::new(&self.cache, roles.as_flattened(), Some(allocator)).unwrap())
     }
 
     pub fn rows(&self) -> Vec<Row> {

@@ -1,6 +1,6 @@
 //! Whether anchors can work on a context's rows.
 
-use kvkeep_engine::anchors::Medium;
+use kvkeep_engine::anchors::{Allocator, Medium};
 use kvkeep_engine::config::StoreType;
 use kvkeep_engine::segments::{Role, Side};
 
@@ -9,6 +9,9 @@ use super::{Attachment, Probe, Refusal, shift_test};
 use crate::api::{Position, SeqId};
 use crate::reserve::FULL;
 use crate::watch::{Purpose, Watch};
+
+/// A GPU that cannot spare this many rows leaves the anchors to the host.
+const LEAST_GPU_ROWS: usize = 16 << 10;
 
 impl Attachment {
     /// Borrows an empty sequence, to try whether its rows can be moved.
@@ -33,6 +36,9 @@ impl Attachment {
         if roles.iter().all(|role| role.side == Side::Keys) {
             roles.iter_mut().for_each(|role| role.side = Side::Values);
         }
-        Medium::new(&self.cache, &roles, kvkeep_cuda::allocate).map_err(|error| error.0)
+        let least = self.cache.shape(LEAST_GPU_ROWS).bytes();
+        let has_room = self.cache.gpu().is_some_and(|gpu| kvkeep_cuda::can_spare(gpu, least));
+        let allocator = has_room.then_some(kvkeep_cuda::allocate as Allocator);
+        Medium::new(&self.cache, &roles, allocator).map_err(|error| error.0)
     }
 }

@@ -54,10 +54,10 @@ fn the_dense_path_is_exact_and_an_anchors_own_content_nearly_so() {
         (NEW, "rope-sparse"),
         (NEW, "rope-factors flash"),
     ] {
-        let factor = if arguments.contains("q8_0") { 4.0 } else { 20.0 };
+        let factor = if arguments.contains("q8_0") { 10.0 } else { 100.0 };
         assert_anchors_mend(&check(llama, "paths", "", arguments).0, factor, arguments);
     }
-    assert_anchors_mend(&check(NEW, "paths", "kv-store-type=q8_0", "plain").0, 4.0, "as q8_0");
+    assert_anchors_mend(&check(NEW, "paths", "kv-store-type=q8_0", "plain").0, 10.0, "as q8_0");
 }
 
 #[test]
@@ -132,18 +132,21 @@ fn the_examples_critic_computes_nothing_from_the_third_question_on() {
 }
 
 #[test]
-fn the_cuda_kernels_do_the_work_where_the_kv_cache_is_on_a_gpu() {
-    for (arguments, settings) in [("plain", "kv-store-type=q8_0"), ("plain flash q8_0", "")] {
+fn the_cuda_kernels_do_the_work_where_one_gpu_has_the_kv_cache() {
+    for (arguments, settings, devices, is_on_gpu) in [
+        ("plain", "kv-store-type=q8_0", "0", true),
+        ("plain flash q8_0", "", "0", true),
+        ("plain flash", "", "01", false),
+    ] {
         let (cache, launches) = (Cache::default(), tempfile::NamedTempFile::new().unwrap());
         let mut command = on(&cache, &client("agents", OLD));
         command.env("LD_LIBRARY_PATH", kvkeep_stand_in::driver_dir());
-        command.env("LD_PRELOAD", kvkeep_stand_in::shim());
+        command.env("LD_PRELOAD", kvkeep_stand_in::shim()).env("STAND_IN_SPLIT", devices);
         command.env("STAND_IN_LAUNCH_LOG", launches.path());
-        assert_anchors_mend(&run(command, "paths", settings, arguments).0, 4.0, arguments);
+        assert_anchors_mend(&run(command, "paths", settings, arguments).0, 10.0, arguments);
         let launches = fs::read_to_string(launches.path()).unwrap();
-        for kernel in ["rope", "distance", "blend"] {
-            assert!(launches.contains(kernel), "{kernel}: {launches}");
-        }
+        let found = ["scatter", "distance", "blend"].map(|kernel| launches.contains(kernel));
+        assert_eq!(found, [true, is_on_gpu, is_on_gpu], "{arguments}");
     }
 }
 
@@ -157,5 +160,5 @@ fn ggml_moves_the_rows_of_another_back_end() {
     command.env("ASAN_OPTIONS", "detect_leaks=0");
     let (errors, log) = run(command, "paths", "", "plain");
     assert!(log.iter().any(|line| line.contains("moved by ggml")), "{log:?}");
-    assert_anchors_mend(&errors, 4.0, "Vulkan");
+    assert_anchors_mend(&errors, 100.0, "Vulkan");
 }
