@@ -236,6 +236,7 @@ int main(int argc, char **argv) {
     kvkeep_anchors *anchors;
     OK(new_anchors(argv[3], &anchors));
     Host host = open_host(NULL, anchors);
+    if (getenv("TOUCH_WHEN_ATTACHED")) fclose(fopen(getenv("TOUCH_WHEN_ATTACHED"), "w"));
     chosen->run(&host);
     close_host(&host);
     kvkeep_anchors_free(anchors);

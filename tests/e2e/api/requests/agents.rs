@@ -1,9 +1,9 @@
 //! KVCOMM through the C API. The cases of `tests/c/abi/agents.c` check most of this themselves.
 
-use std::fs;
 use std::process::Command;
+use std::{env, fs};
 
-use kvkeep_tests::{Cache, compile, dependency, library_flags, model};
+use kvkeep_tests::{Cache, compile, dependency, library_dir, library_flags, model};
 
 use super::clients::printed;
 use super::{client, llama_flags, on};
@@ -132,19 +132,25 @@ fn the_examples_critic_computes_nothing_from_the_third_question_on() {
 }
 
 #[test]
-fn the_cuda_kernels_do_the_work_where_one_gpu_has_the_kv_cache() {
-    for (arguments, settings, devices, is_on_gpu) in [
-        ("plain", "kv-store-type=q8_0", "0", true),
-        ("plain flash q8_0", "", "0", true),
-        ("plain flash", "", "01", false),
+fn the_cuda_kernels_do_the_work_where_one_gpu_has_the_kv_cache_and_room() {
+    for (arguments, settings, devices, fault) in [
+        ("plain", "kv-store-type=q8_0", "0", "none"),
+        ("plain flash q8_0", "", "0", "none"),
+        ("plain flash", "", "01", "none"),
+        ("plain flash", "", "0", "crowded"),
     ] {
         let (cache, launches) = (Cache::default(), tempfile::NamedTempFile::new().unwrap());
         let mut command = on(&cache, &client("agents", OLD));
         command.env("LD_LIBRARY_PATH", kvkeep_stand_in::driver_dir());
-        command.env("LD_PRELOAD", kvkeep_stand_in::shim()).env("STAND_IN_SPLIT", devices);
-        command.env("STAND_IN_LAUNCH_LOG", launches.path());
+        let preloads = [&library_dir().join("libkvkeep.so"), kvkeep_stand_in::shim()];
+        command
+            .env("LD_PRELOAD", env::join_paths(preloads).unwrap())
+            .env("STAND_IN_SPLIT", devices);
+        command.env("STAND_IN_LAUNCH_LOG", launches.path()).env("STAND_IN_FAULTS", cache.scratch());
+        command.env("TOUCH_WHEN_ATTACHED", cache.scratch().join(fault));
         assert_anchors_mend(&run(command, "paths", settings, arguments).0, 10.0, arguments);
         let launches = fs::read_to_string(launches.path()).unwrap();
+        let is_on_gpu = (devices, fault) == ("0", "none");
         let found = ["scatter", "distance", "blend"].map(|kernel| launches.contains(kernel));
         assert_eq!(found, [true, is_on_gpu, is_on_gpu], "{arguments}");
     }
