@@ -6,8 +6,12 @@
 mod elf;
 #[path = "../../cli/src/bench/server_log.rs"]
 mod server_log;
+#[allow(dead_code)]
+#[path = "../../cli/src/bench/serve/stream.rs"]
+mod stream;
 
 use std::fs;
+use std::time::Duration;
 
 use kvkeep_engine::config;
 
@@ -28,7 +32,12 @@ pub const PARSERS: &[Parser] = &[
         },
         run: read_log,
     },
+    Parser { name: "reply", seeds: || texts(&[REPLY]), run: read_reply },
 ];
+
+const REPLY: &str = ": ping\r\n\r\ndata: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n\
+                     event: message\ndata: {\"choices\":[{\"finish_reason\":\"stop\"}],\n\
+                     data: \"usage\":{\"completion_tokens\":1}}\n\ndata: [DONE]\n\n";
 
 /// Stands in for libkvkeep, of which the reader of programs wants the architecture.
 pub mod library {
@@ -100,4 +109,11 @@ fn read_log(input: &[u8]) -> bool {
     let is_caching = server_log::ensure_caching(&log).is_ok();
     assert!(!is_caching || server_log::ensure_absent(&log).is_err());
     server_log::restores(&log).is_ok_and(|hits| !hits.is_empty())
+}
+
+fn read_reply(input: &[u8]) -> bool {
+    let mut reply = stream::Reply::default();
+    let is_complete = reply.read(input, Duration::MAX).is_ok();
+    assert!(!is_complete || reply.finish.is_some() || !reply.chunks.is_empty());
+    is_complete
 }

@@ -24,6 +24,7 @@ mod reserve;
 mod restore;
 mod router;
 mod server_features;
+mod serving;
 mod shifted;
 mod speculation;
 mod stored;

@@ -1,28 +1,23 @@
 //! A client of one server that speaks OpenAI's API.
 
-use std::io::{BufReader, ErrorKind, Read};
-use std::sync::Arc;
+use std::io::{BufReader, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Serialize;
 use serde_json::{Value, json};
-use ureq::http::{Response, StatusCode};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::http::StatusCode;
+use ureq::typestate::WithBody;
+use ureq::{Agent, RequestBuilder};
 
 use super::address::Address;
-use super::stream::{self, Reply};
+use super::http::{agent, as_query, json_of, refusal};
+use super::stream::Reply;
 use super::text;
 use super::workload::{Prompt, Request, Vocabulary};
 use crate::bench::input::sharegpt::Message;
 
-/// A server that takes longer to list its models is taken for unreachable.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
-/// Each open request has two buffers of this size.
-const BUFFER_BYTES: usize = 32 << 10;
-const MAX_ERROR_BYTES: u64 = 64 << 10;
 /// The characters of an error that are kept.
 const ERROR_LENGTH: usize = 300;
 
@@ -101,8 +96,7 @@ impl Endpoint {
     fn models(&self) -> Result<Value> {
         let address = &self.address;
         let request = self.authorize(self.agent.get(address.endpoint("/models")));
-        let response = match request.config().timeout_global(Some(GREETING_TIMEOUT)).build().call()
-        {
+        let response = match as_query(request).call() {
             Err(ureq::Error::Io(error)) if error.kind() == ErrorKind::UnexpectedEof => {
                 return Ok(Value::Null);
             }
@@ -130,7 +124,8 @@ impl Endpoint {
             return None;
         }
         let body = json!({ "model": self.terms.model, "content": Vocabulary::sample() });
-        let response = self.post(self.address.native_endpoint("/tokenize"), body.to_string());
+        let response =
+            as_query(self.post(self.address.native_endpoint("/tokenize"))).send(body.to_string());
         let tokens = json_of(response.ok()?)?.get_mut("tokens")?.take();
         Vocabulary::new(serde_json::from_value(tokens).ok()?).ok()
     }
@@ -157,7 +152,7 @@ impl Endpoint {
             let completion = Completion { options: self.options(request), input: &input };
             let body = serde_json::to_string(&completion).expect("all keys are strings");
             let (sent, mut reply) = (Instant::now(), Reply::default());
-            let result = match self.post(self.address.endpoint(path), body) {
+            let result = match self.post(self.address.endpoint(path)).send(body) {
                 Ok(response) if response.status().is_success() => {
                     let body = BufReader::new(response.into_body().into_reader());
                     reply.read(body, self.terms.timeout)
@@ -221,8 +216,8 @@ impl Endpoint {
         culprit.inspect(|(_, refused)| refused.store(true, Ordering::Relaxed)).is_some()
     }
 
-    fn post(&self, url: String, body: String) -> Result<Response<Body>, ureq::Error> {
-        self.authorize(self.agent.post(url)).content_type("application/json").send(body)
+    fn post(&self, url: String) -> RequestBuilder<WithBody> {
+        self.authorize(self.agent.post(url)).content_type("application/json")
     }
 
     fn authorize<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
@@ -237,47 +232,9 @@ impl Endpoint {
     }
 
     /// A server's text without the secrets that it may repeat.
-    pub fn shown(&self, text: &str) -> String {
+    fn shown(&self, text: &str) -> String {
         let secrets = self.terms.api_key.as_deref().into_iter().chain(self.address.secrets());
         let hide = |text: String, secret| text.replace(secret, "***");
         text::excerpt(&secrets.filter(|it| !it.is_empty()).fold(text.into(), hide), ERROR_LENGTH)
     }
-}
-
-fn agent(address: &Address, timeout: Duration) -> Agent {
-    let mut config = Agent::config_builder()
-        .http_status_as_error(false)
-        .max_redirects(0)
-        // An idle connection would hold one of llama-server's few threads.
-        .max_idle_connections(0)
-        .input_buffer_size(BUFFER_BYTES)
-        .output_buffer_size(BUFFER_BYTES)
-        .timeout_per_read(Some(timeout))
-        .timeout_per_write(Some(timeout))
-        .user_agent(concat!("kvkeep/", env!("CARGO_PKG_VERSION")));
-    if address.is_on_this_machine() {
-        config = config.proxy(None);
-    }
-    #[expect(deprecated, reason = "its successor adds minutes of C to every build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let mut tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
-    // A proxy may need them too, but reading them takes a while.
-    if address.is_https() || !address.is_on_this_machine() {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
-        tls = tls.root_certs(RootCerts::Specific(Arc::new(roots.collect())));
-    }
-    config.tls_config(tls.build()).build().into()
-}
-
-fn json_of(response: Response<Body>) -> Option<Value> {
-    serde_json::from_slice(&response.into_body().read_to_vec().ok()?).ok()
-}
-
-/// The status of an answer that is no reply, and what the server says about it.
-fn refusal(response: Response<Body>) -> String {
-    let (status, mut body) = (response.status(), Vec::new());
-    // The status tells enough if the rest is lost.
-    let _ = response.into_body().into_reader().take(MAX_ERROR_BYTES).read_to_end(&mut body);
-    format!("HTTP {}: {}", status.as_u16(), stream::complaint(&String::from_utf8_lossy(&body)))
 }

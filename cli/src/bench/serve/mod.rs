@@ -6,6 +6,7 @@
 mod address;
 mod comparison;
 mod endpoint;
+mod http;
 mod load;
 mod options;
 mod record;

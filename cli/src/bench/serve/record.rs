@@ -107,7 +107,7 @@ impl Record {
         // A reply of a set length ends at its limit by design.
         let is_as_asked = self.exact_output.is_some_and(|tokens| self.output_tokens >= tokens);
         self.truncated = reason.as_deref() == Some("length") && !is_as_asked;
-        self.finish_reason = reason;
+        self.finish_reason = reason.map(|reason| text::excerpt(&reason, EXCERPT_LENGTH));
     }
 
     /// Ends a request that is still open when the run is `elapsed` old.

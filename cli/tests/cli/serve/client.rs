@@ -4,6 +4,7 @@ use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 
+use kvkeep_engine::folder::{Counters, Folder};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -35,6 +36,22 @@ fn counts_are_the_servers_and_tpot_follows_from_them() {
     assert_eq!(call.body["prompt"].as_str().unwrap().split_whitespace().count(), 20);
     assert_eq!([&call.body["model"], &call.body["max_tokens"]], [&json!("first"), &json!(5)]);
     assert_eq!([&call.body["stream"], &call.body["ignore_eos"]], [true; 2]);
+}
+
+#[test]
+fn the_folder_tells_what_was_restored_during_the_run() {
+    let sandbox = Sandbox::new();
+    let folder = Folder::open(&sandbox.path("cache"), 0).unwrap();
+    folder.count(Counters { tokens_restored: 1000, ..Counters::default() }).unwrap();
+    let mock = Mock::new(move |_, _| {
+        let hit = Counters { tokens_restored: 4, tokens_shifted: 1, ..Counters::default() };
+        folder.count(hit).unwrap();
+        reply()
+    });
+    let options = format!("{SHORT} --requests 2 --concurrency 1 --dir cache");
+    let report = finish(&mut bench(&sandbox, &mock, &options)).exits(0).json();
+    let kinds = ["cached", "restored", "shifted", "computed"];
+    assert_eq!(kinds.map(|kind| report["summary"][format!("tokens_{kind}")].clone()), [6, 8, 2, 6]);
 }
 
 #[test]

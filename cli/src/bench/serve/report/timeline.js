@@ -1,5 +1,6 @@
 // Draws each run's requests on a canvas. All canvases show the same span of time, and each fills
-// its height with the requests in that span. Outside text only ever goes into `textContent`.
+// its height with the requests that are at a server in that span. Outside text only ever goes into
+// `textContent`.
 "use strict";
 
 const COLOURS = {
@@ -63,7 +64,7 @@ class Timeline {
       pen.fillRect(this.x(from), top, Math.max(1, this.x(to) - this.x(from)), thickness);
     };
 
-    this.rows = run.requests.filter((it) => endOf(it) >= span.from && it.arrival_ms <= span.to);
+    this.rows = run.requests.filter((it) => endOf(it) >= span.from && sentAt(it) <= span.to);
     this.rowHeight = Math.min(MAX_ROW_HEIGHT, height / this.rows.length);
     this.heading.textContent = `${run.label}: ${this.rows.length} of ${run.requests.length} requests`;
     if (run.restart_ms) bar(RESTART, ...run.restart_ms, 0, height);
