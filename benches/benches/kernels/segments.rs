@@ -5,9 +5,7 @@ use std::sync::Arc;
 use criterion::Criterion;
 use kvkeep_engine::config::StoreType;
 use kvkeep_engine::kernels::{Element, Kernels, Layout, Place, Plane, Scalar};
-use kvkeep_engine::segments::{
-    Distances, Pick, Role, Segment, SegmentMut, Segments, Side, Weights,
-};
+use kvkeep_engine::segments::{Distances, Role, Segment, SegmentMut, Segments, Side, Weights};
 use kvkeep_engine::{KvCache, PAGE_ROWS, Payload, PayloadMut, PlaneGroup};
 
 use crate::device::Device;
@@ -25,16 +23,14 @@ enum Work {
     Distance,
     ByToken,
     ByElement,
-    ByRow,
 }
 
-const CASES: [(&str, Work, StoreType); 6] = [
+const CASES: [(&str, Work, StoreType); 5] = [
     ("distance", Work::Distance, StoreType::Native),
     ("distance-q8_0", Work::Distance, StoreType::Q8_0),
     ("blend", Work::ByToken, StoreType::Native),
     ("blend-q8_0", Work::ByToken, StoreType::Q8_0),
     ("blend-elements", Work::ByElement, StoreType::Native),
-    ("blend-rows", Work::ByRow, StoreType::Native),
 ];
 
 /// One group of ids.
@@ -184,19 +180,6 @@ impl Case {
             }
             Work::ByElement => {
                 segments.add_offsets(content, &terms(Weights::ByElement(&all)), target)
-            }
-            Work::ByRow => {
-                // An odd step reaches each row once.
-                let picks = (0..rows * ANCHORS).map(|index| {
-                    let (row, offset) = (index / ANCHORS, index % ANCHORS);
-                    Pick {
-                        row,
-                        offset,
-                        source_row: (37 * row + offset) % rows,
-                        weights: [weight; 2],
-                    }
-                });
-                segments.add_rows(content, &anchors, &Vec::from_iter(picks), target)
             }
         };
         outcome.expect("it was refused");

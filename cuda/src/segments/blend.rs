@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
-use kvkeep_engine::kernels::{Blend, Factors, RowTerm, Terms};
+use kvkeep_engine::kernels::{Blend, Factors, Tile};
 
 use super::{KernelRows, launches};
 use crate::backend::Launcher;
@@ -18,8 +18,7 @@ use crate::tables::Tables;
 struct KernelTerm {
     tile: KernelRows,
     factors: u64,
-    factor: f32,
-    is_by_column: u32,
+    is_by_column: u64,
 }
 
 /// The kernel's `Blend`.
@@ -29,7 +28,6 @@ struct KernelBlend {
     base: KernelRows,
     target: KernelRows,
     terms: u64,
-    row_starts: u64,
     rows: u32,
     values: u32,
     term_count: u64,
@@ -58,12 +56,9 @@ pub(crate) unsafe fn run(launcher: &Launcher, blends: &[Blend]) -> Result<()> {
 
 /// The most that a blend's tables take.
 fn room(blend: &Blend) -> usize {
-    let factors = |(_, factors): &(_, Factors)| Tables::room::<f32>(factors.all().len());
-    let (terms, more) = match &blend.terms {
-        Terms::Tiles(terms) => (terms.len(), terms.iter().map(factors).sum()),
-        Terms::Rows(terms) => (terms.len(), Tables::room::<u32>(blend.rows + 1)),
-    };
-    size_of::<KernelBlend>() + Tables::room::<KernelTerm>(terms) + more
+    let factors = |(_, factors): &(Tile, Factors)| Tables::room::<f32>(factors.all().len());
+    let all = blend.terms.iter().map(factors).sum::<usize>();
+    size_of::<KernelBlend>() + Tables::room::<KernelTerm>(blend.terms.len()) + all
 }
 
 struct Writer<'a> {
@@ -75,28 +70,15 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn blend(&mut self, blend: &Blend) -> KernelBlend {
         let &Blend { rows, values, base, ref terms, target } = blend;
-        let term = |tile| KernelTerm { tile: KernelRows::of(tile, values), ..KernelTerm::zeroed() };
-        let (terms, row_starts) = match terms {
-            Terms::Tiles(terms) => {
-                let terms = terms.iter().map(|&(tile, factors)| KernelTerm {
-                    factors: self.factors(factors.all()),
-                    is_by_column: matches!(factors, Factors::ByColumn(_)).into(),
-                    ..term(tile)
-                });
-                (Vec::from_iter(terms), 0)
-            }
-            Terms::Rows(terms) => {
-                let start = |row| terms.partition_point(|term| term.row < row) as u32;
-                let row_starts = self.tables.push(&Vec::from_iter((0..=rows).map(start)));
-                let single = |&RowTerm { tile, factor, .. }| KernelTerm { factor, ..term(tile) };
-                (terms.iter().map(single).collect(), row_starts)
-            }
-        };
+        let terms = Vec::from_iter(terms.iter().map(|&(tile, factors)| KernelTerm {
+            tile: KernelRows::of(tile, values),
+            factors: self.factors(factors.all()),
+            is_by_column: matches!(factors, Factors::ByColumn(_)).into(),
+        }));
         KernelBlend {
             base: KernelRows::of(base, values),
             target: KernelRows::of(target, values),
             terms: self.tables.push(&terms),
-            row_starts,
             rows: rows as u32,
             values: values as u32,
             term_count: terms.len() as u64,

@@ -3,6 +3,8 @@
 //! Tiles pass through the processor's cache in bands. A band of the content, or of the sum, stays
 //! there as f32 while the same rows of all other tiles stream by, so each byte is read once.
 
+use std::ops::Range;
+
 use super::{Factors, Tile};
 
 /// A band has as many whole rows as fit in this, and at least one.
@@ -23,14 +25,15 @@ pub(super) struct Stream {
     pub ahead: usize,
 }
 
-/// Streams of which each leads to the next, and the last to `then`.
+/// These rows of each tile. Each stream leads to the next, and the last to the first's next band.
 pub(super) fn streams(
     tiles: impl Iterator<Item = Tile> + Clone,
+    rows: Range<usize>,
     values: usize,
-    then: Tile,
 ) -> impl Iterator<Item = Stream> {
-    let next = tiles.clone().skip(1).chain([then]);
-    tiles.zip(next).map(move |(tile, next)| Stream { tile, values, ahead: next.address })
+    let from = |row: usize| tiles.clone().map(move |tile| tile.behind(row * values));
+    let next = from(rows.start).skip(1).chain(from(rows.end));
+    from(rows.start).zip(next).map(move |(tile, next)| Stream { tile, values, ahead: next.address })
 }
 
 /// What the loops ask of a processor for one band. Each method computes the bits of

@@ -36,10 +36,7 @@ pub use plane::{Codec, Layout, Plane};
 pub use portable::Portable;
 pub use rope::{MAX_HEAD, Pairing, Rope, Sections, Spectrum, Turn, Yarn};
 pub use scalar::Scalar;
-pub use tile::{
-    Blend, Comparison, Factors, MAX_PICKS, MAX_TILE_VALUES, ROW_SUMS, RowTerm, Terms, Tile,
-    max_terms,
-};
+pub use tile::{Blend, Comparison, Factors, MAX_TILE_VALUES, ROW_SUMS, Tile, max_terms};
 
 /// A kernel was refused, or its back end could not run it.
 #[derive(Debug, thiserror::Error)]
@@ -68,8 +65,8 @@ pub struct KernelError(pub String);
 /// - if any plane is converted or turned, all addresses, offsets and sizes are even;
 /// - each tile is live, and lies in the memory that this back end works on: host memory, unless it
 ///   has its own `distance` and `blend`;
-/// - a tile's rows are whole units within [`MAX_TILE_VALUES`], and a blend's [`Terms`] keep their
-///   limits and have all their factors and rows;
+/// - a tile's rows are whole units within [`MAX_TILE_VALUES`], and a blend has at most
+///   [`max_terms`] terms, each with all its factors;
 /// - nothing is written twice, and nobody else uses it, or writes what is read, meanwhile.
 pub trait Kernels: Send + Sync {
     /// The back end's name in logs.

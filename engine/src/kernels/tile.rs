@@ -9,9 +9,6 @@ pub const ROW_SUMS: usize = 32;
 /// The most values in a tile's row.
 pub const MAX_TILE_VALUES: usize = 1 << 16;
 
-/// The most single rows that are added to one row.
-pub const MAX_PICKS: usize = 1024;
-
 /// The most tiles that are added to one with this many values in a row. Their factors
 /// fit a GPU's staging buffer.
 pub fn max_terms(values: usize) -> usize {
@@ -79,26 +76,6 @@ impl<'a> Factors<'a> {
     }
 }
 
-/// One row that is added to a row of a tile.
-#[derive(Clone, Copy, Debug)]
-pub struct RowTerm {
-    /// The row that it is added to.
-    pub row: usize,
-    /// A tile of one row.
-    pub tile: Tile,
-    /// What its values are multiplied by.
-    pub factor: f32,
-}
-
-/// What is added to a tile, in this order.
-#[derive(Clone, Debug)]
-pub enum Terms<'a> {
-    /// Tiles of its size, [`max_terms`] at most.
-    Tiles(Vec<(Tile, Factors<'a>)>),
-    /// Rows from anywhere, sorted by the row that they go to, which gets [`MAX_PICKS`] at most.
-    Rows(Vec<RowTerm>),
-}
-
 /// A tile that becomes another one plus a weighted sum.
 #[derive(Clone, Debug)]
 pub struct Blend<'a> {
@@ -108,8 +85,8 @@ pub struct Blend<'a> {
     pub values: usize,
     /// What the sum starts from.
     pub base: Tile,
-    /// What is added to it.
-    pub terms: Terms<'a>,
+    /// What is added to it, in this order: [`max_terms`] at most.
+    pub terms: Vec<(Tile, Factors<'a>)>,
     /// Where it goes.
     pub target: Tile,
 }

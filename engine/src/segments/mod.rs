@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use distances::Distances;
-pub use offsets::{Pick, Weights};
+pub use offsets::Weights;
 
 use crate::config::StoreType;
 use crate::kernels::{self, Element, KernelError, Kernels, MAX_TILE_VALUES, Place, Tile};
@@ -97,14 +97,9 @@ struct Spot<'a> {
 
 impl Operand<'_> {
     fn tile(&self, spot: &Spot) -> Tile {
-        self.tile_from(spot.rows.start, spot)
-    }
-
-    /// The rows of the spot's plane from this one on, to the end of its page.
-    fn tile_from(&self, row: usize, spot: &Spot) -> Tile {
         let (offset, element) = self.form.planes[spot.index];
         let row_bytes = element.bytes(spot.plane.elements.len());
-        let start = self.shape.row_offset(row, offset, row_bytes);
+        let start = self.shape.row_offset(spot.rows.start, offset, row_bytes);
         Tile { address: self.address + start, element }
     }
 }
@@ -165,17 +160,11 @@ impl Segments {
     }
 
     /// Checks another segment of that call.
-    fn beside(&self, segment: Segment, leader: &Operand) -> Result<Operand<'_>, KernelError> {
-        let operand = self.leader(segment)?;
-        require!(operand.place == leader.place, "the segments of a call lie on different devices");
-        Ok(operand)
-    }
-
-    /// As [`Self::beside`], for one whose first rows go with the leader's.
     fn follower(&self, segment: Segment, leader: &Operand) -> Result<Operand<'_>, KernelError> {
-        let operand = self.beside(segment, leader)?;
+        let operand = self.leader(segment)?;
         let (rows, needed) = (operand.shape.rows, leader.shape.rows);
         require!(rows >= needed, "a segment has {rows} rows, and {needed} are needed");
+        require!(operand.place == leader.place, "the segments of a call lie on different devices");
         Ok(operand)
     }
 

@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::{Operand, Segment, SegmentMut, Segments, Spot};
 use crate::PAGE_ROWS;
-use crate::kernels::{Blend, Factors, KernelError, MAX_PICKS, RowTerm, Terms, max_terms};
+use crate::kernels::{Blend, Factors, KernelError, Tile, max_terms};
 
 /// What an offset counts for. Both kinds are indexed like their [`super::Distances`].
 #[derive(Clone, Copy, Debug)]
@@ -24,19 +24,6 @@ impl<'a> Weights<'a> {
     }
 }
 
-/// A row of an offset that is added to a row of a target.
-#[derive(Clone, Copy, Debug)]
-pub struct Pick {
-    /// The target's row.
-    pub row: usize,
-    /// Which of the offsets has the row to add.
-    pub offset: usize,
-    /// That row.
-    pub source_row: usize,
-    /// What it counts for on each side.
-    pub weights: [f32; 2],
-}
-
 impl Segments {
     /// Fills `offset` with `real` minus `base`, which may both be longer.
     pub fn subtract(
@@ -49,7 +36,7 @@ impl Segments {
         let base = self.follower(base, &target)?;
         self.blend(real, &target, |spot| {
             let factors = Factors::ByRow(&[-1.0; PAGE_ROWS][..spot.rows.len()]);
-            Terms::Tiles(vec![(base.tile(spot), factors)])
+            vec![(base.tile(spot), factors)]
         })
     }
 
@@ -75,38 +62,11 @@ impl Segments {
             offsets.push(self.follower(offset, &target)?);
         }
         self.blend(base, &target, |spot| {
-            let terms = zip(&offsets, terms)
+            zip(&offsets, terms)
                 .filter(|_| spot.plane.role.takes_offsets)
                 .map(|(offset, (_, weights))| (offset.tile(spot), weights.at(spot)))
-                .filter(|(_, factors)| factors.all().iter().any(|&factor| factor != 0.0));
-            Terms::Tiles(terms.collect())
-        })
-    }
-
-    /// As [`Self::add_offsets`], but each row of the target gets the rows that are picked for it, from
-    /// offsets of any length. The picks are sorted by the target's row.
-    pub fn add_rows(
-        &self,
-        base: Segment,
-        offsets: &[Segment],
-        picks: &[Pick],
-        target: SegmentMut,
-    ) -> Result<(), KernelError> {
-        let target = self.target(target)?;
-        let offsets = offsets.iter().map(|&offset| self.beside(offset, &target));
-        let offsets = offsets.collect::<Result<Vec<_>, _>>()?;
-        check_picks(picks, &offsets, target.shape.rows)?;
-        self.blend(base, &target, |spot @ Spot { plane, rows, .. }| {
-            let from = |row| picks.partition_point(|pick| pick.row < row);
-            let picks = &picks[from(rows.start)..from(rows.end)];
-            let term = |pick: &Pick| RowTerm {
-                row: pick.row - rows.start,
-                tile: offsets[pick.offset].tile_from(pick.source_row, spot),
-                factor: pick.weights[plane.role.side as usize],
-            };
-            let mut terms = Vec::from_iter(picks.iter().map(term));
-            terms.retain(|term| plane.role.takes_offsets && term.factor != 0.0);
-            Terms::Rows(terms)
+                .filter(|(_, factors)| factors.all().iter().any(|&factor| factor != 0.0))
+                .collect()
         })
     }
 
@@ -114,7 +74,8 @@ impl Segments {
         let check = |weights: &[f32], needed: usize, what: &str| {
             let count = weights.len();
             require!(count == needed, "{needed} {what} cannot have {count} weights");
-            check_finite(weights)
+            require!(weights.iter().all(|weight| weight.is_finite()), "a weight is not finite");
+            Ok(())
         };
         match weights {
             Weights::ByToken(sides) => {
@@ -128,12 +89,12 @@ impl Segments {
         self.leader(Segment { payload: target.payload.0, store_type: target.store_type })
     }
 
-    /// `terms` gives tiles of checked segments, within the limits of [`Terms`].
+    /// `terms` gives tiles of checked segments, each with all its factors.
     fn blend<'a>(
         &self,
         base: Segment,
         target: &Operand,
-        terms: impl Fn(&Spot) -> Terms<'a>,
+        terms: impl Fn(&Spot) -> Vec<(Tile, Factors<'a>)>,
     ) -> Result<(), KernelError> {
         let base = self.follower(base, target)?;
         let blend = |spot: Spot| Blend {
@@ -147,22 +108,4 @@ impl Segments {
         // SAFETY: each tile lies in a segment that was checked, and only we have the target.
         unsafe { self.kernels(target)?.blend(&blends) }
     }
-}
-
-fn check_picks(picks: &[Pick], offsets: &[Operand], rows: usize) -> Result<(), KernelError> {
-    require!(picks.is_sorted_by_key(|pick| pick.row), "the picks are not sorted by row");
-    for &Pick { row, offset, source_row, weights } in picks {
-        require!(row < rows, "a pick is for row {row} of {rows}");
-        let exists = offsets.get(offset).is_some_and(|offset| source_row < offset.shape.rows);
-        require!(exists, "there is no row {source_row} of offset {offset} to pick");
-        check_finite(&weights)?;
-    }
-    let most = picks.chunk_by(|a, b| a.row == b.row).fold(0, |most, row| row.len().max(most));
-    require!(most <= MAX_PICKS, "a row has {most} picks, and may have {MAX_PICKS}");
-    Ok(())
-}
-
-fn check_finite(weights: &[f32]) -> Result<(), KernelError> {
-    require!(weights.iter().all(|weight| weight.is_finite()), "a weight is not finite");
-    Ok(())
 }

@@ -1,8 +1,8 @@
-//! Segments, weights and picks that do not fit each other.
+//! Segments and weights that do not fit each other.
 
 use kvkeep_engine::config::StoreType;
-use kvkeep_engine::kernels::{Element, KernelError, MAX_PICKS, Place, Plane, max_terms};
-use kvkeep_engine::segments::{Pick, Role, Segment, SegmentMut, Segments, Side, Weights};
+use kvkeep_engine::kernels::{Element, KernelError, Place, Plane, max_terms};
+use kvkeep_engine::segments::{Role, Segment, SegmentMut, Segments, Side, Weights};
 use kvkeep_engine::{KvCache, Payload};
 
 use crate::spy::{ROW_BYTES, Watched, keys};
@@ -10,7 +10,6 @@ use crate::spy::{ROW_BYTES, Watched, keys};
 const ROLES: [Role; 2] = [Role { side: Side::Keys, takes_offsets: true }; 2];
 const TOKEN_BYTES: usize = 2 * ROW_BYTES;
 const WEIGHTS: Weights = Weights::ByToken([&[0.5; 4]; 2]);
-const PICK: Pick = Pick { row: 3, offset: 0, source_row: 3, weights: [0.5; 2] };
 
 type Outcome = Result<(), KernelError>;
 
@@ -58,11 +57,9 @@ fn a_bad_segment_is_refused_by_every_call() {
         refuses(reason, |segments, target| {
             segments.add_offsets(rows(4), &[(bad, WEIGHTS)], target)
         });
-        refuses(reason, |segments, target| segments.add_rows(bad, &[], &[], target));
     }
     let elsewhere = at(1 << 20, TOKEN_BYTES, Place::Gpu(1));
     refuses("has no planes", |segments, _| segments.distances(elsewhere, &[]).map(drop));
-    refuses("different devices", |all, target| all.add_rows(rows(4), &[elsewhere], &[], target));
 }
 
 #[test]
@@ -76,20 +73,5 @@ fn bad_weights_are_refused() {
     for (reason, weights) in bad {
         let terms = Vec::from_iter(weights.into_iter().map(|weights| (rows(4), weights)));
         refuses(reason, |segments, target| segments.add_offsets(rows(4), &terms, target));
-    }
-}
-
-#[test]
-fn bad_picks_are_refused() {
-    let bad = [
-        ("not sorted", vec![PICK, Pick { row: 2, ..PICK }]),
-        ("row 4 of 4", vec![Pick { row: 4, ..PICK }]),
-        ("no row 3 of offset 1", vec![Pick { offset: 1, ..PICK }]),
-        ("no row 4 of offset 0", vec![Pick { source_row: 4, ..PICK }]),
-        ("not finite", vec![Pick { weights: [0.0, f32::INFINITY], ..PICK }]),
-        ("1025 picks", vec![PICK; MAX_PICKS + 1]),
-    ];
-    for (reason, picks) in bad {
-        refuses(reason, |segments, target| segments.add_rows(rows(4), &[rows(4)], &picks, target));
     }
 }

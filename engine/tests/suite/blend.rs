@@ -4,8 +4,8 @@ use std::iter::zip;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use kvkeep_engine::kernels::{Element, Kernels, MAX_PICKS, MAX_TILE_VALUES, max_terms};
-use kvkeep_engine::segments::{Pick, Segments, Side, Weights};
+use kvkeep_engine::kernels::{Element, Kernels, MAX_TILE_VALUES, max_terms};
+use kvkeep_engine::segments::{Segments, Side, Weights};
 
 use self::Weighing::{ByElement, ByToken};
 use super::segments::{Drawn, Placed, Shapes, is_same};
@@ -16,7 +16,6 @@ enum Work {
     Subtract,
     /// Each term's offset and weights.
     AddOffsets(Vec<(usize, Weighing)>),
-    AddRows(Vec<Pick>),
 }
 
 #[derive(Debug)]
@@ -37,29 +36,24 @@ pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     for seed in 0..90 {
         let rng = &mut Rng::with_seed(seed);
         let (shapes, rows) = (Shapes::draw(rng), pick(rng, &[0, 1, 5, 63, 64, 65, 150]));
-        let offsets = Vec::from_iter((0..3).map(|_| shapes.longer(rng, rows.max(1))));
-        let work = match (seed % 3, rng.usize(..6)) {
-            (0, _) => Work::Subtract,
-            (1, terms) => Work::offsets(rng, &shapes, rows, terms),
-            (_, most) => Work::rows(rng, &offsets, rows, |rng| rng.usize(..=most)),
-        };
+        let offsets = Vec::from_iter((0..3).map(|_| shapes.longer(rng, rows)));
+        let terms = rng.usize(..6);
+        let work =
+            if seed % 3 == 0 { Work::Subtract } else { Work::offsets(rng, &shapes, rows, terms) };
         let (base, target) = (shapes.longer(rng, rows), shapes.segment(rng, rows));
         Case { shapes, base, offsets, target, work }.check::<M>(kernels);
     }
 }
 
-/// Enough for several threads, and the most terms and picks, which fill a GPU's staging buffer.
+/// Enough for several threads, and the most terms, which fill a GPU's staging buffer.
 pub fn run_huge<M: Memory>(kernels: &Arc<dyn Kernels>) {
     let rng = &mut Rng::with_seed(0);
-    let sizes = [(2048, 420, 20), (MAX_TILE_VALUES, 1, 0), (32, 64, 0), (32, 130, MAX_PICKS)];
+    let most = |values, rows| (values, rows, max_terms(values));
+    let sizes = [(2048, 420, 20), most(MAX_TILE_VALUES, 1), most(32, 64)];
     for (values, rows, terms) in sizes {
         let shapes = Shapes::layers(1, values);
         let offsets = Vec::from_iter((0..3).map(|_| shapes.segment(rng, rows)));
-        let work = match terms {
-            0 => Work::offsets(rng, &shapes, rows, max_terms(values)),
-            MAX_PICKS => Work::rows(rng, &offsets, rows, |_| MAX_PICKS),
-            _ => Work::offsets(rng, &shapes, rows, terms),
-        };
+        let work = Work::offsets(rng, &shapes, rows, terms);
         let (base, target) = (shapes.segment(rng, rows), shapes.segment(rng, rows));
         Case { shapes, base, offsets, target, work }.check::<M>(kernels);
     }
@@ -77,23 +71,6 @@ impl Work {
             false => (rng.usize(..3), ByElement(weights(rng, shapes.elements()))),
         };
         Self::AddOffsets((0..terms).map(term).collect())
-    }
-
-    fn rows(
-        rng: &mut Rng,
-        offsets: &[Drawn],
-        rows: usize,
-        count: impl Fn(&mut Rng) -> usize,
-    ) -> Self {
-        let mut picks = Vec::new();
-        for row in 0..rows {
-            for _ in 0..count(rng) {
-                let offset = rng.usize(..offsets.len());
-                let source_row = rng.usize(..offsets[offset].rows);
-                picks.push(Pick { row, offset, source_row, weights: [weight(rng), weight(rng)] });
-            }
-        }
-        Self::AddRows(picks)
     }
 }
 
@@ -120,7 +97,6 @@ impl Case {
         let (base, target) = (base.segment(), placed.target());
         let outcome = match &self.work {
             Work::Subtract => segments.subtract(base, offsets[0], target),
-            Work::AddRows(picks) => segments.add_rows(base, &offsets, picks, target),
             Work::AddOffsets(terms) => {
                 let terms = terms.iter().map(|(offset, weights)| match weights {
                     ByToken([keys, values]) => (offsets[*offset], Weights::ByToken([keys, values])),
@@ -155,9 +131,6 @@ impl Case {
                         ByToken(sides) => sides[side as usize][row],
                         ByElement(all) => all[at],
                     });
-                }),
-                Work::AddRows(picks) => picks.iter().filter(|p| p.row == row).for_each(|p| {
-                    add(&offsets[p.offset][p.source_row], &|_, side| p.weights[side as usize]);
                 }),
             }
             let mut end = 0;

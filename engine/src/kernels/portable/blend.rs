@@ -1,26 +1,17 @@
 //! Adds weighted tiles to another, band by band.
 
-use std::iter::zip;
+use std::iter::{once, zip};
 
 use super::{BATCH_VALUES, widen};
 use crate::kernels::bands::{Bands, Stream, band_rows, streams};
 use crate::kernels::scratch::ScratchRow;
-use crate::kernels::{Blend, Factors, RowTerm, Terms, threads};
-
-/// How many single rows lie between the one that is read and the one that is prefetched.
-const ROWS_AHEAD: usize = 8;
+use crate::kernels::{Blend, Factors, threads};
 
 /// # Safety
 ///
 /// That of [`crate::kernels::Kernels::blend`].
 pub(in crate::kernels) unsafe fn blend(cpu: impl Bands, all: &[Blend]) {
-    let bytes = |Blend { rows, values, base, terms, .. }: &Blend| {
-        let added = match terms {
-            Terms::Tiles(terms) => terms.len() * rows,
-            Terms::Rows(terms) => terms.len(),
-        };
-        (rows + added) * base.element.bytes(*values)
-    };
+    let bytes = |b: &Blend| (b.terms.len() + 1) * b.base.element.bytes(b.rows * b.values);
     // SAFETY: the caller's guarantees are passed on, and each task has a target of its own.
     threads::map(all.len(), all.iter().map(bytes).sum(), |index| unsafe { one(cpu, &all[index]) });
 }
@@ -31,30 +22,15 @@ unsafe fn one(cpu: impl Bands, blend: &Blend) {
     for first in (0..rows).step_by(band_rows(values)) {
         let end = rows.min(first + band_rows(values));
         let band = &mut scratch.values()[..(end - first) * values];
-        let (start, then) = (first * values, base.behind(end * values));
+        let tiles = once(base).chain(terms.iter().map(|&(tile, _)| tile));
+        let mut streams = streams(tiles, first..end, values);
         // SAFETY: the band's rows lie in each tile.
         unsafe {
-            cpu.widen(band, Stream { tile: base.behind(start), values, ahead: then.address });
-            match terms {
-                Terms::Tiles(terms) => {
-                    let tiles = terms.iter().map(|(tile, _)| tile.behind(start));
-                    let then = terms.first().map_or(then, |(tile, _)| tile.behind(end * values));
-                    for (term, (_, factors)) in zip(streams(tiles, values, then), terms) {
-                        cpu.add(band, term, factors.behind(first));
-                    }
-                }
-                Terms::Rows(terms) => {
-                    let from = |row| terms.partition_point(|term| term.row < row);
-                    for index in from(first)..from(end) {
-                        let RowTerm { row, tile, factor } = terms[index];
-                        let ahead = terms.get(index + ROWS_AHEAD).map_or(then, |next| next.tile);
-                        let term = Stream { tile, values, ahead: ahead.address };
-                        let sums = &mut band[(row - first) * values..][..values];
-                        cpu.add(sums, term, Factors::ByRow(&[factor]));
-                    }
-                }
+            streams.by_ref().take(1).for_each(|base| cpu.widen(band, base));
+            for (term, (_, factors)) in zip(streams, terms) {
+                cpu.add(band, term, factors.behind(first));
             }
-            cpu.narrow(target.behind(start), band);
+            cpu.narrow(target.behind(first * values), band);
         }
     }
 }

@@ -24,8 +24,7 @@ unsafe fn one(cpu: impl Bands, comparison: &Comparison) -> Vec<f32> {
         let end = rows.min(first + band_rows(values));
         let band = &mut scratch.values()[..(end - first) * values];
         let tiles = once(content).chain(anchors.iter().copied());
-        let tiles = tiles.map(|tile| tile.behind(first * values));
-        let mut streams = streams(tiles, values, content.behind(end * values));
+        let mut streams = streams(tiles, first..end, values);
         // SAFETY: the band's rows lie in each tile.
         unsafe {
             streams.by_ref().take(1).for_each(|content| cpu.widen(band, content));

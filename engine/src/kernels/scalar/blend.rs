@@ -4,7 +4,7 @@ use std::slice;
 
 use super::quantize::encode;
 use super::read_tile;
-use crate::kernels::{Blend, Factors, RowTerm, Terms};
+use crate::kernels::{Blend, Factors};
 
 /// Each product and each sum is rounded to f32, and only the result to the target's type.
 ///
@@ -14,25 +14,14 @@ use crate::kernels::{Blend, Factors, RowTerm, Terms};
 pub(super) unsafe fn blend(blend: &Blend) {
     let &Blend { rows, values, base, ref terms, target } = blend;
     // SAFETY: the caller vouches for the tiles.
-    let read = |tile, rows: usize| unsafe { read_tile(tile, rows * values) }.into_iter();
-    let mut sums = Vec::from_iter(read(base, rows));
-    match terms {
-        Terms::Tiles(terms) => {
-            for &(tile, factors) in terms {
-                for (index, value) in read(tile, rows).enumerate() {
-                    sums[index] += match factors {
-                        Factors::ByRow(factors) => value * factors[index / values],
-                        Factors::ByColumn(factors) => value * factors[index % values],
-                    };
-                }
-            }
-        }
-        Terms::Rows(terms) => {
-            for &RowTerm { row, tile, factor } in terms {
-                for (column, value) in read(tile, 1).enumerate() {
-                    sums[row * values + column] += value * factor;
-                }
-            }
+    let read = |tile| unsafe { read_tile(tile, rows * values) };
+    let mut sums = read(base);
+    for &(tile, factors) in terms {
+        for (index, value) in read(tile).into_iter().enumerate() {
+            sums[index] += match factors {
+                Factors::ByRow(factors) => value * factors[index / values],
+                Factors::ByColumn(factors) => value * factors[index % values],
+            };
         }
     }
     let bytes = encode(&sums, target.element);
