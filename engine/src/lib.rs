@@ -46,7 +46,9 @@ pub use lineage::Lineage;
 pub use memory_class::{MemoryKind, memory_kind};
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
-pub use store::{Cursor, MovedRun, OpenCheckpoint, Piece, Plan, RunCursor, Store};
+pub use store::{
+    Cursor, MovedRun, OpenCheckpoint, Piece, Plan, RunCursor, Store, decode_text, encode_text,
+};
 pub use texts::RunLimits;
 
 /// The version of all that is stored: files, keys and the layout of a payload.

@@ -86,6 +86,22 @@ pub trait Tier: Send + Sync {
         self.put(block, visit)
     }
 
+    /// Reads notes: hints that hosts leave for each other, which only a remote tier keeps. One may
+    /// be lost at any time, and a longer one than `most_bytes` is cut short.
+    fn notes(
+        &self,
+        names: &[Key],
+        _most_bytes: usize,
+        _: &Patience,
+    ) -> io::Result<Vec<Option<Vec<u8>>>> {
+        Ok(vec![None; names.len()])
+    }
+
+    /// Writes notes, each in the place of any other of its name.
+    fn put_notes(&self, _notes: &[(Key, &[u8])], _: &Patience) -> io::Result<()> {
+        Ok(())
+    }
+
     /// The tier as a pool, if it is one. Kernels reach a pool's blocks where they lie.
     fn as_pool(&self) -> Option<&Pool> {
         None

@@ -9,6 +9,7 @@ mod folder;
 mod live;
 #[cfg(test)]
 mod mutations;
+mod remote;
 mod states;
 mod workloads;
 
@@ -29,8 +30,14 @@ pub struct Parser {
     pub run: fn(&[u8]) -> bool,
 }
 
-static PARSERS: [&[Parser]; 5] =
-    [folder::PARSERS, live::PARSERS, states::PARSERS, command::PARSERS, workloads::PARSERS];
+static PARSERS: [&[Parser]; 6] = [
+    folder::PARSERS,
+    live::PARSERS,
+    remote::PARSERS,
+    states::PARSERS,
+    command::PARSERS,
+    workloads::PARSERS,
+];
 
 fn parsers() -> impl Iterator<Item = &'static Parser> {
     PARSERS.into_iter().flatten()

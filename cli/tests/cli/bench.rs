@@ -19,7 +19,7 @@ pub fn install_server(sandbox: &Sandbox, prelude: &str) {
     sandbox.install("server", script);
 }
 
-fn bench(sandbox: &Sandbox, prelude: &str, options: &str) -> Command {
+pub fn bench(sandbox: &Sandbox, prelude: &str, options: &str) -> Command {
     install_server(sandbox, prelude);
     let mut command = sandbox.kvkeep("bench agents --threads 1 --llama-server ./server --model");
     command.arg(model("plain")).args(options.split_whitespace());
@@ -45,7 +45,7 @@ fn of_arms(report: &Value, field: &str) -> [Value; 4] {
     ARMS.map(|arm| report[arm][field].clone())
 }
 
-fn of_agents(report: &Value, field: &str) -> Vec<Value> {
+pub fn of_agents(report: &Value, field: &str) -> Vec<Value> {
     report["per_agent_cached"]
         .as_array()
         .unwrap()

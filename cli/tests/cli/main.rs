@@ -5,6 +5,7 @@ mod doctor;
 mod doctor_model;
 mod library;
 mod loading;
+mod remote;
 mod replay;
 mod run;
 mod sandbox;

@@ -27,6 +27,7 @@ pub use self::moved::{MovedRun, RunCursor};
 pub use self::plan::{Cursor, Piece, Plan};
 use self::pools::Pools;
 use self::remote::Prefill;
+pub use self::remote::{decode_text, encode_text};
 use crate::KvCache;
 use crate::config::{self, Config, GpuBudget};
 use crate::eviction::Retention;
@@ -40,8 +41,10 @@ pub struct Store {
     common: Arc<Common>,
     /// The GPU tier depends on where a context's layers are.
     gpu: RwLock<Option<Level>>,
-    /// What a fetch from the remote tier is weighed against, and the size of a checkpoint.
+    /// What a fetch from the remote tier is weighed against, and the sizes of a token and
+    /// of a checkpoint.
     prefill: Mutex<Prefill>,
+    token_bytes: usize,
     checkpoint_bytes: usize,
     has_declined_checkpoint: AtomicBool,
 }
@@ -91,6 +94,7 @@ impl Store {
             common,
             gpu: RwLock::default(),
             prefill,
+            token_bytes: 0,
             checkpoint_bytes: 0,
             has_declined_checkpoint: false.into(),
         }
@@ -106,7 +110,12 @@ impl Store {
             (config.gpu != GpuBudget::OFF).then(|| pools.gpu_tier(cache, config.gpu, driver))?
         });
         let (gpu, prefill) = (RwLock::new(gpu), Prefill::of(cache).into());
-        Self { gpu, prefill, ..Self::viewing(Arc::clone(&self.common)) }
+        Self {
+            gpu,
+            prefill,
+            token_bytes: cache.token_bytes(),
+            ..Self::viewing(Arc::clone(&self.common))
+        }
     }
 
     /// Gives up the GPU tier. Its memory goes back to the driver, unless another context uses it.

@@ -4,6 +4,7 @@
 //! salt and marks, and looked up and restored like any other. So no run crosses one of those, and
 //! none comes from a block that is damaged or has expired.
 
+use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -94,6 +95,13 @@ impl Store {
         let Some(Tracked { texts, .. }) = self.common.tracked.get() else { return Vec::new() };
         self.catch_up(true);
         cursor.0.retain(|source| source.planned.elapsed() < SOURCE_LIFE);
+        if self.remote().is_some() {
+            let known = texts.lock().search(prompt, from, limits);
+            let starts = iter::once(from).chain(known.iter().map(|found| found.rows.end));
+            let ends = known.iter().map(|found| found.rows.start).chain([prompt.len()]);
+            let gaps = Vec::from_iter(starts.zip(ends).map(|(start, end)| start..end));
+            self.remote_texts(prompt, &gaps).iter().for_each(|it| self.note_text(it, it.len()));
+        }
         let mut runs = Vec::new();
         for _ in 0..=MAX_RETRIES {
             let matches = texts.lock().search(prompt, from, limits);
@@ -118,6 +126,7 @@ impl Store {
             touched.store(len, Ordering::Relaxed);
             self.levels().iter().for_each(|level| drop(level.visit_along(prefix, len)));
             self.note_text(prefix, end);
+            self.touch_remote(prefix, len, cache);
         }
         end - plan.positions.start
     }
@@ -151,7 +160,10 @@ impl Store {
         let supplies = |it: &Source| it.text == text && it.plan.positions.end >= source_end;
         if !sources.iter().any(|source| supplies(source)) {
             let prefix = texts.lock().prefix_of(found, prompt)?;
-            let plan = self.plan(&prefix, 0, &mut Cursor::default());
+            let cursor = &mut Cursor::default();
+            let local = self.plan(&prefix, 0, cursor);
+            let remote = self.plan_remote(&prefix, local.positions.end, cursor);
+            let plan = local.then(remote);
             texts.lock().cut(text, plan.positions.end..prefix.len());
             let (planned, touched) = (Instant::now(), AtomicUsize::new(0));
             sources.push(Arc::new(Source { text, prefix, plan, planned, touched }));

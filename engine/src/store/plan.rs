@@ -23,6 +23,12 @@ impl Plan {
         Self { positions: position..position, pieces: Vec::new(), is_declined: false }
     }
 
+    /// This plan, and then one that begins where it ends.
+    pub(super) fn then(mut self, next: Self) -> Self {
+        self.pieces.extend(next.pieces);
+        Self { positions: self.positions.start..next.positions.end, pieces: self.pieces, ..next }
+    }
+
     /// The plan for some of its positions.
     pub fn within(&self, positions: Range<usize>) -> Self {
         let cut = |piece: &Piece| {

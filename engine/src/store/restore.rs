@@ -145,7 +145,7 @@ impl Restore<'_> {
 
     /// Each connection has a thread, which scatters a page while the next one arrives.
     fn fetch(&self, pieces: &[Piece]) -> Result<(), usize> {
-        self.store.fetching(pieces, self.cache, |remote, patience| {
+        self.store.fetching(pieces, |remote, patience| {
             let first_failed = AtomicUsize::new(usize::MAX);
             let fetch = |index: usize| {
                 let piece = &pieces[index];

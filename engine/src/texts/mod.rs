@@ -12,7 +12,8 @@ use std::collections::HashMap;
 use std::mem;
 use std::ops::Range;
 
-use self::samples::{GRAM, WINDOW, samples};
+use self::samples::GRAM;
+pub(crate) use self::samples::{WINDOW, samples};
 pub(crate) use self::search::Match;
 pub use self::search::RunLimits;
 use self::tree::{Branch, BranchId, Spot, Tree};

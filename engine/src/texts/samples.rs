@@ -8,21 +8,21 @@ use std::collections::VecDeque;
 use crate::Token;
 
 /// Any common run of this many tokens has a common sample.
-pub(super) const WINDOW: usize = 32;
+pub(crate) const WINDOW: usize = 32;
 /// The tokens under one fingerprint. Fewer would meet common phrases too often.
 pub(super) const GRAM: usize = 12;
 
 const BASE: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Sample {
+pub(crate) struct Sample {
     /// The row of the n-gram's last token.
     pub row: usize,
     pub fingerprint: u64,
 }
 
 /// The samples of tokens that begin at row `start`, in order.
-pub(super) fn samples(tokens: &[Token], start: usize) -> Vec<Sample> {
+pub(crate) fn samples(tokens: &[Token], start: usize) -> Vec<Sample> {
     let (mut taken, mut lowest) = (Vec::<Sample>::new(), VecDeque::<Sample>::new());
     let (mut sum, leaving) = (0_u64, BASE.wrapping_pow(GRAM as u32));
     for (index, &token) in tokens.iter().enumerate() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use redis::{Cmd, Value};
+use redis::{Cmd, ToRedisArgs, Value};
 
 use super::connection::{Connection, Failure, REPLY_BYTES};
 use super::nodes::Nodes;
@@ -59,6 +59,12 @@ pub struct Line {
     primary: usize,
 }
 
+/// A command on a key, as [`Client::query`] takes it.
+pub fn on(key: String, name: &str, arguments: impl ToRedisArgs) -> (String, Cmd) {
+    let command = redis::cmd(name).arg(&key).arg(arguments).take();
+    (key, command)
+}
+
 impl Line {
     /// For when no reply is due any more.
     pub fn give_back(self) {
@@ -92,6 +98,16 @@ impl Client {
 
     /// Sends commands, each to the node that has its key, in one round trip.
     pub fn query(&self, commands: &[(String, Cmd)], patience: &Patience) -> io::Result<Vec<Value>> {
+        self.query_large(commands, 0, patience)
+    }
+
+    /// The same, where each reply may hold a string of this size.
+    pub fn query_large(
+        &self,
+        commands: &[(String, Cmd)],
+        bytes: usize,
+        patience: &Patience,
+    ) -> io::Result<Vec<Value>> {
         if commands.is_empty() {
             return Ok(Vec::new());
         }
@@ -110,7 +126,8 @@ impl Client {
             }
             let mut all = vec![Value::Nil; commands.len()];
             for (primary, indices, mut connection) in sent {
-                let replies = connection.replies(indices.len(), indices.len() * REPLY_BYTES)?;
+                let replies =
+                    connection.replies(indices.len(), indices.len() * (bytes + REPLY_BYTES))?;
                 indices.into_iter().zip(replies).for_each(|(index, reply)| all[index] = reply);
                 nodes.give_back(primary, connection);
             }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::client::{Client, Line};
+use super::client::{Client, Line, on};
 use super::connection::{Connection, Failure};
 use super::value::{self, HEADER_BYTES, Header};
 use crate::live::{self, Counter, Fault};
@@ -150,7 +150,7 @@ fn begin_range(
     bytes: Range<usize>,
 ) -> Result<Option<Start>, Failure> {
     let mut commands = redis::pipe();
-    commands.add_command(get_header(key)).cmd("GETRANGE").arg(key);
+    commands.add_command(get_header(key.into()).1).cmd("GETRANGE").arg(key);
     commands.arg(HEADER_BYTES + bytes.start).arg(HEADER_BYTES + bytes.end - 1);
     connection.send(&[&commands.get_packed_pipeline()])?;
     let Some(length @ 1..) = connection.begin_string()? else { return Ok(None) };
@@ -175,8 +175,8 @@ fn read_header(
 }
 
 /// The command that reads a value's header.
-pub fn get_header(key: &str) -> redis::Cmd {
-    redis::cmd("GETRANGE").arg(key).arg(0).arg(HEADER_BYTES - 1).take()
+pub fn get_header(key: String) -> (String, redis::Cmd) {
+    on(key, "GETRANGE", (0, HEADER_BYTES - 1))
 }
 
 /// Frees a damaged block's name, so that it can be put again.
@@ -189,6 +189,6 @@ pub fn discard(client: &Client, id: BlockId, why: &str, patience: &Patience) {
 /// Deletes a block with all its parts.
 pub fn remove(client: &Client, id: BlockId, patience: &Patience) -> io::Result<()> {
     let keys = super::tier::keys_of(client, id, patience)?;
-    let unlink = |key: String| (key.clone(), redis::cmd("UNLINK").arg(key).take());
+    let unlink = |key| on(key, "UNLINK", None::<&str>);
     client.query(&Vec::from_iter(keys.into_iter().map(unlink)), patience).map(drop)
 }

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering;
 use redis::Value;
 
 use super::Valkey;
-use super::client::Client;
+use super::client::{Client, on};
 use super::connection::{Connection, REPLY_BYTES, refusal, unexpected};
 use super::reader::{self, Reader, get_header};
 use super::value::{self, Header};
 use crate::live::{self, Counter, Fault};
 use crate::tier::{Block, OpenBlock, Patience, Put, REMOTE, Tier, Visit};
-use crate::{BlockId, BlockKind, Shape, Token};
+use crate::{BlockId, BlockKind, Key, Shape, Token};
 
 /// A block that has arrived whole.
 struct Fetched {
@@ -72,11 +72,7 @@ impl Tier for Valkey {
         ids: &[BlockId],
         patience: &Patience,
     ) -> io::Result<Vec<Option<Vec<Token>>>> {
-        let command = |id: &BlockId| {
-            let key = value::key(*id);
-            let command = get_header(&key);
-            (key, command)
-        };
+        let command = |id: &BlockId| get_header(value::key(*id));
         let replies = self.client.query(&Vec::from_iter(ids.iter().map(command)), patience)?;
         let tokens = |(&id, reply): (&BlockId, Value)| {
             let Value::BulkString(bytes) = reply else { return None };
@@ -92,8 +88,7 @@ impl Tier for Valkey {
         let (mut commands, mut owners) = (Vec::new(), Vec::new());
         for (index, &id) in ids.iter().enumerate().rev() {
             for key in keys_of(&self.client, id, patience)? {
-                let command = redis::cmd("PEXPIRE").arg(&key).arg(self.expiry_ms()).take();
-                commands.push((key, command));
+                commands.push(on(key, "PEXPIRE", self.expiry_ms()));
                 owners.push(index);
             }
         }
@@ -111,6 +106,33 @@ impl Tier for Valkey {
         patience: &Patience,
     ) -> Option<Box<dyn OpenBlock>> {
         Some(Box::new(Reader::open(&self.client, id, bytes, patience)?))
+    }
+
+    fn notes(
+        &self,
+        names: &[Key],
+        most_bytes: usize,
+        patience: &Patience,
+    ) -> io::Result<Vec<Option<Vec<u8>>>> {
+        let command = |name: &Key| on(value::note_key(*name), "GETRANGE", (0, most_bytes - 1));
+        let commands = Vec::from_iter(names.iter().map(command));
+        let note = |reply| match reply {
+            Value::BulkString(bytes) if !bytes.is_empty() => Some(bytes),
+            _ => None,
+        };
+        Ok(self
+            .client
+            .query_large(&commands, most_bytes, patience)?
+            .into_iter()
+            .map(note)
+            .collect())
+    }
+
+    fn put_notes(&self, notes: &[(Key, &[u8])], patience: &Patience) -> io::Result<()> {
+        let command = |&(name, note): &(Key, &[u8])| {
+            on(value::note_key(name), "SET", (note, "PX", self.expiry_ms()))
+        };
+        self.client.query(&Vec::from_iter(notes.iter().map(command)), patience).map(drop)
     }
 
     /// The value with the header comes last, so a block is never found before it is whole.
@@ -187,7 +209,7 @@ pub fn keys_of(client: &Client, id: BlockId, patience: &Patience) -> io::Result<
     let mut keys = vec![value::key(id)];
     if id.kind == BlockKind::Checkpoint
         && let [Value::BulkString(bytes)] =
-            &client.query(&[(keys[0].clone(), get_header(&keys[0]))], patience)?[..]
+            &client.query(&[get_header(value::key(id))], patience)?[..]
         && let Ok(header) = Header::parse(bytes, id)
     {
         keys.extend(header.other_parts(id).into_iter().map(|(key, _)| key));

@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 
 use crate::checksum::{Checksum, checksum, unseal};
 use crate::tier::{Block, REMOTE_BLOCK_ROWS};
-use crate::{BlockId, BlockKind, PAGE_ROWS, Shape, Token};
+use crate::{BlockId, BlockKind, Key, PAGE_ROWS, Shape, Token};
 
 /// Every key begins with the format's version, so releases never meet each other's values.
 pub const KEY_START: &str = "kvkeep:1:";
@@ -38,6 +38,11 @@ pub struct Header {
 pub fn key(id: BlockId) -> String {
     let extension = if id.kind == BlockKind::Rows { "kv" } else { "state" };
     format!("{KEY_START}{}-{}.{extension}", id.key, id.start)
+}
+
+/// The key of a note.
+pub fn note_key(name: Key) -> String {
+    format!("{KEY_START}{name}.note")
 }
 
 fn kind(id: BlockId) -> u32 {

@@ -179,8 +179,7 @@ impl Session {
         }
         drop(tracker);
 
-        let (store, cache) = (&self.shared.store, &self.shared.attachment.cache);
-        found.remote = store.plan_remote(&found.prefix, found.end(), cache, &mut cursor);
+        found.remote = self.shared.store.plan_remote(&found.prefix, found.end(), &mut cursor);
         self.shared.tracker.lock().sequence(seq).cursor = cursor;
         found
     }

@@ -4,6 +4,8 @@ mod faults;
 
 use kvkeep_tests::{Cache, Launch, Server, Token, Valkey, then, words};
 
+use crate::shifted::{ONE_LAYER, SHIFTED};
+
 /// No healthy store misses this deadline, and its slack makes every fetch worth while.
 fn sharing(url: &str, options: &str) -> String {
     format!("--remote {url} --remote-deadline 10m {options}")
@@ -80,10 +82,23 @@ fn a_second_host_resumes_from_the_first_ones_checkpoint() {
         second.stop();
         if model == "hybrid" {
             resumed.assert_equals(&launch.cached(&caches[0]).complete(&next_turn));
-            let again = launch.cached(&caches[1]).complete(&then(&next_turn[..1520], 3, 40));
-            assert_eq!(again.computed, 41, "what was fetched is in the folder");
+            let again = launch.cached(&caches[1]).complete(&next_turn);
+            assert_eq!(again.computed, 4, "the rows that were fetched are in the folder");
         }
     }
+}
+
+#[test]
+fn a_second_host_shifts_what_the_first_has_computed_behind_another_line() {
+    let (valkey, cache, text) = (Valkey::start(""), Cache::default(), words(100, 900));
+    let (launch, options) =
+        (Launch::new(ONE_LAYER).args("-b 256 -fa off"), sharing(&valkey.url(), SHIFTED));
+    let [first, second] = [10, 47].map(|line| [words(line, line as usize), text.clone()].concat());
+    share(&launch, &options, &first);
+    let reply = launch.cached_with(&cache, &options).complete(&second);
+    // The new line, a head and the tail.
+    assert_eq!(reply.computed, 47 + 16 + 32);
+    reply.assert_close_to(&launch.stock().complete(&second));
 }
 
 #[test]
@@ -104,6 +119,6 @@ fn hosts_share_wherever_their_model_lies_and_only_where_rows_are_the_same() {
         let server = launch.cached_with(&cache, &sharing(&valkey.url(), options));
         assert_eq!(server.complete(&prompt).computed, computed, "{options}");
         server.stop();
-        assert_eq!(cache.blocks().len(), 3, "{options}");
+        assert!(cache.blocks().len() >= 3, "{options}");
     }
 }

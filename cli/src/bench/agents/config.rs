@@ -63,6 +63,11 @@ pub struct Config {
     /// The seed of the prompts
     #[arg(long, value_name = "N", default_value_t = 42)]
     pub seed: u64,
+
+    /// The store that the servers share through, without its credentials.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote: Option<String>,
 }
 
 /// Who shares a prefix.

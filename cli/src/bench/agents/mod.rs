@@ -13,6 +13,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use kvkeep_engine::valkey;
 
 use self::arm::Arm;
 use self::config::Config;
@@ -21,6 +22,7 @@ use self::scenario::Scenario;
 use super::interrupt::Interrupt;
 use crate::output::{self, Format};
 use crate::program::{self, Verdict};
+use crate::remote;
 
 /// The arguments of `kvkeep bench agents`.
 #[derive(clap::Args)]
@@ -37,11 +39,21 @@ pub struct Args {
     config: Config,
 
     #[command(flatten)]
+    remote: remote::Options,
+
+    #[command(flatten)]
     format: Format,
 
     /// Also write the report to this file, as JSON
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+}
+
+impl Args {
+    /// A store that only a variable names takes no part, like all the user's own cache settings.
+    fn is_remote(&self) -> bool {
+        self.remote.remote.as_ref().is_some_and(|url| !url.is_empty())
+    }
 }
 
 /// Runs the scenario once for each arm, and prints the comparison.
@@ -54,7 +66,9 @@ pub fn main(args: &Args, interrupt: &Interrupt) -> Result<()> {
     let stock = scenario.run(Arm::Stock)?;
     let warm = scenario.run(Arm::Warm)?;
 
-    let report = Report::new(&args.config, &baseline, &stock, &cached, &warm);
+    let remote = args.remote.config()?.filter(|_| args.is_remote()).map(|it| it.url.to_string());
+    let report =
+        Report::new(&Config { remote, ..args.config.clone() }, &baseline, &stock, &cached, &warm);
     args.format.print(&report)?;
     if let Some(out) = &args.out {
         fs::write(out, output::to_json(&report)?)
@@ -71,6 +85,9 @@ fn check(args: &Args) -> Result<()> {
     if let Some(out) = &args.out {
         let has_folder = Path::new(".").join(out).parent().is_some_and(Path::is_dir);
         ensure!(has_folder && !out.is_dir(), "--out {} is no file in a folder", out.display());
+    }
+    if let Some(store) = args.remote.config()?.filter(|_| args.is_remote()) {
+        valkey::examine(&store).with_context(|| format!("cannot use {}", store.url))?;
     }
     let server = args.llama_server.display();
     match program::examine(args.llama_server.as_os_str()) {

@@ -3,11 +3,12 @@
 //! The first agent runs alone. The others follow in waves of `concurrency` requests, and take the
 //! servers in turn.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 use std::{env, iter, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -25,14 +26,21 @@ use crate::output;
 
 /// llama.cpp pads a slot's context to a multiple of this.
 const CONTEXT_STEP: u64 = 256;
+/// How long the benchmark's blocks stay in a remote store.
+const REMOTE_EXPIRY: &str = "1h";
+/// Hosts do not wait for each other's writes as the processes of a folder do, so the other agents
+/// begin this long after the first has ended.
+const REMOTE_PAUSE: Duration = Duration::from_millis(500);
 
 /// What all arms share.
 pub struct Scenario<'a> {
     args: &'a Args,
     interrupt: &'a Interrupt,
-    /// Holds the servers' logs and the cache folder.
+    /// Holds the servers' logs and the cache folders.
     scratch: TempDir,
     prompts: Vec<Prompt>,
+    /// By the wall clock.
+    began: Duration,
 }
 
 /// Where an agent's request goes. No two agents of a wave have the same seat.
@@ -49,7 +57,8 @@ impl<'a> Scenario<'a> {
     /// That also brings the model into the page cache, so the first arm has no handicap.
     pub fn prepare(args: &'a Args, interrupt: &'a Interrupt) -> Result<Self> {
         let scratch = TempDir::with_prefix("kvkeep-bench-").context("no temporary folder")?;
-        let mut scenario = Self { args, interrupt, scratch, prompts: Vec::new() };
+        let began = UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mut scenario = Self { args, interrupt, scratch, prompts: Vec::new(), began };
         output::progress(format_args!("loading {}", args.model.display()));
         let server = scenario.start_server(Arm::Baseline, 0, 1, CONTEXT_STEP)?;
 
@@ -83,6 +92,9 @@ impl<'a> Scenario<'a> {
                 self.show_progress(arm, seat, turn);
             }
             outcome.wall += span(&turns);
+            if arm == Arm::Cached && self.args.is_remote() && outcome.turns.is_empty() {
+                thread::sleep(REMOTE_PAUSE);
+            }
             outcome.turns.extend(turns);
         }
 
@@ -101,14 +113,17 @@ impl<'a> Scenario<'a> {
         u64::from(config.ctx_tokens + OWN_TOKENS + config.n_predict + 1)
     }
 
-    fn cache_dir(&self) -> PathBuf {
-        self.scratch.path().join("cache")
+    /// With a remote store, each server has a folder of its own, as if on a host of its own.
+    fn cache_dir(&self, server: u32) -> PathBuf {
+        self.scratch
+            .path()
+            .join(format!("cache-{}", if self.args.is_remote() { server } else { 0 }))
     }
 
     fn start_server(&self, arm: Arm, index: u32, slots: u32, slot_context: u64) -> Result<Server> {
         let config = &self.args.config;
         let threads = config.threads().to_string();
-        let mut command = self.launcher(arm)?;
+        let mut command = self.launcher(arm, index)?;
         command
             .args([OsStr::new("--model"), self.args.model.as_os_str()])
             .args(["--parallel", &slots.to_string()])
@@ -124,20 +139,27 @@ impl<'a> Scenario<'a> {
     }
 
     /// The server's command, under `kvkeep run` as a user would start it if the arm has kvkeep.
-    fn launcher(&self, arm: Arm) -> Result<Command> {
+    fn launcher(&self, arm: Arm, index: u32) -> Result<Command> {
         if arm != Arm::Cached {
             return Ok(Command::new(&self.args.llama_server));
         }
         let mut command = Command::new(env::current_exe()?);
         // The result must depend on the options alone.
         for (name, _) in env::vars_os() {
-            if name.as_encoded_bytes().starts_with(b"KVKEEP_") {
+            let is_ours = name.as_encoded_bytes().starts_with(b"KVKEEP_");
+            if is_ours && name != "KVKEEP_REMOTE_PASSWORD" {
                 command.env_remove(name);
             }
         }
+        let mut namespace = self.args.config.namespace.clone();
+        if self.args.is_remote() {
+            command.envs(self.args.remote.variables()?).env("KVKEEP_EXPIRE", REMOTE_EXPIRY);
+            // The store outlives the benchmark, whose next run has to begin cold as well.
+            namespace = format!("{namespace}-{}", self.began.as_nanos());
+        }
         command
-            .args([OsStr::new("run"), OsStr::new("--dir"), self.cache_dir().as_os_str()])
-            .arg(format!("--namespace={}", self.args.config.namespace))
+            .args([OsStr::new("run"), OsStr::new("--dir"), self.cache_dir(index).as_os_str()])
+            .arg(format!("--namespace={namespace}"))
             .arg(format!("--block-size={}", self.args.config.block_size))
             .args([OsStr::new("--"), self.args.llama_server.as_os_str()]);
         Ok(command)
@@ -220,8 +242,12 @@ impl<'a> Scenario<'a> {
 
     /// The folder's counters and the log are separate accounts of the hits, and must agree.
     fn check_counters(&self, turns: &[Turn]) -> Result<()> {
-        let stats = folder::stats(&self.cache_dir()).context("cannot read the cache's counters")?;
-        let counted = [stats.hits, stats.tokens_restored, stats.tokens_computed];
+        let mut counted = [0; 3];
+        for dir in BTreeSet::from_iter(turns.iter().map(|turn| self.cache_dir(turn.server))) {
+            let stats = folder::stats(&dir).context("cannot read the cache's counters")?;
+            let own = [stats.hits, stats.tokens_restored, stats.tokens_computed];
+            iter::zip(&mut counted, own).for_each(|(sum, count)| *sum += count);
+        }
         let logged = [
             turns.iter().filter(|turn| turn.restored() > 0).count() as u64,
             turns.iter().map(Turn::restored).sum(),

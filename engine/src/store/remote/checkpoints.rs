@@ -15,8 +15,6 @@ use crate::{BlockId, Prefix, Token};
 /// How many positions each round trip of a search asks for, from the latest down. Most checkpoints
 /// that are wanted lie just before a prompt's end.
 const ROUNDS: [usize; 3] = [64, 2048, usize::MAX];
-/// What a checkpoint may have beyond twice its model's size, such as its trail.
-const SPARE_BYTES: usize = 16 << 20;
 
 /// A checkpoint that the remote tier had when it was asked.
 pub struct RemoteCheckpoint {
@@ -52,20 +50,16 @@ impl Store {
     ) -> Option<RemoteCheckpoint> {
         let remote = self.remote().filter(|it| !positions.is_empty() && it.tier.is_available())?;
         let gain = |position: usize| self.computing(position + 1 - positions.start());
-        let last = self.checkpoint_sample(prefix.checkpoint_at(*positions.end()));
+        let last = self.sample(prefix.checkpoint_at(*positions.end()));
         remote.is_worth(last, 0, gain(*positions.end())).then_some(())?;
         let found = remote.latest_checkpoint(prefix, positions.clone(), &remote.for_lookup());
         let id = found.inspect_err(|_| remote.suspect(last)).ok()??;
-        let (sample, token) = (self.checkpoint_sample(id), prefix.tokens()[id.start - 1]);
+        let (sample, token) = (self.sample(id), prefix.tokens()[id.start - 1]);
         let worth = (self.checkpoint_bytes, gain(id.start));
         let found = RemoteCheckpoint { remote: Arc::clone(remote), sample, token, worth };
         let is_worth = remote.is_worth(sample, worth.0, worth.1);
         self.has_declined_checkpoint.fetch_or(!is_worth, Ordering::Relaxed);
         is_worth.then_some(found)
-    }
-
-    pub(super) fn checkpoint_sample(&self, id: BlockId) -> Sample {
-        Sample { id, most_bytes: 2 * self.checkpoint_bytes + SPARE_BYTES }
     }
 }
 

@@ -96,6 +96,7 @@ impl Courier<'_> {
                         payload,
                     )
         };
+        let mut sent: Option<Range<usize>> = None;
         for mut stretch in self.confirm(prefix, positions.clone())? {
             let mut has_cleared = false;
             while !stretch.is_whole() {
@@ -110,7 +111,10 @@ impl Courier<'_> {
                     })
                 });
                 match put.transpose()? {
-                    Some(true) => stretch.extend(prefix, rows.len()),
+                    Some(true) => {
+                        stretch.extend(prefix, rows.len());
+                        sent.get_or_insert(rows.clone()).end = rows.end;
+                    }
                     // Another host has just taken the name.
                     Some(false) => stretch = self.confirm(prefix, stretch.positions)?.remove(0),
                     None => break,
@@ -127,7 +131,8 @@ impl Courier<'_> {
                 self.remote.memo.lock().insert(prefix, &stretch);
             }
         }
-        Ok(())
+        let news = sent.filter(|_| self.store.common.tracked.get().is_some());
+        news.map_or(Ok(()), |rows| self.remote.announce(prefix, rows))
     }
 
     /// What the tier really has of the stretches that hold some positions. That counts as a use.

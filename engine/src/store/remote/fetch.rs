@@ -9,13 +9,18 @@ use super::lookup::Purpose;
 use super::queue::Sample;
 use crate::store::{Cursor, Piece, Plan, Store};
 use crate::tier::{Patience, REMOTE_BLOCK_ROWS};
-use crate::{KvCache, PAGE_ROWS, Prefix, Shape};
+use crate::{BlockId, BlockKind, PAGE_ROWS, Prefix, Shape};
 
 /// In bytes a second, what a large lookup has to manage beyond the deadline.
 const LOOKUP_SPEED: f64 = 10e6;
 /// So few rows are not asked for once their sequence has left all that the tier has. A draft model
 /// would ask at each step.
 const FEW_ROWS: usize = 64;
+/// To guess at the speed of a model with few rows or none, its checkpoint counts as the rows of this
+/// many tokens.
+const TOKENS_PER_CHECKPOINT: usize = 512;
+/// What a checkpoint may have beyond twice its model's size, such as its trail.
+const SPARE_BYTES: usize = 16 << 20;
 
 /// The bytes of its block's payload that a piece needs, unless that may be all of them.
 pub fn bytes_of(piece: &Piece, token_bytes: usize) -> Option<Range<usize>> {
@@ -29,13 +34,7 @@ pub fn bytes_of(piece: &Piece, token_bytes: usize) -> Option<Range<usize>> {
 impl Store {
     /// Finds as many rows of `prefix` from position `from` on as the remote tier holds, unless
     /// computing them is faster. It needs none of the rows before those.
-    pub fn plan_remote(
-        &self,
-        prefix: &Prefix,
-        from: usize,
-        cache: &KvCache,
-        cursor: &mut Cursor,
-    ) -> Plan {
+    pub fn plan_remote(&self, prefix: &Prefix, from: usize, cursor: &mut Cursor) -> Plan {
         let (nothing, wanted) = (Plan::empty_at(from), prefix.len().saturating_sub(from));
         let has_left = |(at, key)| at < from && prefix.key(at + 1) == key;
         let is_in_vain =
@@ -43,8 +42,7 @@ impl Store {
         let Some(remote) = self.remote().filter(|it| !is_in_vain && it.tier.is_available()) else {
             return nothing;
         };
-        let sample = |id| Sample { id, most_bytes: cache.shape(REMOTE_BLOCK_ROWS).bytes() };
-        let first = sample(prefix.block_at(from - from % REMOTE_BLOCK_ROWS));
+        let first = self.sample(prefix.block_at(from - from % REMOTE_BLOCK_ROWS));
         if !remote.is_worth(first, 0, self.computing(wanted)) {
             return nothing;
         }
@@ -54,9 +52,11 @@ impl Store {
         };
         let end = plan.positions.end;
         cursor.left_remote = (end < prefix.len()).then(|| (end, prefix.key(end + 1)));
-        let (bytes, computing) = (cache.shape(end - from).bytes(), self.computing(end - from));
+        let (bytes, computing) = ((end - from) * self.token_bytes, self.computing(end - from));
         match plan.pieces.first() {
-            Some(piece) if bytes > 0 && !remote.is_worth(sample(piece.block), bytes, computing) => {
+            Some(piece)
+                if bytes > 0 && !remote.is_worth(self.sample(piece.block), bytes, computing) =>
+            {
                 Plan { is_declined: true, ..nothing }
             }
             _ => plan,
@@ -78,23 +78,31 @@ impl Store {
     pub(in crate::store) fn fetching(
         &self,
         pieces: &[Piece],
-        cache: &KvCache,
         fetch: impl FnOnce(&Remote, &Patience) -> Result<(), usize>,
     ) -> Result<(), usize> {
         let Some(first) = pieces.first() else { return Ok(()) };
         let remote = self.remote().ok_or(first.positions.start)?;
         let rows = pieces.iter().map(|piece| piece.positions.len()).sum();
-        let patience = remote.for_fetch(cache.shape(rows).bytes(), self.computing(rows));
+        let patience = remote.for_fetch(rows * self.token_bytes, self.computing(rows));
         let outcome = fetch(remote, &patience);
         let end = outcome.err();
         let failed = pieces.iter().find(|piece| end.is_some_and(|end| end < piece.positions.end));
-        let most_bytes = cache.shape(REMOTE_BLOCK_ROWS).bytes();
-        remote.conclude(&patience, failed.map(|piece| Sample { id: piece.block, most_bytes }));
+        remote.conclude(&patience, failed.map(|piece| self.sample(piece.block)));
         outcome
     }
 
+    /// A block of this context's model, with the most bytes that it can have.
+    pub(super) fn sample(&self, id: BlockId) -> Sample {
+        let most_bytes = match id.kind {
+            BlockKind::Rows => REMOTE_BLOCK_ROWS * self.token_bytes,
+            BlockKind::Checkpoint => 2 * self.checkpoint_bytes + SPARE_BYTES,
+        };
+        Sample { id, most_bytes }
+    }
+
     pub(super) fn computing(&self, tokens: usize) -> Computing {
-        self.prefill.lock().computing(tokens)
+        let token_bytes = self.token_bytes + self.checkpoint_bytes / TOKENS_PER_CHECKPOINT;
+        self.prefill.lock().computing(tokens, token_bytes)
     }
 }
 

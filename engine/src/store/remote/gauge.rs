@@ -8,8 +8,6 @@ use crate::KvCache;
 /// are at the slow end of what 7B models do, since a fetch that is too slow is cut short anyway.
 const GUESS_ON_CPU: f64 = 5e6;
 const GUESS_ON_GPU: f64 = 200e6;
-/// For that guess, what a token's rows weigh at least. Some models have few, or none.
-const NOMINAL_TOKEN_BYTES: usize = 32 << 10;
 /// A shorter batch says more about overheads than about the model.
 const MIN_TIMED_TOKENS: usize = 16;
 /// The pace is that of about this many latest tokens.
@@ -22,7 +20,8 @@ const SLACK_DIVISOR: u32 = 10;
 /// How fast a context computes a prompt.
 #[derive(Clone, Copy, Debug)]
 pub struct Prefill {
-    guess: Duration,
+    /// In bytes a second.
+    guess: f64,
     tokens: f64,
     seconds: f64,
     timed_at: Option<Instant>,
@@ -48,9 +47,8 @@ pub struct Link {
 
 impl Prefill {
     pub fn of(cache: &KvCache) -> Self {
-        let speed = if cache.in_host_memory() { GUESS_ON_CPU } else { GUESS_ON_GPU };
-        let guess = cache.token_bytes().max(NOMINAL_TOKEN_BYTES) as f64 / speed;
-        Self { guess: Duration::from_secs_f64(guess), tokens: 0.0, seconds: 0.0, timed_at: None }
+        let guess = if cache.in_host_memory() { GUESS_ON_CPU } else { GUESS_ON_GPU };
+        Self { guess, tokens: 0.0, seconds: 0.0, timed_at: None }
     }
 
     pub fn record(&mut self, tokens: usize, time: Duration) {
@@ -67,8 +65,9 @@ impl Prefill {
         self.timed_at.map(|_| Duration::from_secs_f64(self.seconds / self.tokens))
     }
 
-    pub fn computing(&self, tokens: usize) -> Computing {
-        let time = self.pace().unwrap_or(self.guess).mul_f64(tokens as f64);
+    pub fn computing(&self, tokens: usize, token_bytes: usize) -> Computing {
+        let guess = || Duration::from_secs_f64(token_bytes as f64 / self.guess);
+        let time = self.pace().unwrap_or_else(guess).mul_f64(tokens as f64);
         Computing { time, would_time: tokens >= MIN_TIMED_TOKENS && self.is_stale() }
     }
 
@@ -131,7 +130,7 @@ mod tests {
     fn one_second() -> Computing {
         let mut prefill = Prefill::of(&KvCache::without_planes());
         prefill.record(2000, 2 * SECOND);
-        prefill.computing(1000)
+        prefill.computing(1000, 1)
     }
 
     fn link(megabytes_per_second: usize) -> Link {
@@ -150,7 +149,7 @@ mod tests {
     fn a_close_call_on_a_stale_pace_is_computed_to_time_it_again() {
         let stale = Computing { would_time: true, ..one_second() };
         assert_eq!([110, 300].map(|it| link(it).beats(100 * MB, stale, DEADLINE)), [false, true]);
-        assert!(Prefill::of(&KvCache::without_planes()).computing(1000).would_time);
+        assert!(Prefill::of(&KvCache::without_planes()).computing(1000, 1).would_time);
         assert!(!one_second().would_time);
     }
 

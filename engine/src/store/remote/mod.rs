@@ -3,7 +3,8 @@
 //!
 //! - [`lookup`] finds a prefix's blocks in three round trips;
 //! - [`gauge`] tells whether fetching them is faster than computing them;
-//! - [`queue`] and [`courier`] keep all writes away from the callers.
+//! - [`queue`] and [`courier`] keep all writes away from the callers;
+//! - [`texts`] leads shifted reuse to what other hosts have computed.
 
 mod checkpoints;
 mod courier;
@@ -12,6 +13,7 @@ mod gauge;
 mod lookup;
 mod offer;
 mod queue;
+mod texts;
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -25,6 +27,7 @@ use self::gauge::Link;
 pub(super) use self::gauge::Prefill;
 use self::lookup::Memo;
 use self::queue::Queue;
+pub use self::texts::{decode_text, encode_text};
 use super::{Common, Store};
 use crate::config::Config;
 use crate::parallel;

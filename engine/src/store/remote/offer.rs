@@ -15,7 +15,7 @@ impl Store {
     pub fn prefetch_remote(&self, prefix: &Prefix, cache: &KvCache, has_checkpoints: bool) {
         if let Some(remote) = self.remote().filter(|it| it.tier.is_available()) {
             let (prefix, outline) = (prefix.clone(), cache.outline().into());
-            let most_bytes = self.checkpoint_sample(prefix.checkpoint_at(0)).most_bytes;
+            let most_bytes = self.sample(prefix.checkpoint_at(0)).most_bytes;
             let checkpoint_bytes = has_checkpoints.then_some(most_bytes);
             remote.queue.push(Job::Prefetch { prefix, outline, checkpoint_bytes });
         }
@@ -56,6 +56,14 @@ impl Store {
             }
         }
         push(offered, None);
+    }
+
+    /// Marks the remote blocks of a prefix's first rows as used.
+    pub(in crate::store) fn touch_remote(&self, prefix: &Prefix, len: usize, cache: &KvCache) {
+        if let Some(remote) = self.remote() {
+            let (prefix, outline) = (prefix.clone().into(), cache.outline().into());
+            remote.queue.push(Job::Rows { prefix, positions: 0..len, outline, carried: None });
+        }
     }
 
     /// Offers a checkpoint that the local tiers have just been offered.

@@ -4,12 +4,15 @@ mod access;
 mod cluster;
 mod faults;
 mod sharing;
+mod shifted;
 mod values;
 
+use std::io;
 use std::ops::Deref;
 use std::time::Duration;
 
-use kvkeep_engine::config::{Config, RemoteConfig, parse_remote};
+use kvkeep_engine::config::{Config, GpuBudget, RemoteConfig, parse_remote};
+use kvkeep_engine::pool::{Backing, Driver};
 use kvkeep_engine::{Checkpoint, Cursor, Plan, Prefix, Store, Trail};
 use kvkeep_tests::wait_until;
 use tempfile::TempDir;
@@ -21,6 +24,19 @@ const PATIENT: Duration = Duration::from_secs(600);
 
 pub fn settings(url: &str) -> RemoteConfig {
     RemoteConfig { deadline: PATIENT, ..RemoteConfig::new(parse_remote(url).unwrap()) }
+}
+
+/// The driver of a host whose rows are all in its own memory.
+struct NoGpu;
+
+impl Driver for NoGpu {
+    fn pinned(&self, _: usize, _: usize) -> io::Result<Box<dyn Backing>> {
+        unreachable!("no row is on a GPU")
+    }
+
+    fn on_gpu(&self, _: usize, _: GpuBudget) -> io::Result<Box<dyn Backing>> {
+        unreachable!("no row is on a GPU")
+    }
 }
 
 struct Host {
@@ -43,7 +59,7 @@ impl Host {
             config.remote = Some(remote);
             change(config);
         });
-        Self { store, _dir: dir }
+        Self { store: store.for_cache(&empty_cache(), &NoGpu), _dir: dir }
     }
 
     /// Saves a prefix, and waits until the store has it.
@@ -54,7 +70,7 @@ impl Host {
     }
 
     fn find(&self, prefix: &Prefix, from: usize) -> Plan {
-        self.plan_remote(prefix, from, &empty_cache(), &mut Cursor::default())
+        self.plan_remote(prefix, from, &mut Cursor::default())
     }
 
     /// Restores from the store, checks the rows, and returns where they end.

@@ -1,6 +1,6 @@
 //! Flushing, prefetching, pinning, defragmenting, and the statistics.
 
-use kvkeep_tests::{Cache, then, words};
+use kvkeep_tests::{Cache, Valkey, then, words};
 
 use super::{HYBRID, PLAIN, each_kind, prompt, serve, serve_and_store};
 
@@ -30,6 +30,26 @@ fn a_prefetch_brings_rows_and_their_checkpoint_into_the_pool() {
             let start = format!("api attach ram=64M {} api {call} - api flush -", prompt(&tokens));
             let outcome = program.request(&cache, &format!("{start} {}", serve(0, &tokens)));
             assert_eq!(outcome.logged(tier), 1, "{:?}", outcome.lines);
+        }
+    }
+}
+
+#[test]
+fn a_flush_reaches_a_remote_store_where_only_the_same_salt_looks_up_and_prefetches() {
+    let tokens = words(1, 700);
+    for (program, hit) in [(PLAIN, 699), (HYBRID, 696)] {
+        let valkey = Valkey::start("");
+        let attach = format!("api attach remote={},remote-deadline=10m", valkey.url());
+        let store =
+            format!("{attach} api salt a {} api flush - vanish", serve_and_store(0, &tokens));
+        program.request(&Cache::default(), &store);
+        for (call, tier) in [("lookup", "from remote in"), ("prefetch", "from disk in")] {
+            let look =
+                format!("{} api salt b api lookup - api salt a api lookup -", prompt(&tokens));
+            let script = format!("{attach} {look} api {call} - api flush - {}", serve(0, &tokens));
+            let outcome = program.request(&Cache::default(), &script);
+            assert_eq!(outcome.counts("lookup")[..2], [0, hit]);
+            assert_eq!((outcome.counts("restore"), outcome.logged(tier)), (vec![hit], 1));
         }
     }
 }

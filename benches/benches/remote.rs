@@ -1,0 +1,136 @@
+//! A restore from a remote store, beside that store's raw read speed for the very same values.
+//!
+//! `cargo bench --bench remote` starts valkey-server on loopback. All entrants take turns, and use
+//! the same number of connections.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use kvkeep_cuda::CudaDriver;
+use kvkeep_engine::config::{Config, RemoteConfig, parse_remote};
+use kvkeep_engine::kernels::{self, Cell, Layout, Place, Plane};
+use kvkeep_engine::tier::MAX_TRANSFERS;
+use kvkeep_engine::{Cursor, KeyBuilder, KvCache, PlaneGroup, Prefix, Store};
+use kvkeep_tests::Valkey;
+
+const ROUNDS: usize = 15;
+/// The name of each model, its planes, the bytes of a row, and the tokens of the prompt.
+const CASES: [(&str, usize, usize, usize); 3] = [
+    ("SmolLM2-135M", 60, 384, 8192),
+    ("Qwen2.5-7B", 56, 1024, 8192),
+    ("Llama-3.1-8B", 64, 2048, 4096),
+];
+
+fn main() {
+    println!("GB/s and the restore's share of each: medians of {ROUNDS} rounds\n");
+    println!("| Rows of | Value, MB | Restore | Raw GET | Raw GET, discarded | `redis` crate |");
+    println!("|---|---|---|---|---|---|");
+    CASES.into_iter().for_each(measure);
+}
+
+fn measure((name, planes, row_bytes, tokens): (&str, usize, usize, usize)) {
+    let (valkey, dir) = (Valkey::start(""), tempfile::tempdir().unwrap());
+    let mut memory = vec![0; planes * row_bytes * tokens];
+    fastrand::Rng::with_seed(1).fill(&mut memory);
+    let (original, address) = (memory.clone(), memory.as_mut_ptr() as usize);
+    let plane = |index| {
+        let offset = index * row_bytes;
+        Plane::opaque(address + offset * tokens, tokens, row_bytes, offset, Layout::Rows)
+    };
+    let (kernels, planes) = (kernels::for_host(), (0..planes).map(plane).collect());
+    // SAFETY: the memory outlives the cache, and is used otherwise only between its calls.
+    let cache =
+        unsafe { KvCache::new(vec![PlaneGroup { kernels, planes, place: Some(Place::Heap) }]) };
+    let (cache, cells) = (cache.unwrap(), Vec::from_iter((0..tokens as u32).map(Cell)));
+
+    let url = parse_remote(&valkey.url()).unwrap();
+    let remote = Some(RemoteConfig { deadline: Duration::from_secs(60), ..RemoteConfig::new(url) });
+    let store = Store::open(&Config { disk: 0, remote, ..Config::new(dir.path().into()) }).unwrap();
+    let (store, mut prefix) =
+        (store.for_cache(&cache, &CudaDriver), Prefix::new(KeyBuilder::new(name).finish()));
+    prefix.extend(&Vec::from_iter(0..tokens as i32));
+    store.save(&prefix, 0..tokens, &cache, &mut Vec::new(), |rows, payload| {
+        cache.gather(&cells[rows], payload).is_ok()
+    });
+    assert!(store.flush_remote());
+
+    let keys = valkey.keys("kv");
+    let value_bytes = valkey.ask::<usize>(&format!("STRLEN {}", keys[0]));
+    let mut values = vec![vec![1; value_bytes]; keys.len()];
+    let connect = |_| BufReader::new(TcpStream::connect(valkey.address()).unwrap());
+    let mut sockets = Vec::from_iter((0..MAX_TRANSFERS).map(connect));
+    let mut clients = Vec::from_iter((0..MAX_TRANSFERS).map(|_| valkey.connect()));
+
+    let mut round = || {
+        memory.fill(0);
+        // Each restore is to pay for its lookup, which a store remembers for a second.
+        thread::sleep(Duration::from_millis(1100));
+        let restore = timed(|| {
+            let plan = store.plan_remote(&prefix, 0, &mut Cursor::default());
+            assert_eq!(store.restore(&plan, &prefix, &cache, &cells), tokens);
+        });
+        assert!(memory == original);
+        let kept = share_out(&mut sockets, keys.iter().zip(&mut values), |socket, (key, value)| {
+            get(socket, key, |body| body.read_exact(value));
+        });
+        let discarded = share_out(&mut sockets, keys.iter(), |socket, key| {
+            get(socket, key, |body| {
+                io::copy(&mut BufReader::with_capacity(1 << 20, body), &mut io::sink()).map(drop)
+            });
+        });
+        let by_crate = share_out(&mut clients, keys.iter(), |client, key| {
+            redis::cmd("GET").arg(key).exec(client).unwrap();
+        });
+        [restore, kept, discarded, by_crate].map(|time| original.len() as f64 / time / 1e9)
+    };
+    let rounds = Vec::from_iter((0..ROUNDS).map(|_| round()));
+    let median = |of: &dyn Fn(&[f64; 4]) -> f64| {
+        let mut all = Vec::from_iter(rounds.iter().map(of));
+        *all.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1
+    };
+    print!("| {name} | {:.1} | {:.2} |", value_bytes as f64 / 1e6, median(&|round| round[0]));
+    for peer in 1..4 {
+        let share = median(&|round| 100.0 * round[0] / round[peer]);
+        print!(" {:.2} ({share:.0}%) |", median(&|round| round[peer]));
+    }
+    println!();
+}
+
+/// The least that a client can do: it asks for a value, and has its bytes read.
+fn get(
+    socket: &mut BufReader<TcpStream>,
+    key: &str,
+    read: impl FnOnce(&mut dyn Read) -> io::Result<()>,
+) {
+    let mut line = String::new();
+    socket.get_mut().write_all(format!("GET {key}\r\n").as_bytes()).unwrap();
+    socket.read_line(&mut line).unwrap();
+    read(&mut socket.take(line[1..].trim_end().parse().unwrap())).unwrap();
+    socket.read_exact(&mut [0; 2]).unwrap();
+}
+
+/// The seconds in which a thread for each connection gets through some jobs.
+fn share_out<C: Send, J>(
+    connections: &mut [C],
+    jobs: impl Iterator<Item = J> + Send,
+    work: impl Fn(&mut C, J) + Sync,
+) -> f64 {
+    let jobs = Mutex::new(jobs);
+    let next = || jobs.lock().unwrap().next();
+    timed(|| {
+        thread::scope(|scope| {
+            for connection in connections {
+                scope.spawn(|| std::iter::from_fn(next).for_each(|job| work(connection, job)));
+            }
+        });
+    })
+}
+
+fn timed(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
