@@ -1,10 +1,9 @@
-//! Threads: numbered tasks on a few short-lived ones, and those that last.
+//! Spreads numbered tasks over a few short-lived threads, and tells when a fork has lost ours.
 
-use std::mem::MaybeUninit;
 use std::num::NonZero;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{io, process, ptr, thread};
+use std::{process, thread};
 
 /// More threads than this do not get more out of memory or a disk.
 const MAX_THREADS: usize = 8;
@@ -48,21 +47,6 @@ pub(crate) fn map_waiting<T: Send>(
     });
     results.sort_unstable_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
-}
-
-/// Starts a thread that nobody waits for. It takes no signal, as the host's handlers expect the
-/// host's threads.
-pub(crate) fn detach(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let body = || {
-        let mut all = MaybeUninit::uninit();
-        // SAFETY: the first call fills the set that the second reads.
-        unsafe {
-            libc::sigfillset(all.as_mut_ptr());
-            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), ptr::null_mut());
-        }
-        work();
-    };
-    thread::Builder::new().name(name.into()).spawn(body).map(drop)
 }
 
 /// The process that has started a thread. A fork has neither the thread, nor any way to get a lock

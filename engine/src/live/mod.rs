@@ -23,6 +23,6 @@ pub(crate) use self::gauges::watch_pool;
 pub use self::gauges::{Context, Fill, set_remote_up};
 pub use self::link::{SERVED_VARIABLE, export};
 pub use self::misses::{Inquiry, Verdict};
-pub(crate) use self::os::Uninherited;
+pub(crate) use self::os::{Uninherited, spawn};
 pub use self::publisher::{Presence, report};
 pub use self::snapshot::{FolderBudget, Miss, Request, Snapshot};

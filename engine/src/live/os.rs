@@ -47,7 +47,7 @@ pub(super) fn is_fork() -> bool {
 }
 
 /// Starts a thread that never gets a signal, as the host's handlers expect the host's threads.
-pub(super) fn spawn(
+pub(crate) fn spawn(
     name: &str,
     work: impl FnOnce() + Send + 'static,
 ) -> io::Result<thread::Thread> {

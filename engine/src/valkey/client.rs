@@ -14,7 +14,7 @@ use super::nodes::Nodes;
 use super::socket::too_slow;
 use crate::config::RemoteConfig;
 use crate::live::{self, Counter, Fault};
-use crate::parallel::{self, Birth};
+use crate::parallel::Birth;
 use crate::tier::Patience;
 
 /// The pause before a probe doubles from the first to the last of these.
@@ -79,7 +79,7 @@ impl Client {
         let client = Arc::new(Self { config, state, changed: Condvar::new(), birth: Birth::now() });
         live::set_remote_up(false);
         let ours = Arc::clone(&client);
-        parallel::detach("kvkeep-probe", move || ours.watch())?;
+        live::spawn("kvkeep-probe", move || ours.watch())?;
         Ok(client)
     }
 

@@ -30,7 +30,7 @@ use self::queue::Queue;
 pub use self::texts::{decode_text, encode_text};
 use super::{Common, Store};
 use crate::config::Config;
-use crate::parallel;
+use crate::live;
 use crate::tier::Tier;
 use crate::valkey::Valkey;
 
@@ -54,7 +54,7 @@ impl Owner {
             let remote =
                 Arc::new(Remote { tier, deadline, memo, link, queue: Queue::new(deadline) });
             let (ours, common) = (Arc::clone(&remote), common.clone());
-            parallel::detach("kvkeep-courier", move || courier::run(&ours, &common))?;
+            live::spawn("kvkeep-courier", move || courier::run(&ours, &common))?;
             io::Result::Ok(Self(remote))
         };
         let opened = open(config.remote.as_ref()?);

@@ -13,8 +13,10 @@ use crate::parallel::Birth;
 use crate::tier::{Patience, REMOTE, Tier};
 use crate::{BlockId, KvCache, Prefix};
 
-/// Beyond either of these the oldest jobs are dropped. One job may have any size.
-const MAX_BYTES: usize = 256 << 20;
+/// No job is taken that would make the queue carry more, unless it carries nothing.
+const MAX_CARRIED_BYTES: usize = 256 << 20;
+/// Beyond either of these the oldest jobs are dropped.
+const MAX_TOKENS: usize = 16 << 20;
 const MAX_JOBS: usize = 4096;
 /// How often the courier looks whether the tier is back, and a waiter whether it gets on.
 const POLL: Duration = Duration::from_millis(20);
@@ -63,7 +65,6 @@ pub struct Queue {
 struct State {
     /// The first stays here while it is at work.
     jobs: VecDeque<Arc<Job>>,
-    bytes: usize,
     sample: Option<Sample>,
     next_timing: Instant,
     /// That of the courier's latest call, and what its earlier calls count as.
@@ -75,15 +76,21 @@ struct State {
 }
 
 impl Job {
-    fn bytes(&self) -> usize {
+    fn carried_bytes(&self) -> usize {
         match self {
-            Self::Rows { carried: Some(payload), .. } => payload.len(),
-            Self::Rows { prefix, .. } => size_of_val(prefix.tokens()),
-            Self::Checkpoint { prefix, carried } => {
-                size_of_val(prefix.tokens()) + carried.as_ref().map_or(0, Vec::len)
+            Self::Rows { carried, .. } | Self::Checkpoint { carried, .. } => {
+                carried.as_ref().map_or(0, Vec::len)
             }
-            Self::Prefetch { prefix, .. } => size_of_val(prefix.tokens()),
-            Self::Remove(_) => 0,
+            Self::Prefetch { .. } | Self::Remove(_) => 0,
+        }
+    }
+
+    /// A job that carries rows shares its prefix with one that does not.
+    fn tokens(&self) -> usize {
+        match self {
+            Self::Rows { carried: Some(_), .. } | Self::Remove(_) => 0,
+            Self::Rows { prefix, .. } => prefix.len(),
+            Self::Checkpoint { prefix, .. } | Self::Prefetch { prefix, .. } => prefix.len(),
         }
     }
 
@@ -115,7 +122,6 @@ impl Queue {
     pub fn new(deadline: Duration) -> Self {
         let state = State {
             jobs: VecDeque::new(),
-            bytes: 0,
             sample: None,
             next_timing: Instant::now(),
             patience: Patience::in_background(deadline),
@@ -130,9 +136,9 @@ impl Queue {
         let state = &mut *self.state.lock();
         state.jobs.retain(|earlier| !job.replaces(earlier));
         state.jobs.push_back(job.into());
-        state.bytes = state.jobs.iter().map(|job| job.bytes()).sum();
-        while state.jobs.len() > if state.bytes > MAX_BYTES { 1 } else { MAX_JOBS } {
-            state.bytes -= state.jobs.pop_front().map_or(0, |job| job.bytes());
+        let mut tokens: usize = state.jobs.iter().map(|job| job.tokens()).sum();
+        while state.jobs.len() > MAX_JOBS || tokens > MAX_TOKENS {
+            tokens -= state.jobs.pop_front().map_or(0, |job| job.tokens());
             live::add(Counter::DroppedWrites(REMOTE), 1);
         }
         self.changed.notify_all();
@@ -146,9 +152,12 @@ impl Queue {
         })
     }
 
-    /// Whether a job of this size would push no other out. With a tier, it waits for that.
+    /// Whether a job may carry this many bytes. With a tier, it waits for that.
     pub fn has_room(&self, bytes: usize, tier: Option<&dyn Tier>) -> bool {
-        let has_room = |state: &State| state.jobs.is_empty() || state.bytes + bytes <= MAX_BYTES;
+        let has_room = |state: &State| {
+            let carried: usize = state.jobs.iter().map(|job| job.carried_bytes()).sum();
+            carried == 0 || carried + bytes <= MAX_CARRIED_BYTES
+        };
         tier.map_or_else(|| has_room(&self.state.lock()), |tier| self.wait(tier, has_room))
     }
 
@@ -203,7 +212,6 @@ impl Queue {
         let mut state = self.state.lock();
         if state.jobs.front().is_some_and(|first| Arc::ptr_eq(first, job)) {
             state.jobs.pop_front();
-            state.bytes -= job.bytes();
         }
         state.is_stuck = false;
         self.changed.notify_all();
@@ -231,5 +239,29 @@ impl Queue {
             self.changed.wait_for(&mut state, POLL);
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Key;
+
+    fn checkpoint(token: i32, carried: Carried) -> Job {
+        let mut prefix = Prefix::new(Key([0; 32]));
+        prefix.extend(&[token]);
+        Job::Checkpoint { prefix, carried }
+    }
+
+    #[test]
+    fn what_is_carried_is_bounded_at_the_door_and_only_a_flood_of_jobs_pushes_it_out() {
+        let queue = Queue::new(Duration::ZERO);
+        assert!(queue.has_room(2 * MAX_CARRIED_BYTES, None));
+        queue.push(checkpoint(0, Some(vec![0; MAX_CARRIED_BYTES])));
+        let id = checkpoint(1, None).checkpoint().unwrap();
+        (1..MAX_JOBS).for_each(|_| queue.push(Job::Remove(id)));
+        assert!(!queue.has_room(1, None));
+        queue.push(checkpoint(2, None));
+        assert!(queue.has_room(1, None));
     }
 }
