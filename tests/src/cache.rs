@@ -36,6 +36,11 @@ impl Cache {
         command
     }
 
+    /// Copies the folder's files to another.
+    pub fn copy_to(&self, dir: &Path) {
+        crate::succeed(Command::new("cp").arg("-aT").arg(self.dir()).arg(dir));
+    }
+
     /// A field of `kvkeep stats --json`.
     pub fn stat(&self, field: &str) -> u64 {
         self.report("stats")[field].as_u64().unwrap()

@@ -6,6 +6,7 @@
 mod decoding;
 mod isolation;
 mod models;
+mod quality;
 mod turns;
 
 use kvkeep_tests::{Cache, Launch, Reply, Server, Token, words};
