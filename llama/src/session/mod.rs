@@ -30,6 +30,7 @@ mod sequence;
 mod shifting;
 mod sources;
 mod state_format;
+mod tail;
 mod tally;
 mod text;
 mod tracker;

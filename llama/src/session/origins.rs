@@ -75,6 +75,11 @@ impl Origins {
         self.toggles.first().copied().unwrap_or(self.positions.len())
     }
 
+    /// Its stretches of moved rows.
+    pub fn moved(&self) -> impl Iterator<Item = Range<usize>> {
+        self.toggles.chunks(2).map(|pair| pair[0]..*pair.get(1).unwrap_or(&self.positions.len()))
+    }
+
     pub fn ends_moved(&self) -> bool {
         !self.toggles.len().is_multiple_of(2)
     }

@@ -13,6 +13,7 @@ use super::Session;
 use super::decode::Decode;
 use super::run::Run;
 use super::sequence::{MIN_TOKENS, Sequence};
+use super::tail::Shifts;
 use super::tracker::{Spill, Tracker};
 use crate::api::SeqId;
 use crate::reserve::Request;
@@ -30,6 +31,7 @@ pub struct Hit {
     /// Its exact rows, and those that were moved or lie behind moved ones.
     pub tokens: usize,
     pub shifted: usize,
+    pub shifts: Shifts,
     checkpoint_bytes: usize,
     pub sources: Vec<&'static str>,
     pub time: Duration,

@@ -13,6 +13,7 @@ use super::Session;
 use super::decode::Decode;
 use super::origins::{Setting, first_moved};
 use super::run::Run;
+use super::tail::tail_start;
 use crate::api::Entry;
 
 /// Fewer rows than this are worth neither a decode of their own nor the loss of exactness.
@@ -28,11 +29,6 @@ pub struct Shifting {
 impl Shifting {
     pub fn new(config: &Config) -> Self {
         Self { head: config.reuse_head, tail: config.reuse_tail }
-    }
-
-    /// The first row of a prompt's tail, if the token in row `output` is the first to want output.
-    fn tail_start(self, output: usize) -> usize {
-        (output + 1).saturating_sub(self.tail)
     }
 }
 
@@ -67,10 +63,14 @@ impl Session {
         let limits = RunLimits { head: shifting.head, shortest: MIN_MOVED_ROWS };
         let runs = self.shared.store.find_runs(&prompt.prefix, known, limits, &mut cursor);
         let mut tracker = self.shared.tracker.lock();
+        let mut shifts = tracker.hits.get(&prompt.seq).map(|hit| hit.shifts).unwrap_or_default();
+        shifts.extend(runs.iter().map(|run| run.shift));
         let sequence = tracker.sequence(prompt.seq);
         sequence.runs = cursor;
 
-        let tail = if prompt.is_open { end } else { shifting.tail_start(end) };
+        let moved = sequence.origins.moved().chain(runs.iter().map(|run| run.rows.clone()));
+        let tail =
+            if prompt.is_open { end } else { tail_start(end + 1, shifting.tail, shifts, moved) };
         // The finder also counts equal tokens of earlier batches, so it may offer a few rows. An
         // exact sequence only takes those if they are all of a batch, and more are likely to follow.
         let is_exact = sequence.origins.toggles().is_empty();
@@ -127,7 +127,11 @@ impl Session {
         run.marks.sort_by_key(|mark| mark.row);
         planned.run.tiers().into_iter().for_each(|tier| run.hit.add_source(tier));
         (run.hit.tokens, run.hit.time) = (filled, began.elapsed());
-        self.end(Decode::of(run), &Default::default()).map(|()| filled)
+        self.end(Decode::of(run), &Default::default())?;
+        if let Some(hit) = self.shared.tracker.lock().hits.get_mut(&entries[0].seq) {
+            hit.shifts.extend([planned.run.shift]);
+        }
+        Ok(filled)
     }
 
     /// A prompt's end only shows in its last batch, so an earlier one may have moved rows into its
@@ -138,10 +142,11 @@ impl Session {
             (self.shared.attachment.shifting?, self.shared.attachment.context);
         let (silent, seq) = (entries.iter().position(|entry| entry.output)?, entries[0].seq);
         let mut tracker = self.shared.tracker.lock();
+        let shifts = tracker.hits.get(&seq).map(|hit| hit.shifts).unwrap_or_default();
         let sequence = tracker.sequence(seq);
         let (len, end) = (sequence.len(), sequence.origins.end());
-        let first =
-            first_moved(sequence.origins.toggles(), shifting.tail_start(len + silent)..len)?;
+        let tail = tail_start(len + silent + 1, shifting.tail, shifts, sequence.origins.moved());
+        let first = first_moved(sequence.origins.toggles(), tail..len)?;
         let is_plain = |mark: &Mark| mark.row <= first || mark.is_approximate();
         // Cells that are shared would not come free, and the new rows might not fit.
         let can_replace = !sequence.shares_cells

@@ -56,6 +56,21 @@ fn documents_are_found_in_any_order_and_as_often_as_they_occur() {
 }
 
 #[test]
+fn behind_documents_that_have_changed_places_the_tail_grows_to_8_percent_of_the_prompt() {
+    let [a, b] =
+        [10, 11].map(|line| stamped(line, &stamped(line + 10, &words(line as u64 + 50, 1000))));
+    let prompt = [&words(1, 30), &b[..], &a].concat();
+    // With the second size, the tail begins in the last batch but one.
+    for batch in [4096, 512] {
+        let (launch, cache) = (launch(ONE_LAYER).args(&format!("-b {batch}")), Cache::default());
+        fill(&launch, &cache, &[&[&words(1, 30), &a[..], &b].concat()]);
+        let reply = shifted(&launch, &cache).complete(&prompt);
+        assert_eq!(reply.computed, HEAD + prompt.len() * 8 / 100, "{batch}");
+        assert_same(&reply, &launch.stock().complete(&prompt));
+    }
+}
+
+#[test]
 fn the_head_and_the_tail_are_settings() {
     let (launch, cache, text) = (launch(ONE_LAYER), Cache::default(), words(100, 400));
     fill(&launch, &cache, &[&stamped(10, &text)]);
