@@ -32,7 +32,7 @@ const TEXTS: [&[&str]; 2] = [
     ],
 ];
 /// The heads and tails that are tried beside the default.
-const SETTINGS: [(usize, usize); 2] = [(4, 8), (128, 512)];
+const SETTINGS: [(usize, usize); 2] = [(16, 2), (64, 600)];
 
 /// Measures the quality of shifted reuse. Paths start at the repository's root.
 #[derive(Parser)]

@@ -119,7 +119,7 @@ impl Score {
     }
 
     pub fn mean_divergence(&self) -> f64 {
-        self.divergence / self.same_top[1] as f64
+        self.divergence.max(0.0) / self.same_top[1] as f64
     }
 }
 
