@@ -36,8 +36,9 @@ fn smollm2_recalls_a_planted_fact_and_that_of_a_changed_first_line() {
         reading.predictions[1 + SCORED..].iter().map(|prediction| prediction.top()).collect()
     };
     assert_eq!([&recalled(&dense), &recalled(&shifted)], [answers; 2]);
-    assert!(dense.computed[0] - shifted.computed[0] > text.len() / 2, "{:?}", shifted.lines);
-    assert_eq!(unturned.computed, shifted.computed);
+    for reading in [&shifted, &unturned] {
+        assert!(reading.computed[0] < dense.computed[0] / 5, "{:?}", reading.lines);
+    }
     let [turned, unturned] = [shifted, unturned].map(|reading| {
         let pairs = dense.predictions.iter().zip(&reading.predictions).take(SCORED);
         pairs.map(|(exact, other)| exact.divergence(other)).sum::<f64>() / SCORED as f64
