@@ -15,9 +15,9 @@ use super::damage::{self, Unusable};
 use super::disk::Kept;
 use super::layout::{self, SECTOR_BYTES, charge};
 use super::ledger::{self, Locked};
-use super::stamp;
 use super::sums::Totals;
 use super::survey::{STEP_FILES, Survey, Victim, Victims};
+use super::{notes, pace, stamp};
 use crate::BlockId;
 use crate::eviction::{self, History, WINDOW};
 use crate::live::{self, Counter};
@@ -25,7 +25,6 @@ use crate::tier::Tier;
 
 /// The subfolders that are always there.
 const SUBFOLDERS: u64 = 3;
-const NOTE_KINDS: u64 = super::notes::KINDS.len() as u64;
 /// The most files that are dropped before others get the lock.
 const ROUND_FILES: usize = 128;
 /// While a long survey looks for victims, the folder may exceed its budget by one part in this many.
@@ -255,12 +254,15 @@ impl Search<'_> {
 /// The part of a budget that is set aside for subfolders, notes and the ledger.
 pub(super) fn overhead(budget: u64) -> u64 {
     let ledger = ledger::size_with(History::within(budget)).next_multiple_of(SECTOR_BYTES);
-    ledger + (SUBFOLDERS + NOTE_KINDS * notes_within(budget)) * SECTOR_BYTES
+    let notes: u64 = notes::KINDS.iter().map(|kind| notes_within(budget, kind)).sum();
+    ledger + (SUBFOLDERS + notes) * SECTOR_BYTES
 }
 
-/// How many notes of each kind a folder with this budget keeps. One without blocks has all room.
-pub(super) fn notes_within(budget: u64) -> u64 {
-    if budget == 0 { 256 } else { (budget >> 19).clamp(2, 256) }
+/// How many notes of a kind a folder with this budget keeps. One without blocks has all room.
+pub(super) fn notes_within(budget: u64, kind: &str) -> u64 {
+    let most = if budget == 0 { 256 } else { (budget >> 19).clamp(2, 256) };
+    // A pace only serves an estimate, for which a small folder has no room.
+    if kind == pace::KIND { most / 32 } else { most }
 }
 
 /// Makes a draft at its full size, so that others count it, and locked while its writer lives.

@@ -153,7 +153,7 @@ impl Folder {
 
     /// The small facts that are kept beside the blocks.
     pub fn notes(&self, kind: &'static str) -> Notes<'_> {
-        Notes::new(&self.layout, kind, budget::notes_within(self.budget) as usize)
+        Notes::new(&self.layout, kind, budget::notes_within(self.budget, kind) as usize)
     }
 
     /// Adds to the counters that [`stats`] reports.

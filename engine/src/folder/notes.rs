@@ -53,7 +53,7 @@ impl<'a> Notes<'a> {
     /// Notes a value, and forgets the oldest notes if there are too many.
     pub fn put(&self, key: Key, value: &[u8]) {
         let sealed = seal(&[bytemuck::bytes_of(&PREAMBLE), &key.0, value].concat());
-        if sealed.len() > MAX_NOTE_BYTES {
+        if sealed.len() > MAX_NOTE_BYTES || self.limit == 0 {
             return;
         }
         let path = self.path(key);

@@ -1,7 +1,7 @@
 //! Gathers the host's batches into requests, which are whole prompts, and reports those.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use kvkeep_engine::live::{self, Counter, Miss, Reason, Request, Verdict};
@@ -105,8 +105,7 @@ impl Keeper {
 
     /// A llama.cpp that lacks a function cannot even be asked what a batch holds.
     fn can_report(&self) -> bool {
-        static IS_COMPLETE: LazyLock<bool> = LazyLock::new(|| real::first_missing().is_none());
-        !process::is_fork() && *IS_COMPLETE
+        !process::is_fork() && real::first_missing().is_none()
     }
 
     fn follow_part(&mut self, seq: SeqId, part: Part, began: Instant) {
