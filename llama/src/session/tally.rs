@@ -108,7 +108,9 @@ impl Session {
         let has_checkpoints = attachment.unpaged.is_some();
         let unavoidable = if has_checkpoints { PROMPT_TAIL + 1 } else { batches };
         let passed = |why| Miss::at(first_computed, Reason::PassedThrough).with(why);
+        let is_unclaimed = attachment.is_on_request() && prefix.root() == attachment.root;
         Verdict::Known(Some(match work.shortfall {
+            _ if is_unclaimed => passed("the program asked for no restore"),
             Some((row, Some(reason))) => Miss::at(row, reason),
             Some((row, None)) => {
                 let (store, prefix) = (self.shared.store.without_gpu(), prefix.clone());
