@@ -51,9 +51,9 @@ pub fn under_kvkeep(
     options: impl IntoIterator<Item = impl AsRef<OsStr>>,
 ) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?);
-    // The result must depend on the options alone.
+    // The result must depend on the options alone. A store's password is none, and changes nothing.
     for (name, _) in env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"KVKEEP_") {
+        if name.as_encoded_bytes().starts_with(b"KVKEEP_") && name != "KVKEEP_REMOTE_PASSWORD" {
             command.env_remove(name);
         }
     }

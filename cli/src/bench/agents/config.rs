@@ -1,12 +1,10 @@
 //! The settings of the scenario. They are its options, and the `config` of its report.
 
-use std::thread;
-
-use clap::builder::RangedI64ValueParser;
 use kvkeep_engine::config::{DEFAULT_BLOCK_SIZE, parse_block_size};
 use serde::Serialize;
 
 use crate::UsageError;
+use crate::bench::{server, up_to};
 
 /// What llama-server takes for `--cache-type-k`.
 const KV_TYPES: [&str; 9] =
@@ -80,10 +78,6 @@ pub enum ShareMode {
     None,
 }
 
-fn up_to(limit: i64) -> RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..=limit)
-}
-
 impl Config {
     /// Refuses options that are wrong only together.
     pub fn check(&self) -> Result<(), UsageError> {
@@ -98,9 +92,8 @@ impl Config {
         Ok(())
     }
 
-    /// The threads of each server. They spin while they wait, so servers must not share cores.
+    /// The threads of each server.
     pub fn threads(&self) -> u32 {
-        let cores = thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-        self.threads.unwrap_or((cores / self.replica_num).max(1))
+        self.threads.unwrap_or_else(|| server::threads_each(self.replica_num))
     }
 }

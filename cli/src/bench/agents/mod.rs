@@ -9,10 +9,10 @@ mod prompts;
 mod report;
 mod scenario;
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use kvkeep_engine::valkey;
 
 use self::arm::Arm;
@@ -20,8 +20,8 @@ use self::config::Config;
 use self::report::Report;
 use self::scenario::Scenario;
 use super::interrupt::Interrupt;
+use super::server;
 use crate::output::{self, Format};
-use crate::program::{self, Verdict};
 use crate::remote;
 
 /// The arguments of `kvkeep bench agents`.
@@ -80,8 +80,6 @@ pub fn main(args: &Args, interrupt: &Interrupt) -> Result<()> {
 /// Finds what is wrong before the benchmark has run for minutes.
 fn check(args: &Args) -> Result<()> {
     args.config.check()?;
-    let model = args.model.display();
-    File::open(&args.model).with_context(|| format!("cannot read the model {model}"))?;
     if let Some(out) = &args.out {
         let has_folder = Path::new(".").join(out).parent().is_some_and(Path::is_dir);
         ensure!(has_folder && !out.is_dir(), "--out {} is no file in a folder", out.display());
@@ -89,13 +87,5 @@ fn check(args: &Args) -> Result<()> {
     if let Some(store) = args.remote.config()?.filter(|_| args.is_remote()) {
         valkey::examine(&store).with_context(|| format!("cannot use {}", store.url))?;
     }
-    let server = args.llama_server.display();
-    match program::examine(args.llama_server.as_os_str()) {
-        Verdict::CannotStart(why) => bail!("cannot run {server}: {why}; give --llama-server"),
-        Verdict::Unreachable(obstacle) => bail!("kvkeep cannot attach to {server}: {obstacle}"),
-        Verdict::Reachable { .. } | Verdict::Unknown(_) => Ok(()),
-        Verdict::BuiltIn { .. } => {
-            bail!("the server has kvkeep built in, so it cannot be the baseline")
-        }
-    }
+    server::check(&args.model, &args.llama_server)
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::arm::{Outcome, Turn};
 use super::config::Config;
+use crate::bench::quantile;
 
 /// The comparison of the arms.
 #[derive(Serialize)]
@@ -136,13 +137,6 @@ impl Agent {
     }
 }
 
-/// Interpolates between the nearest two of at least one sorted value.
-fn quantile(sorted: &[f64], fraction: f64) -> f64 {
-    let rank = fraction * (sorted.len() - 1) as f64;
-    let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
-    below + rank.fract() * (above - below)
-}
-
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = Table::new();
@@ -158,18 +152,5 @@ impl fmt::Display for Report {
             "{table}\n\nkvkeep against cache off: mean TTFT {:+.1}%, throughput {:.2}x",
             -self.ttft_reduction_pct, self.throughput_speedup_x
         )
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn quantiles_interpolate() {
-        let sorted = [10.0, 20.0, 30.0, 40.0, 50.0, 150.0];
-        assert_eq!(quantile(&sorted, 0.5), 35.0);
-        assert_eq!(quantile(&sorted, 0.9), 100.0);
-        assert_eq!(quantile(&[7.0], 0.9), 7.0);
     }
 }

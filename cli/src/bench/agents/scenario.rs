@@ -4,12 +4,11 @@
 //! servers in turn.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, UNIX_EPOCH};
-use std::{env, iter, thread};
+use std::{iter, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kvkeep_engine::folder;
@@ -17,15 +16,14 @@ use tempfile::TempDir;
 
 use super::Args;
 use super::arm::{Arm, Outcome, Turn};
+use super::config::Config;
 use super::prompts::{self, OWN_TOKENS, Prompt};
 use crate::bench::client::{Completion, Reply};
 use crate::bench::interrupt::Interrupt;
-use crate::bench::server::Server;
+use crate::bench::server::{self, CONTEXT_STEP, Server};
 use crate::bench::server_log;
 use crate::output;
 
-/// llama.cpp pads a slot's context to a multiple of this.
-const CONTEXT_STEP: u64 = 256;
 /// How long the benchmark's blocks stay in a remote store.
 const REMOTE_EXPIRY: &str = "1h";
 /// Hosts do not wait for each other's writes as the processes of a folder do, so the other agents
@@ -122,16 +120,9 @@ impl<'a> Scenario<'a> {
 
     fn start_server(&self, arm: Arm, index: u32, slots: u32, slot_context: u64) -> Result<Server> {
         let config = &self.args.config;
-        let threads = config.threads().to_string();
         let mut command = self.launcher(arm, index)?;
-        command
-            .args([OsStr::new("--model"), self.args.model.as_os_str()])
-            .args(["--parallel", &slots.to_string()])
-            .args(["--ctx-size", &(u64::from(slots) * slot_context).to_string()])
-            .args(["--cache-type-k", &config.kv_type, "--cache-type-v", &config.kv_type])
-            .args(["--threads", &threads])
-            // A BLAS library would otherwise start a thread on every core.
-            .env("OMP_NUM_THREADS", &threads);
+        server::configure(&mut command, &self.args.model, slots, slot_context, config.threads());
+        command.args(["--cache-type-k", &config.kv_type, "--cache-type-v", &config.kv_type]);
         if arm != Arm::Stock {
             command.args(["--cache-ram", "0"]);
         }
@@ -143,25 +134,18 @@ impl<'a> Scenario<'a> {
         if arm != Arm::Cached {
             return Ok(Command::new(&self.args.llama_server));
         }
-        let mut command = Command::new(env::current_exe()?);
-        // The result must depend on the options alone.
-        for (name, _) in env::vars_os() {
-            let is_ours = name.as_encoded_bytes().starts_with(b"KVKEEP_");
-            if is_ours && name != "KVKEEP_REMOTE_PASSWORD" {
-                command.env_remove(name);
-            }
-        }
-        let mut namespace = self.args.config.namespace.clone();
+        let Config { namespace, block_size, .. } = &self.args.config;
+        let mut namespace = format!("--namespace={namespace}");
         if self.args.is_remote() {
-            command.envs(self.args.remote.variables()?).env("KVKEEP_EXPIRE", REMOTE_EXPIRY);
             // The store outlives the benchmark, whose next run has to begin cold as well.
             namespace = format!("{namespace}-{}", self.began.as_nanos());
         }
-        command
-            .args([OsStr::new("run"), OsStr::new("--dir"), self.cache_dir(index).as_os_str()])
-            .arg(format!("--namespace={namespace}"))
-            .arg(format!("--block-size={}", self.args.config.block_size))
-            .args([OsStr::new("--"), self.args.llama_server.as_os_str()]);
+        let options = [namespace, format!("--block-size={block_size}")];
+        let mut command =
+            server::under_kvkeep(&self.args.llama_server, &self.cache_dir(index), options)?;
+        if self.args.is_remote() {
+            command.envs(self.args.remote.variables()?).env("KVKEEP_EXPIRE", REMOTE_EXPIRY);
+        }
         Ok(command)
     }
 
