@@ -20,11 +20,14 @@ fn report(command: &mut Command) -> Value {
 }
 
 /// Twelve conversations behind one system prompt, which take five turns each in a random order.
+///
+/// Each keeps to its half of a round. Its turns are thus further apart than the requests that can be
+/// open at once, and what is computed does not depend on the machine's speed.
 fn conversations() -> Vec<Vec<usize>> {
     let mut random = fastrand::Rng::with_seed(1);
     let (mut chats, mut ids, mut prompts) = (vec![vec![0]; 12], 1.., Vec::new());
     for _ in 0..5 {
-        random.shuffle(&mut chats);
+        chats.chunks_mut(6).for_each(|half| random.shuffle(half));
         for chat in &mut chats {
             chat.extend(ids.by_ref().take(random.usize(1..5)));
             prompts.push(chat.clone());
