@@ -89,7 +89,8 @@ impl Report {
             urls: Vec::new(),
             servers: None,
         };
-        Self { config, runs: Vec::new(), interrupted: false, notes: Vec::new() }
+        let notes = workload.warnings.iter().map(|it| text::excerpt(it, 1000)).collect();
+        Self { config, runs: Vec::new(), interrupted: false, notes }
     }
 
     /// Adds an arm of a comparison, or with `None` the servers at `--url`.

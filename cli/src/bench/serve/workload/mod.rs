@@ -44,6 +44,8 @@ pub struct Workload {
     pub longest: u32,
     /// What it is, in a line.
     pub description: String,
+    /// What is not as the flags or the config say.
+    pub warnings: Vec<String>,
     /// What it repeats from.
     pub seed: u64,
     /// What a config file asks of the run and its servers.
@@ -58,10 +60,8 @@ impl Workload {
             output::log(unknown);
         }
         let settings = Settings::of(&config)?;
-        let (recipe, unused) = choice::recipe(args.clone(), &config)?;
-        if let Some(unused) = unused {
-            output::log(unused);
-        }
+        let (recipe, warnings) = choice::recipe(args.clone(), &config)?;
+        warnings.iter().for_each(output::log);
 
         let (mut count, mut longest) = (0, 0);
         for request in recipe.requests()? {
@@ -71,7 +71,7 @@ impl Workload {
             output::log(format_args!("the trace ends after {count} requests"));
         }
         let (description, seed) = (recipe.to_string(), recipe.seed);
-        Ok(Self { recipe, count, longest, description, seed, settings })
+        Ok(Self { recipe, count, longest, description, warnings, seed, settings })
     }
 
     /// The requests in order of arrival. Each call starts over.

@@ -25,7 +25,16 @@ impl Choices<'_> {
     pub(super) fn arrivals(&mut self, requests: u64) -> Result<Arrivals> {
         let key = "synthetic_request_generator.interval_provider";
         let configured = self.config.get(key, parse::choice)?.unwrap_or(ArrivalKind::Static);
-        let kind = self.arrival_kind(configured).unwrap_or(configured);
+        let section = "trace_request_interval_generator";
+        let kind = match self.arrival_kind(configured) {
+            Some(kind) => kind,
+            None if configured == ArrivalKind::Trace
+                && self.lacks_trace(section, "--arrivals-file", "all requests arrive at once") =>
+            {
+                ArrivalKind::Static
+            }
+            None => configured,
+        };
         self.args.arrivals = None;
         Ok(match kind {
             ArrivalKind::Static => Arrivals::Static,
@@ -41,7 +50,6 @@ impl Choices<'_> {
                 }
             }
             ArrivalKind::Trace => {
-                let section = "trace_request_interval_generator";
                 let flag = self.args.arrivals_file.take();
                 let path = self.file(flag, section, "arrivals")?;
                 let options = Options {

@@ -13,6 +13,7 @@ use crate::bench::input::text;
 use crate::bench::input::trace::Fields;
 
 const OUTPUT_TOKENS: u32 = 512;
+const TRACE_SECTION: &str = "trace_request_length_generator";
 
 impl Choices<'_> {
     pub(super) fn contents(&mut self, requests: u64, max_tokens: Option<u32>) -> Result<Contents> {
@@ -36,20 +37,30 @@ impl Choices<'_> {
         Ok(Contents::Chats { chats: Chats::open(path, filter, requests)?, reply })
     }
 
-    fn lengths(&mut self, requests: u64) -> Result<Lengths> {
+    /// The kind that the flags name or imply, or else the config's.
+    fn length_kind(&mut self) -> Result<LengthKind> {
         let args = &mut self.args;
         let configured =
             self.config.get("synthetic_request_generator.length_provider", parse::choice)?;
         let has_range = args.min_length.or(args.max_length).is_some();
-        let kind = match (args.lengths.take(), configured) {
+        let plain = if has_range { LengthKind::Uniform } else { LengthKind::Fixed };
+        Ok(match (args.lengths.take(), configured) {
             (Some(kind), _) => kind,
             _ if args.lengths_file.is_some() => LengthKind::Trace,
             _ if args.prompt_tokens.is_some() => LengthKind::Fixed,
             _ if args.theta.is_some() || args.scramble == Some(true) => LengthKind::Zipf,
-            (_, None | Some(LengthKind::Fixed)) if has_range => LengthKind::Uniform,
-            (_, configured) => configured.unwrap_or(LengthKind::Fixed),
-        };
-        Ok(match kind {
+            (_, None | Some(LengthKind::Fixed)) => plain,
+            (_, Some(LengthKind::Trace)) => {
+                let stand_in = if has_range { "lengths are uniform" } else { "lengths are fixed" };
+                let is_lost = self.lacks_trace(TRACE_SECTION, "--lengths-file", stand_in);
+                if is_lost { plain } else { LengthKind::Trace }
+            }
+            (_, Some(configured)) => configured,
+        })
+    }
+
+    fn lengths(&mut self, requests: u64) -> Result<Lengths> {
+        Ok(match self.length_kind()? {
             LengthKind::Fixed => {
                 let section = "fixed_request_length_generator";
                 let prompt = pick!(self.prompt_tokens, parse::tokens, "{section}.prefill_tokens");
@@ -70,7 +81,7 @@ impl Choices<'_> {
                 }
             }
             LengthKind::Trace => {
-                let section = "trace_request_length_generator";
+                let section = TRACE_SECTION;
                 let flag = self.args.lengths_file.take();
                 let path = self.file(flag, section, "lengths")?;
                 let mut options = self.sizes(section, Fields { lengths: true, times: false })?;

@@ -35,6 +35,7 @@ struct Choices<'a> {
     args: Args,
     config: &'a Config,
     seed: u64,
+    warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,9 +48,9 @@ fn usage(message: impl Into<String>) -> Error {
     UsageError(message.into()).into()
 }
 
-/// Also returns a line that lists the flags without an effect, if there are any.
-pub fn recipe(args: Args, config: &Config) -> Result<(Recipe, Option<String>)> {
-    let mut choices = Choices { args, config, seed: 0 };
+/// Also returns a line for each thing that is not as the flags or the config say.
+pub fn recipe(args: Args, config: &Config) -> Result<(Recipe, Vec<String>)> {
+    let mut choices = Choices { args, config, seed: 0, warnings: Vec::new() };
     choices.seed = pick!(choices.seed, parse::seed, "seed").unwrap_or(42);
     let max_tokens = choices.args.max_tokens.take();
     let (requests, contents, arrivals) = match choices.whole_trace()? {
@@ -62,7 +63,8 @@ pub fn recipe(args: Args, config: &Config) -> Result<(Recipe, Option<String>)> {
         }
     };
     let recipe = Recipe { seed: choices.seed, requests, contents, arrivals, max_tokens };
-    Ok((recipe, choices.unused()))
+    choices.warnings.extend(choices.unused());
+    Ok((recipe, choices.warnings))
 }
 
 impl Choices<'_> {
@@ -73,15 +75,21 @@ impl Choices<'_> {
             || args.lengths_file.is_some()
             || args.lengths.map_or(args.prompt_tokens.is_some(), |it| it != LengthKind::Trace);
         let provider = self.config.get("request_generator.provider", parse::choice)?;
+        let is_asked_for = args.lengths.is_some() || args.arrivals == Some(ArrivalKind::Trace);
         let path = match args.trace.take() {
             None if provider == Some(Provider::Trace) && !has_other_contents => {
+                let stand_in = "its synthetic requests are sent";
+                if !is_asked_for && self.lacks_trace("trace_request_generator", "--trace", stand_in)
+                {
+                    return Ok(None);
+                }
                 let path = self.config.file("trace_request_generator.trace_file", "--trace")?;
                 path.ok_or_else(|| usage("the config asks for a trace: give --trace FILE"))?
             }
             None => return Ok(None),
             Some(path) => path,
         };
-        let shape = Shape::of(&path)?;
+        let (shape, args) = (Shape::of(&path)?, &mut self.args);
         if has_other_contents || (!shape.fields.lengths && args.lengths.is_none()) {
             let slot = if args.arrivals_file.is_some() {
                 &mut args.trace
@@ -157,6 +165,16 @@ impl Choices<'_> {
             given => given,
         };
         path.ok_or_else(|| usage(format!("--{part} trace needs a file with {part}: give {flag}")))
+    }
+
+    /// Tells, with a warning, whether a `section` of the config names a trace that is not there.
+    /// The Sarathi benchmark's own config does so, and is to work as it is.
+    fn lacks_trace(&mut self, section: &str, flag: &str, stand_in: &str) -> bool {
+        let Err(why) = self.config.file(&format!("{section}.trace_file"), flag) else {
+            return false;
+        };
+        self.warnings.push(format!("{why}; without it, {stand_in}"));
+        true
     }
 
     fn unused(&self) -> Option<String> {

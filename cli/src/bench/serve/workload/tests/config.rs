@@ -123,16 +123,28 @@ fn a_bad_setting_is_named_with_its_line() {
             "line 26: replica_scheduler.provider is \"orca\": expected one of vllm",
         ),
         ("  name", "\tname", "line 7: this is not YAML"),
-        (
-            "./l.csv",
-            "gone.csv",
-            "names gone.csv, which is neither beside it nor in the working folder",
-        ),
         (CONFIG, "- a", "line 1: expected settings"),
         (CONFIG, "name: a", "has none of the Sarathi benchmark's settings"),
     ] {
         files(&CONFIG.replace(from, to)).refuses("--config @c.yml", words);
     }
-    let files = files(&CONFIG.replace("./l.csv", "gone.csv"));
-    assert_eq!(files.rows("--config @c.yml --trace @l.csv").len(), 5);
+}
+
+#[test]
+fn a_trace_that_is_not_there_is_a_warning_unless_a_flag_asks_for_it() {
+    let files = files(
+        "request_generator: {provider: trace}
+synthetic_request_generator: {length_provider: trace, interval_provider: trace, num_requests: 2}
+trace_request_generator: {trace_file: gone.csv}
+trace_request_length_generator: {trace_file: gone.csv}
+trace_request_interval_generator: {trace_file: gone.csv}
+fixed_request_length_generator: {prefill_tokens: 30, decode_tokens: 4}",
+    );
+    let lost = "names gone.csv, which is neither beside it nor in the working folder";
+    let warnings = |flags| files.open(&format!("--config @c.yml {flags}")).unwrap().warnings;
+    assert_eq!(files.rows("--config @c.yml"), [(0, 30, 4); 2]);
+    assert_eq!(warnings("").iter().filter(|it| it.contains(lost)).count(), 3);
+    assert!(warnings("--trace @l.csv --qps 1").is_empty());
+    files.refuses("--config @c.yml --lengths trace", lost);
+    files.refuses("--config @c.yml --arrivals trace", lost);
 }

@@ -13,8 +13,7 @@ use anyhow::Result;
 use clap::Parser;
 use tempfile::TempDir;
 
-use super::config::Config;
-use super::{Args, Prompt, Request, Workload, choice};
+use super::{Args, Prompt, Request, Workload};
 use crate::UsageError;
 
 #[derive(Parser)]
@@ -116,11 +115,10 @@ fn a_parameter_implies_its_generator() {
 
 #[test]
 fn flags_without_an_effect_are_named() {
-    let notes =
-        |flags| choice::recipe(Files::new(&[]).args(flags).unwrap(), &Config::default()).unwrap().1;
+    let notes = |flags| Files::new(&[]).open(flags).unwrap().warnings;
     let note = notes("--arrivals static --qps 2 --lengths fixed --scramble");
-    assert_eq!(note.unwrap(), "this workload has no use for --qps, --scramble");
-    assert_eq!(notes("--arrivals gamma --qps 2 --lengths zipf --scramble --seed 1"), None);
+    assert_eq!(note, ["this workload has no use for --qps, --scramble"]);
+    assert!(notes("--arrivals gamma --qps 2 --lengths zipf --scramble --seed 1").is_empty());
 }
 
 #[test]
