@@ -1,6 +1,7 @@
 //! A client of one server that speaks OpenAI's API.
 
 use std::io::{BufReader, ErrorKind};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,7 @@ use super::http::{agent, as_query, json_of, refusal};
 use super::stream::Reply;
 use super::text;
 use super::workload::{Prompt, Request, Vocabulary};
-use crate::bench::input::sharegpt::Message;
+use crate::bench::input::sharegpt::{Message, Role};
 
 /// The characters of an error that are kept.
 const ERROR_LENGTH: usize = 300;
@@ -49,6 +50,8 @@ pub struct Endpoint {
     is_llama_server: bool,
     /// Which of [`OPTIONAL_FIELDS`] the server has refused.
     refused: [AtomicBool; OPTIONAL_FIELDS.len()],
+    /// Whether it has `/completions`, once an answer has told.
+    takes_prompts: OnceLock<bool>,
 }
 
 /// One request, as the client saw it.
@@ -58,6 +61,8 @@ pub struct Exchange {
     pub reply: Reply,
     /// Why it failed, fit to be shown.
     pub error: Option<String>,
+    /// Whether the server says that it has no such endpoint.
+    pub is_unrouted: bool,
 }
 
 #[derive(Serialize)]
@@ -81,8 +86,9 @@ impl Endpoint {
     /// Asks the server for its models, which shows that it can be reached and takes the key.
     pub fn connect(address: Address, terms: Terms) -> Result<Self> {
         let agent = agent(&address, terms.timeout);
-        let refused = Default::default();
-        let mut endpoint = Self { agent, address, terms, is_llama_server: false, refused };
+        let (refused, takes_prompts) = Default::default();
+        let mut endpoint =
+            Self { agent, address, terms, is_llama_server: false, refused, takes_prompts };
         let models = endpoint.models().map_err(|error| anyhow!(endpoint.describe(&error)))?;
         let first = &models["data"][0];
         endpoint.is_llama_server = first["owned_by"] == "llamacpp";
@@ -130,46 +136,72 @@ impl Endpoint {
         Vocabulary::new(serde_json::from_value(tokens).ok()?).ok()
     }
 
-    /// A sentence for each field that the server has refused.
+    /// A sentence for each thing that the server has refused.
     pub fn concessions(&self) -> impl Iterator<Item = String> {
-        self.refused_fields().map(|(field, consequence)| {
-            format!("{} refuses {field}, so {consequence}", self.address)
-        })
+        let chat_only = (self.takes_prompts.get() == Some(&false))
+            .then_some(("plain prompts", "each is sent as a chat, and its template adds tokens"));
+        let refused = self.refused_fields().chain(chat_only);
+        refused.map(|(it, consequence)| format!("{} refuses {it}, so {consequence}", self.address))
     }
 
-    /// Sends a request and reads its reply. If the server refuses a field that can be done
-    /// without, the request starts anew.
+    /// Sends a request and reads its reply. If the server has only chats, a prompt becomes one.
     pub fn exchange(&self, request: &Request, vocabulary: Option<&Vocabulary>) -> Exchange {
-        let (path, input) = match (&request.prompt, vocabulary) {
-            (Prompt::Filler(filler), Some(it)) => {
-                ("/completions", Input::Tokens(filler.tokens(it)))
-            }
-            (Prompt::Filler(filler), None) => ("/completions", Input::Prompt(filler.text())),
-            (Prompt::Text(text), _) => ("/completions", Input::Prompt(text.to_string())),
-            (Prompt::Chat(messages), _) => ("/chat/completions", Input::Messages(messages)),
+        let text: &dyn Fn() -> String = match &request.prompt {
+            Prompt::Chat(messages) => return self.send(request, &Input::Messages(messages)),
+            Prompt::Filler(filler) => &|| filler.text(),
+            Prompt::Text(text) => &|| text.to_string(),
         };
+        let as_chat = || {
+            self.send(request, &Input::Messages(&[Message { role: Role::User, content: text() }]))
+        };
+        let input = match (&request.prompt, vocabulary) {
+            _ if self.takes_prompts.get() == Some(&false) => return as_chat(),
+            (Prompt::Filler(filler), Some(vocabulary)) => Input::Tokens(filler.tokens(vocabulary)),
+            _ => Input::Prompt(text()),
+        };
+        let plain = self.send(request, &input);
+        if plain.error.is_none() {
+            self.takes_prompts.get_or_init(|| true);
+        } else if plain.is_unrouted && self.takes_prompts.get() != Some(&true) {
+            let chat = as_chat();
+            if !chat.is_unrouted {
+                self.takes_prompts.get_or_init(|| false);
+                return chat;
+            }
+        }
+        plain
+    }
+
+    /// If the server refuses a field that can be done without, the request starts anew.
+    fn send(&self, request: &Request, input: &Input<'_>) -> Exchange {
+        let is_chat = matches!(input, Input::Messages(_));
+        let path = if is_chat { "/chat/completions" } else { "/completions" };
         loop {
-            let completion = Completion { options: self.options(request), input: &input };
+            let completion = Completion { options: self.options(request), input };
             let body = serde_json::to_string(&completion).expect("all keys are strings");
             let (sent, mut reply) = (Instant::now(), Reply::default());
+            let mut is_unrouted = false;
             let result = match self.post(self.address.endpoint(path)).send(body) {
                 Ok(response) if response.status().is_success() => {
                     let body = BufReader::new(response.into_body().into_reader());
                     reply.read(body, self.terms.timeout)
                 }
                 Ok(response) => {
-                    let is_malformed = matches!(response.status().as_u16(), 400 | 422);
+                    let status = response.status().as_u16();
+                    let is_malformed = matches!(status, 400 | 422);
+                    is_unrouted = matches!(status, 404 | 405 | 501);
                     let refusal = refusal(response);
                     if is_malformed && self.concede(&refusal, &completion.options) {
                         continue;
                     }
-                    Err(anyhow!(refusal))
+                    let place = is_unrouted.then(|| format!("{}{path}: ", self.address));
+                    Err(anyhow!("{}{refusal}", place.unwrap_or_default()))
                 }
                 Err(ureq::Error::Timeout(_)) => Err(anyhow!("no token came within --timeout")),
                 Err(error) => Err(error.into()),
             };
             let error = result.err().map(|error| self.describe(&error));
-            return Exchange { sent, ended: Instant::now(), reply, error };
+            return Exchange { sent, ended: Instant::now(), reply, error, is_unrouted };
         }
     }
 

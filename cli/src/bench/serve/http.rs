@@ -7,10 +7,13 @@ use std::time::Duration;
 use serde_json::Value;
 use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{Connector, DefaultConnector};
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::address::Address;
 use super::stream;
+use super::transport::Joiner;
 
 /// A server that takes longer to accept its first connection is taken for unreachable.
 const CONNECT_TIMEOUT: Option<Duration> = Some(Duration::from_secs(3));
@@ -44,7 +47,8 @@ pub fn agent(address: &Address, timeout: Duration) -> Agent {
         let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
         tls = tls.root_certs(RootCerts::Specific(Arc::new(roots.collect())));
     }
-    config.tls_config(tls.build()).build().into()
+    let config = config.tls_config(tls.build()).build();
+    Agent::with_parts(config, DefaultConnector::new().chain(Joiner), DefaultResolver::default())
 }
 
 /// Gives a request the short time limits of one that generates nothing.
@@ -62,5 +66,14 @@ pub fn refusal(response: Response<Body>) -> String {
     let (status, mut body) = (response.status(), Vec::new());
     // The status tells enough if the rest is lost.
     let _ = response.into_body().into_reader().take(MAX_ERROR_BYTES).read_to_end(&mut body);
-    format!("HTTP {}: {}", status.as_u16(), stream::complaint(&String::from_utf8_lossy(&body)))
+    let body = String::from_utf8_lossy(&body);
+    let start = body.trim_start().to_lowercase();
+    // A page of a proxy or a framework is mostly markup.
+    let is_page = start.starts_with("<!doctype") || start.starts_with("<html");
+    match status.canonical_reason() {
+        Some(reason) if is_page || start.is_empty() => {
+            format!("HTTP {}: {reason}", status.as_u16())
+        }
+        _ => format!("HTTP {}: {}", status.as_u16(), stream::complaint(&body)),
+    }
 }

@@ -14,6 +14,7 @@ mod report;
 mod running;
 mod stream;
 mod text;
+mod transport;
 mod workload;
 
 use anyhow::Result;

@@ -84,7 +84,8 @@ impl Record {
     }
 
     /// Enters what came back, in a run that began at `start`.
-    pub fn complete(&mut self, Exchange { sent, ended, reply, error }: Exchange, start: Instant) {
+    pub fn complete(&mut self, exchange: Exchange, start: Instant) {
+        let Exchange { sent, ended, reply, error, .. } = exchange;
         let (finished, reason) = reply.finish.unzip();
         self.queue_ms = rounded(ms(sent - start) - self.arrival_ms).max(0.0);
         self.prompt_tokens = reply.prompt_tokens.or(self.prompt_tokens);
@@ -152,7 +153,8 @@ mod tests {
             ..Reply::default()
         };
         let mut record = Record::new(0, &request, 0, arrival);
-        record.complete(Exchange { sent: at(&130), ended: at(&900), reply, error: None }, start);
+        let (sent, ended) = (at(&130), at(&900));
+        record.complete(Exchange { sent, ended, reply, error: None, is_unrouted: false }, start);
         record
     }
 

@@ -10,7 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 
-use super::mock::{Mock, STREAM, event, hang, refusal, reply, token};
+use super::mock::{Call, Mock, STREAM, event, hang, refusal, reply, token};
 use super::{SHORT, bench, each, numbers};
 use crate::sandbox::{Sandbox, dependency, finish};
 
@@ -111,6 +111,40 @@ fn fields_that_a_strict_server_refuses_are_left_out() {
     assert_eq!(calls.len(), 5);
     assert_eq!(calls[4].body["max_completion_tokens"], 5);
     assert_eq!(calls[4].body["model"], "mine");
+}
+
+#[test]
+fn a_server_that_has_only_chats_gets_each_prompt_as_one() {
+    const PAGE: &str = "HTTP/1.1 404 X\r\n\r\n<!DOCTYPE html><p>No such page";
+    let is_chat = |call: &Call| call.head.starts_with("post /v1/chat/completions ");
+    let mock = Mock::new(move |call, _| if is_chat(call) { reply() } else { PAGE.into() });
+    let (sandbox, options) = (Sandbox::new(), format!("{SHORT} --requests 3 --concurrency 1"));
+    let report = finish(&mut bench(&sandbox, &mock, &options)).exits(0).json();
+    assert_eq!(each(&report, "status"), ["ok"; 3]);
+    assert!(report["notes"][0].as_str().unwrap().contains("each is sent as a chat"));
+    let calls = mock.calls();
+    assert_eq!(Vec::from_iter(calls.iter().map(is_chat)), [false, true, true, true]);
+    let chat = json!([{ "role": "user", "content": calls[0].body["prompt"] }]);
+    assert_eq!(calls[1].body["messages"], chat);
+
+    // A server that has taken a prompt is not asked twice.
+    let mock = Mock::new(|call, _| if call.number == 1 { PAGE.into() } else { reply() });
+    let report = finish(&mut bench(&sandbox, &mock, &options)).exits(0).json();
+    let error = format!("{}/v1/completions: HTTP 404: Not Found", mock.url);
+    assert_eq!(each(&report, "error"), [Value::Null, error.into(), Value::Null]);
+}
+
+#[test]
+fn a_short_request_is_one_packet_so_that_a_full_listen_queue_does_not_reset_it() {
+    let mock = Mock::new(|_, _| reply());
+    let options = format!("{SHORT} --requests 100 --concurrency 1");
+    finish(&mut bench(&Sandbox::new(), &mock, &options)).exits(0);
+    assert!(mock.calls().iter().all(|call| call.came_whole));
+    // One that is longer than any buffer loses nothing.
+    let options = "--prompt-tokens 50000 --requests 1";
+    finish(&mut bench(&Sandbox::new(), &mock, options)).exits(0);
+    let prompt = &mock.calls()[100].body["prompt"];
+    assert_eq!(prompt.as_str().unwrap().split_whitespace().count(), 50_000);
 }
 
 #[test]

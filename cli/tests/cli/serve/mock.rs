@@ -21,6 +21,8 @@ pub struct Call {
     /// The request's line and its headers, in lower case.
     pub head: String,
     pub body: Value,
+    /// Whether the body was there as soon as the head.
+    pub came_whole: bool,
 }
 
 #[derive(Clone)]
@@ -68,10 +70,11 @@ impl Mock {
         } else {
             let length = head.lines().find_map(|line| line.strip_prefix("content-length: "))?;
             let mut body = vec![0; length.parse().unwrap()];
+            let came_whole = socket.buffer().len() == body.len();
             socket.read_exact(&mut body).ok()?;
             let mut calls = self.calls.0.lock().unwrap();
             let body = serde_json::from_slice(&body).unwrap();
-            let call = Call { number: calls.len(), head, body };
+            let call = Call { number: calls.len(), head, body, came_whole };
             calls.push(call.clone());
             drop(calls);
             self.calls.1.notify_all();
