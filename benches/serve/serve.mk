@@ -1,4 +1,4 @@
-# The figures of docs/serving.md.
+# The figures of real traffic in docs/benchmarks.md.
 
 .PHONY: bench-client bench-trace
 

@@ -1,5 +1,5 @@
 //! What shifted reuse costs in quality: SmolLM2's predictions behind edited prompts of 4,000 tokens,
-//! against those of a full recompute. `docs/shifted.md` has the method.
+//! against those of a full recompute. `docs/benchmarks.md` has the method.
 //!
 //! `cargo bench -p kvkeep-benches --bench shifted -- --help`
 
