@@ -94,7 +94,6 @@ impl Store {
     ) -> Vec<MovedRun> {
         let Some(Tracked { texts, .. }) = self.common.tracked.get() else { return Vec::new() };
         self.catch_up(true);
-        cursor.0.retain(|source| source.planned.elapsed() < SOURCE_LIFE);
         if self.remote().is_some() {
             let known = texts.lock().search(prompt, from, limits);
             let starts = iter::once(from).chain(known.iter().map(|found| found.rows.end));
@@ -102,6 +101,20 @@ impl Store {
             let gaps = Vec::from_iter(starts.zip(ends).map(|(start, end)| start..end));
             self.remote_texts(prompt, &gaps).iter().for_each(|it| self.note_text(it, it.len()));
         }
+        self.find_known_runs(prompt, from, limits, cursor)
+    }
+
+    /// The same among the texts that the index has already. It neither lists the folder nor asks the
+    /// remote tier for texts, so it may be called after each run of a batch.
+    pub fn find_known_runs(
+        &self,
+        prompt: &Prefix,
+        from: usize,
+        limits: RunLimits,
+        cursor: &mut RunCursor,
+    ) -> Vec<MovedRun> {
+        let Some(Tracked { texts, .. }) = self.common.tracked.get() else { return Vec::new() };
+        cursor.0.retain(|source| source.planned.elapsed() < SOURCE_LIFE);
         let mut runs = Vec::new();
         for _ in 0..=MAX_RETRIES {
             let matches = texts.lock().search(prompt, from, limits);

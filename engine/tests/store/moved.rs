@@ -88,7 +88,10 @@ fn what_an_exact_process_stores_is_found_before_and_after_the_first_lookup() {
         let prompt = text([50..55, first..first + 600]);
         assert_eq!(bench.found(&prompt, 0), []);
         save(&bench.other(), &text([0..10, first..first + 600]));
+        let known = || bench.store.find_known_runs(&prompt, 0, LIMITS, &mut RunCursor::default());
+        assert!(known().is_empty(), "that search has listed the folder");
         assert_eq!(bench.found(&prompt, 0), [(13..605, -5)]);
+        assert_eq!(known().len(), 1);
     }
     let exact = bench.other();
     assert!(exact.find_runs(&prefix(1000..1600), 0, LIMITS, &mut RunCursor::default()).is_empty());

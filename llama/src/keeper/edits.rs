@@ -34,7 +34,12 @@ impl Keeper {
         if self.tell_session(|session| session.edit(edit))
             && matches!(edit, Edit::Shift(..) | Edit::Divide(..))
         {
-            self.log_once("rows that were shifted, and those behind them");
+            self.log_once(if self.shifts() {
+                "rows that were shifted, and those behind them. \
+                 Leave out the server's --cache-reuse, if that did it: it is in the way of --reuse shifted"
+            } else {
+                "rows that were shifted, and those behind them"
+            });
         }
     }
 

@@ -159,8 +159,7 @@ impl Keeper {
         self.correct_positions(&mut batch);
         let outline = Outline::of(&batch);
         // The rows of an image cannot be taken back one by one.
-        let shifts = matches!(&self.phase, Phase::Caching(session) if session.shifts())
-            && !batch.entries.iter().any(Entry::is_embedding);
+        let shifts = self.shifts() && !batch.entries.iter().any(Entry::is_embedding);
         let status = match setting.filter(|_| shifts) {
             Some(setting) => self.decode_shifting(batch, setting, real),
             None => self.decode_exactly(batch, setting, real),
@@ -356,6 +355,10 @@ impl Keeper {
             Ok(())
         };
         self.with_session(step).is_some()
+    }
+
+    fn shifts(&self) -> bool {
+        matches!(&self.phase, Phase::Caching(session) if session.shifts())
     }
 
     fn is_passing(&self) -> bool {

@@ -74,8 +74,9 @@ impl Keeper {
         is_alone: bool,
     ) -> Result<(), i32> {
         loop {
-            let rest = &entries[*done..];
-            let rows = match self.with_session(|s| Ok(s.next_step(rest, setting))).flatten() {
+            let (rest, is_first) = (&entries[*done..], *done == 0);
+            let step = self.with_session(|session| Ok(session.next_step(rest, setting, is_first)));
+            let rows = match step.flatten() {
                 Some(Step::Decode(rows)) => {
                     if is_alone && rows >= MIN_LEASED_ROWS {
                         let gap = Batch { entries: rest[..rows].into(), ..Batch::default() };

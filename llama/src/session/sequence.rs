@@ -49,6 +49,8 @@ pub struct Sequence {
     pub moving: bool,
     /// Whether another sequence may have some of its cells.
     pub shares_cells: bool,
+    /// Of the rows that we know, only those up to here can lie in such cells.
+    pub shared: usize,
     /// Whether it is in the batch that is being decoded.
     pub busy: bool,
     pub cursor: Cursor,
@@ -89,6 +91,7 @@ impl Sequence {
             cells,
             moving: false,
             shares_cells: false,
+            shared: 0,
             busy: false,
             cursor: Cursor::default(),
             runs: RunCursor::default(),
@@ -183,7 +186,7 @@ impl Sequence {
         self.origins.truncate(len);
         self.open_image.clear();
         self.cells.truncate(len);
-        self.lossy = self.lossy.min(len);
+        (self.lossy, self.shared) = (self.lossy.min(len), self.shared.min(len));
         self.generating &= len > self.prompt_end;
         for mark in [&mut self.computed, &mut self.saved, &mut self.prompt_end, &mut self.answered]
         {

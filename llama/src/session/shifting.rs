@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use kvkeep_engine::config::Config;
-use kvkeep_engine::{Mark, MovedRun, Prefix, RunLimits};
+use kvkeep_engine::{Mark, MovedRun, Prefix, RunLimits, Store};
 
 use super::Session;
 use super::decode::Decode;
@@ -49,8 +49,14 @@ pub struct Move {
 }
 
 impl Session {
-    /// What to do next with a sequence's entries, unless they have no moved run.
-    pub fn next_step(&mut self, entries: &[Entry], setting: Setting) -> Option<Step> {
+    /// What to do next with a sequence's entries, unless they have no moved run. Only a batch's
+    /// first step asks what other processes have written.
+    pub fn next_step(
+        &mut self,
+        entries: &[Entry],
+        setting: Setting,
+        is_first: bool,
+    ) -> Option<Step> {
         let shifting = self.shared.attachment.shifting?;
         let prompt = self.prompt_of(entries, (0..entries.len()).collect(), setting)?;
         // An exact match always wins, so runs are only looked for behind it.
@@ -61,7 +67,8 @@ impl Session {
         self.await_sources(&prompt, known);
         let mut cursor = self.shared.tracker.lock().sequence(prompt.seq).runs.clone();
         let limits = RunLimits { head: shifting.head, shortest: MIN_MOVED_ROWS };
-        let runs = self.shared.store.find_runs(&prompt.prefix, known, limits, &mut cursor);
+        let find = if is_first { Store::find_runs } else { Store::find_known_runs };
+        let runs = find(&self.shared.store, &prompt.prefix, known, limits, &mut cursor);
         let mut tracker = self.shared.tracker.lock();
         let mut shifts = tracker.hits.get(&prompt.seq).map(|hit| hit.shifts).unwrap_or_default();
         shifts.extend(runs.iter().map(|run| run.shift));
@@ -149,7 +156,7 @@ impl Session {
         let first = first_moved(sequence.origins.toggles(), tail..len)?;
         let is_plain = |mark: &Mark| mark.row <= first || mark.is_approximate();
         // Cells that are shared would not come free, and the new rows might not fit.
-        let can_replace = !sequence.shares_cells
+        let can_replace = sequence.shared <= first
             && sequence.prefix.marks().iter().all(is_plain)
             && setting == (Setting { adapters: sequence.origins.adapters_at(first), causal: true })
             && entries[0].position == end

@@ -259,7 +259,8 @@ impl Tracker {
             *self.sequence(to) = copy;
             return;
         }
-        self.sequence(from).shares_cells = true;
+        let original = self.sequence(from);
+        (original.shares_cells, original.shared) = (true, original.len());
         if positions.start == Position::FIRST
             && attachment.context.next_position(to) == Position::FIRST
         {

@@ -43,6 +43,29 @@ fn a_run_has_one_head_and_the_whole_tail_wherever_batches_end() {
 }
 
 #[test]
+fn a_slot_that_has_served_several_completions_still_gets_the_whole_tail() {
+    let (launch, cache) = (launch(ONE_LAYER).args("-np 2 -kvu -b 128"), Cache::default());
+    let (server, text) = (shifted(&launch, &cache), words(100, 3 * 128 + 3 - 20));
+    server.complete_with(&stamped(10, &text), json!({"id_slot": 0}));
+    let twice = Server::completion(json!(words(1, 50)), json!({"id_slot": 0, "n_cmpl": 2}));
+    assert!(server.request("/completion", Some(&twice)).is_array());
+    let reply = server.complete_with(&stamped(20, &text), json!({"id_slot": 0}));
+    assert_eq!(reply.computed, 20 + HEAD + TAIL);
+    assert_same(&reply, &launch.stock().complete(&stamped(20, &text)));
+}
+
+#[test]
+fn the_log_says_that_the_servers_own_reuse_is_in_the_way() {
+    let (launch, cache) = (launch(ONE_LAYER).args("--cache-reuse 64"), Cache::default());
+    let [a, b, c] = [10, 11, 12].map(|line| stamped(line, &words(line as u64 + 50, 200)));
+    let (server, stock) = (shifted(&launch, &cache), launch.stock());
+    for prompt in [[&a[..], &b, &c].concat(), [&a[..], &c, &b].concat()] {
+        assert_same(&server.complete(&prompt), &stock.complete(&prompt));
+    }
+    assert_eq!(server.logged("Leave out the server's --cache-reuse"), 1);
+}
+
+#[test]
 fn documents_are_found_in_any_order_and_as_often_as_they_occur() {
     let (launch, cache) = (launch(ONE_LAYER), Cache::default());
     let [a, b, c] =
