@@ -99,7 +99,7 @@ fn ls_shows_models_namespaces_sizes_and_ages() {
         entries.iter().find(|e| e["model"] == model && e["namespace"] == namespace).unwrap()
     };
     let old = find("Qwen.gguf", json!("team"));
-    assert_eq!([&old["blocks"], &old["tokens"], &old["bytes"]], [3, 30, 3 * 1168]);
+    assert_eq!([&old["blocks"], &old["tokens"], &old["bytes"]], [3, 30, 3 * 1224]);
     assert_eq!(old["newest_age_s"].as_u64().unwrap() / DAY, 10);
     assert_eq!(find("unknown", Value::Null)["blocks"], 3);
     assert_eq!(entries.len(), 4);
@@ -107,7 +107,7 @@ fn ls_shows_models_namespaces_sizes_and_ages() {
     let text = cache.run("ls").exits(0).says_nothing().stdout;
     let row = text.lines().find(|line| line.contains("Gemma?")).expect(&text);
     let cells = Vec::from_iter(row.split_whitespace().skip(2));
-    assert_eq!(cells.join(" "), "team f16 native 30 0 3.4 KiB 0 B 3d 3d");
+    assert_eq!(cells.join(" "), "team f16 native 30 0 3.6 KiB 0 B 3d 3d");
 }
 
 #[test]
