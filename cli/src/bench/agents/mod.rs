@@ -8,6 +8,7 @@ mod config;
 mod prompts;
 mod report;
 mod scenario;
+mod sharing;
 
 use std::fs;
 use std::path::{Path, PathBuf};

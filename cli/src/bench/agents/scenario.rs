@@ -14,10 +14,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use kvkeep_engine::folder;
 use tempfile::TempDir;
 
-use super::Args;
 use super::arm::{Arm, Outcome, Turn};
 use super::config::Config;
 use super::prompts::{self, OWN_TOKENS, Prompt};
+use super::{Args, sharing};
 use crate::bench::client::{Completion, Reply};
 use crate::bench::interrupt::Interrupt;
 use crate::bench::server::{self, CONTEXT_STEP, Server};
@@ -26,9 +26,6 @@ use crate::output;
 
 /// How long the benchmark's blocks stay in a remote store.
 const REMOTE_EXPIRY: &str = "1h";
-/// Hosts do not wait for each other's writes as the processes of a folder do, so the other agents
-/// begin this long after the first has ended.
-const REMOTE_PAUSE: Duration = Duration::from_millis(500);
 
 /// What all arms share.
 pub struct Scenario<'a> {
@@ -91,7 +88,7 @@ impl<'a> Scenario<'a> {
             }
             outcome.wall += span(&turns);
             if arm == Arm::Cached && self.args.is_remote() && outcome.turns.is_empty() {
-                thread::sleep(REMOTE_PAUSE);
+                sharing::wait_for_writes(&self.cache_dir(seats[0].server), self.interrupt)?;
             }
             outcome.turns.extend(turns);
         }
