@@ -203,7 +203,12 @@ impl fmt::Display for Report {
             };
             writeln!(f, "{status:7} {name:8} {detail}")?;
         }
+        let has_failed = self.checks.iter().any(|check| check.status == Status::Failed);
         f.write_str(match self.will_attach {
+            Some(true) if has_failed => "\nkvkeep will attach, with its local tiers alone.",
+            None if has_failed => {
+                "\nOnly the local tiers are ready. Whether kvkeep attaches depends on the command."
+            }
             Some(true) => "\nkvkeep will attach.",
             Some(false) => "\nkvkeep will not attach.",
             None => "\nThis machine is ready. Whether kvkeep attaches depends on the command.",

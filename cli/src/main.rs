@@ -65,7 +65,8 @@ enum Cli {
 struct UsageError(String);
 
 fn main() -> ExitCode {
-    let result = match Cli::parse_from(settings::spell_out(env::args_os())) {
+    let parsed = Cli::try_parse_from(settings::spell_out(env::args_os()));
+    let result = match parsed.unwrap_or_else(|error| remote::without_logins(error).exit()) {
         Cli::Run(args) => run::main(args),
         Cli::Stats(args) => stats::main(args),
         Cli::Top(args) => top::main(args),

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::path::{self, PathBuf};
 
+use clap::error::{ContextKind, ContextValue};
 use kvkeep_engine::config::{RemoteConfig, parse_deadline, parse_remote, parse_replicas};
 
 use crate::UsageError;
@@ -71,6 +72,22 @@ impl Options {
         RemoteConfig::from_settings(&Vec::from_iter(settings))
             .map_err(|error| UsageError(error.to_string()))
     }
+}
+
+/// The parser repeats a word that it cannot place, which may be a URL with a password.
+pub fn without_logins(mut error: clap::Error) -> clap::Error {
+    use ContextKind::{InvalidArg, InvalidSubcommand, InvalidValue};
+    for kind in [InvalidArg, InvalidSubcommand, InvalidValue] {
+        if let Some(ContextValue::String(word)) = error.get(kind)
+            && let Some((scheme, rest)) = word.split_once("://")
+            && let Some((_, host)) = rest.rsplit_once('@')
+        {
+            error.insert(kind, ContextValue::String(format!("{scheme}://***@{host}")));
+            // Its tips repeat the word too.
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
 }
 
 /// A deadline goes to the library as it was typed.

@@ -28,6 +28,14 @@ fn a_malformed_url_is_refused_with_the_accepted_forms() {
 }
 
 #[test]
+fn a_url_in_the_wrong_place_is_refused_without_its_password() {
+    for words in ["URL", "doctor URL", "run URL -- true", "run --metrics=URL -- true"] {
+        let words = words.replace("URL", "redis://me:hunter2@store");
+        discreet(finish(&mut Sandbox::new().kvkeep(&words))).exits(2).says("redis://***@store");
+    }
+}
+
+#[test]
 fn the_other_options_are_checked_and_handed_over() {
     let sandbox = Sandbox::new();
     for (options, why) in [
@@ -60,16 +68,16 @@ fn doctor_tells_whether_the_store_can_be_used() {
     };
     assert!(check("hunter2", 0).contains("a single node; once full it will refuse writes"));
     assert!(check("hunter22", 1).contains("wrong user or password"));
+    let words = format!("doctor --remote {} --remote-deadline 1m", valkey.url());
+    let text = finish(&mut sandbox.kvkeep(&words)).exits(1).stdout;
+    assert!(text.contains("Only the local tiers are ready"), "{text}");
 }
 
 #[test]
 fn agents_on_servers_with_folders_of_their_own_share_through_the_store() {
     let (sandbox, valkey) = (Sandbox::new(), Valkey::start("--requirepass hunter2"));
     let url = format!("redis://:hunter2@{}", valkey.address());
-    // A long first reply, during which the prefix reaches the store however busy the machine is.
-    let options = format!(
-        "--json --remote {url} --remote-deadline 1m --agents 3 --ctx-tokens 600 --n-predict 300"
-    );
+    let options = format!("--json --remote {url} --remote-deadline 1m --agents 3 --ctx-tokens 600");
     // The second run finds nothing of the first.
     for _ in 0..2 {
         let report = discreet(finish(&mut bench(&sandbox, "", &options))).exits(0).json();
