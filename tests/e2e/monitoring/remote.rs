@@ -39,7 +39,9 @@ fn behind_a_slow_link_a_prompt_misses_because_computing_is_faster() {
 
         let (proxy, cache) = (Proxy::to(valkey.address()), Cache::default());
         proxy.throttle(Some(100_000));
-        let server = launch.cached_with(&cache, &format!("--remote {} --disk 0", proxy.url()));
+        // The link is timed with ten deadlines to spare, which a busy machine must not use up.
+        let options = format!("--remote {} --remote-deadline 3s --disk 0", proxy.url());
+        let server = launch.cached_with(&cache, &options);
         // It has to time the link and itself first.
         server.complete(&words(3, 300));
         let mut prompts = prompts.iter().cycle();
