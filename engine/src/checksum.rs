@@ -12,13 +12,27 @@ pub fn checksum(bytes: &[u8]) -> Checksum {
     XxHash3_128::oneshot(bytes).to_le_bytes()
 }
 
+/// The checksum of bytes that come in pieces.
+#[derive(Default)]
+pub(crate) struct Hasher(XxHash3_128);
+
+impl Hasher {
+    pub fn write(&mut self, bytes: &[u8]) {
+        self.0.write(bytes);
+    }
+
+    pub fn finish(&self) -> Checksum {
+        self.0.finish_128().to_le_bytes()
+    }
+}
+
 /// The checksum of the rest of a file.
 pub fn checksum_file(mut file: impl Read) -> io::Result<Checksum> {
-    let mut hasher = XxHash3_128::new();
+    let mut hasher = Hasher::default();
     let mut chunk = vec![0; 64 << 10];
     loop {
         match file.read(&mut chunk)? {
-            0 => return Ok(hasher.finish_128().to_le_bytes()),
+            0 => return Ok(hasher.finish()),
             read => hasher.write(&chunk[..read]),
         }
     }

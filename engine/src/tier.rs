@@ -124,6 +124,19 @@ pub trait OpenBlock {
     /// Some of its pages, verified. The tier may use `staging` to hold them. A block that turns out
     /// to be damaged is logged and dropped, so that it can be put again.
     fn read<'a>(&'a self, pages: Range<usize>, staging: &'a mut Vec<u8>) -> Option<&'a [u8]>;
+
+    /// Gives `take` one page in numbered slices, whose sizes add up to it. A tier may do so as they
+    /// arrive, so they are verified only once this has returned `Some`.
+    fn read_slices(
+        &self,
+        page: usize,
+        sizes: &[usize],
+        staging: &mut Vec<u8>,
+        take: &dyn Fn(usize, &[u8]) -> Option<()>,
+    ) -> Option<()> {
+        let mut rest = self.read(page..page + 1, staging)?;
+        sizes.iter().enumerate().try_for_each(|(index, &size)| take(index, rest.split_off(..size)?))
+    }
 }
 
 /// A block on its way into a tier.

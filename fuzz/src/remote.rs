@@ -48,7 +48,7 @@ fn read_value(input: &[u8]) -> bool {
         (0..shape.pages()).all(|page| {
             payload
                 .get(shape.page_bytes(page..page + 1))
-                .is_some_and(|it| header.has_page(page, it))
+                .is_some_and(|it| header.checksum_of(page) == Some(kvkeep_engine::checksum(it)))
         })
     };
     ids().into_iter().any(|id| read(start, id) | read(&resealed(start), id))

@@ -2,6 +2,7 @@
 //!
 //! Each call checks all that it was given before any back end writes a byte.
 
+mod bands;
 mod codec;
 mod outline;
 

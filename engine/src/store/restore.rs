@@ -1,5 +1,5 @@
 //! Runs a plan. Blocks in pools are scattered from where they lie, all at once. Those in the folder
-//! and in the remote tier are read into staging and verified first.
+//! and in the remote tier pass through staging, and are verified on their way.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -12,7 +12,7 @@ use crate::kernels::Cell;
 use crate::live::{self, Counter};
 use crate::pool::OpenPoolBlock;
 use crate::tier::{MAX_TRANSFERS, OpenBlock, REMOTE, Tier};
-use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel};
+use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel, staged};
 
 /// How much of a file a device gets at a time. Host memory gets one page, while that is in the
 /// processor's cache.
@@ -138,7 +138,7 @@ impl Restore<'_> {
         let threads = self.cache.shape(rows).bytes() / BYTES_PER_THREAD;
         let outcomes = parallel::map(pieces.len(), threads, |index| {
             let piece = &pieces[index];
-            self.read_block(piece, self.store.folder().open(piece.block))
+            self.read_block(piece, self.store.folder().open(piece.block), &[])
         });
         outcomes.into_iter().collect()
     }
@@ -146,30 +146,36 @@ impl Restore<'_> {
     /// Each connection has a thread, which scatters a page while the next one arrives.
     fn fetch(&self, pieces: &[Piece]) -> Result<(), usize> {
         self.store.fetching(pieces, |remote, patience| {
-            let first_failed = AtomicUsize::new(usize::MAX);
+            let (first_failed, bands) = (AtomicUsize::new(usize::MAX), self.cache.bands());
             let fetch = |index: usize| {
                 let piece = &pieces[index];
                 // Rows behind a gap are of no use.
                 (index < first_failed.load(Relaxed)).then_some(()).ok_or(piece.positions.start)?;
                 let bytes = bytes_of(piece, self.cache.token_bytes());
-                let outcome =
-                    self.read_block(piece, remote.tier.stream(piece.block, bytes, patience));
+                let block = remote.tier.stream(piece.block, bytes, patience);
+                let outcome = self.read_block(piece, block, &bands);
                 outcome.inspect_err(|_| _ = first_failed.fetch_min(index, Relaxed))
             };
             parallel::map_waiting(pieces.len(), MAX_TRANSFERS, fetch).into_iter().collect()
         })
     }
 
-    fn read_block(&self, piece: &Piece, block: Option<Box<dyn OpenBlock>>) -> Result<(), usize> {
+    fn read_block(
+        &self,
+        piece: &Piece,
+        block: Option<Box<dyn OpenBlock>>,
+        bands: &[KvCache],
+    ) -> Result<(), usize> {
         let block = block.filter(|block| piece.is_in(&**block, self.prefix, self.cache));
         let block = block.ok_or(piece.positions.start)?;
-        self.store.with_staging(|staging| self.read_pages(piece, &*block, staging))
+        self.store.with_staging(|staging| self.read_pages(piece, &*block, bands, staging))
     }
 
     fn read_pages(
         &self,
         piece: &Piece,
         block: &dyn OpenBlock,
+        bands: &[KvCache],
         staging: &mut Vec<u8>,
     ) -> Result<(), usize> {
         let (cache, cells) = (self.cache, self.cells_of(piece));
@@ -180,11 +186,17 @@ impl Restore<'_> {
             let row = position - piece.block.start;
             let count = (step - row % PAGE_ROWS).min(cells.len() - filled);
             let pages = row / PAGE_ROWS..(row + count).div_ceil(PAGE_ROWS);
-            let payload = block.read(pages, staging).ok_or(position)?.into();
-            let rows =
-                Rows { payload, first_row: row % PAGE_ROWS, cells: &cells[filled..][..count] };
-            let scattered = cache.scatter_all(&[rows], self.shift);
-            scattered.inspect_err(|error| cache.warn(FAILED, error)).or(Err(position))?;
+            let scatter = |planes: &KvCache, payload: &[u8]| {
+                let (payload, cells) = (payload.into(), &cells[filled..][..count]);
+                let rows = Rows { payload, first_row: row % PAGE_ROWS, cells };
+                let scattered = planes.scatter_all(&[rows], self.shift);
+                scattered.inspect_err(|error| cache.warn(FAILED, error)).ok()
+            };
+            let scattered = match bands {
+                [] => block.read(pages, staging).and_then(|payload| scatter(cache, payload)),
+                _ => scatter_in_bands(block, pages.start, bands, staging, scatter),
+            };
+            scattered.ok_or(position)?;
             filled += count;
         }
         Ok(())
@@ -193,4 +205,28 @@ impl Restore<'_> {
     fn cells_of(&self, piece: &Piece) -> &[Cell] {
         &self.cells[piece.positions.start - self.start..][..piece.positions.len()]
     }
+}
+
+/// Scatters each band of a page while it is in the processor's cache, which is before the page is
+/// verified. If that fails, the cells get zeros: a NaN could spoil an answer even from a free cell.
+fn scatter_in_bands(
+    block: &dyn OpenBlock,
+    page: usize,
+    bands: &[KvCache],
+    staging: &mut Vec<u8>,
+    scatter: impl Fn(&KvCache, &[u8]) -> Option<()>,
+) -> Option<()> {
+    let rows = block.shape().page_rows(page).len();
+    let sizes = Vec::from_iter(bands.iter().map(|band| band.shape(rows).bytes()));
+    // With this in hand, the zeros need no memory that may be short.
+    staged(staging, *sizes.iter().max()?)?;
+    let take = |index: usize, slice: &[u8]| scatter(&bands[index], slice);
+    block.read_slices(page, &sizes, staging, &take).or_else(|| {
+        sizes.iter().enumerate().try_for_each(|(index, &size)| {
+            let zeros = staged(staging, size)?;
+            zeros.fill(0);
+            take(index, zeros)
+        });
+        None
+    })
 }

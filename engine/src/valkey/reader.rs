@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::client::{Client, Line, on};
 use super::connection::{Connection, Failure};
 use super::value::{self, HEADER_BYTES, Header};
+use crate::checksum::{Checksum, Hasher, checksum};
 use crate::live::{self, Counter, Fault};
 use crate::tier::{MAX_TRANSFERS, OpenBlock, Patience};
 use crate::{BlockId, Shape, Token, parallel, staged};
@@ -74,6 +75,14 @@ impl Reader {
         Some(())
     }
 
+    fn verify(&self, page: usize, found: Checksum) -> Option<()> {
+        if self.header.checksum_of(page) != Some(found) {
+            discard(&self.client, self.id, "a page's checksum is wrong", &self.patience);
+            return None;
+        }
+        Some(())
+    }
+
     /// Fetches the parts of a checkpoint that have keys of their own, side by side.
     fn receive_other_parts(&self, mut buffer: &mut [u8]) -> Option<()> {
         let Self { client, patience, .. } = self;
@@ -121,12 +130,28 @@ impl OpenBlock for Reader {
             let (here, elsewhere) = content.split_at_mut(bytes.end.min(first_part) - bytes.start);
             self.receive(bytes.start..bytes.start + here.len(), here)?;
             self.receive_other_parts(elsewhere)?;
-            if !self.header.has_page(page, content) {
-                discard(&self.client, self.id, "a page's checksum is wrong", &self.patience);
-                return None;
-            }
+            self.verify(page, checksum(content))?;
         }
         Some(buffer)
+    }
+
+    fn read_slices(
+        &self,
+        page: usize,
+        sizes: &[usize],
+        staging: &mut Vec<u8>,
+        take: &dyn Fn(usize, &[u8]) -> Option<()>,
+    ) -> Option<()> {
+        let mut start = self.shape().page_bytes(page..page + 1).start;
+        let mut hasher = Hasher::default();
+        for (index, &size) in sizes.iter().enumerate() {
+            let slice = staged(staging, size)?;
+            self.receive(start..start + size, slice)?;
+            hasher.write(slice);
+            take(index, slice)?;
+            start += size;
+        }
+        self.verify(page, hasher.finish())
     }
 }
 

@@ -101,9 +101,9 @@ impl Header {
         Shape { rows: self.rows as usize, token_bytes: self.token_bytes as usize }
     }
 
-    /// Whether these are the bytes of one of its pages.
-    pub fn has_page(&self, page: usize, content: &[u8]) -> bool {
-        self.pages.get(page) == Some(&checksum(content))
+    /// The checksum of one of its pages.
+    pub fn checksum_of(&self, page: usize) -> Option<Checksum> {
+        self.pages.get(page).copied()
     }
 
     /// How much of the payload lies behind the header, in the same value.

@@ -1,6 +1,7 @@
 //! The remote tier, on a real Valkey. Each host is a store with a folder of its own.
 
 mod access;
+mod bands;
 mod cluster;
 mod faults;
 mod sharing;

@@ -1,0 +1,84 @@
+//! Large pages, which are scattered a band of planes at a time, before their checksum is known.
+
+use kvkeep_engine::config::StoreType;
+use kvkeep_engine::kernels::{self, Element, Layout, Place, Plane};
+use kvkeep_engine::valkey::value::HEADER_BYTES;
+use kvkeep_engine::{KvCache, PlaneGroup};
+use kvkeep_tests::Valkey;
+
+use super::{Host, NoGpu};
+use crate::support::{cells, prefix};
+
+const TOKENS: usize = 300;
+/// They make three bands, of which the last takes in a small plane.
+const ROW_BYTES: [usize; 7] = [4096, 4096, 9024, 64, 4096, 4096, 128];
+const TOKEN_BYTES: usize = 25_600;
+
+struct Memory {
+    _values: Vec<u16>,
+    cache: KvCache,
+}
+
+impl Memory {
+    /// Finite floats, none of them zero. Every other plane is transposed.
+    fn new(seed: u64, store_type: StoreType) -> Self {
+        let (mut random, mut planes) = (fastrand::Rng::with_seed(seed), Vec::new());
+        let count = TOKENS * TOKEN_BYTES / 2;
+        let mut values = Vec::from_iter((0..count).map(|_| random.u16(0x3000..0x4000)));
+        let (start, mut offset) = (values.as_mut_ptr() as usize, 0);
+        for (index, row_bytes) in ROW_BYTES.into_iter().enumerate() {
+            let (stream_cells, stream_bytes) = (TOKENS, TOKENS * row_bytes);
+            let transposed = Layout::Transposed { element_bytes: 2, stream_cells, stream_bytes };
+            let layout = [Layout::Rows, transposed][index % 2];
+            let plane = Plane::opaque(start + offset * TOKENS, TOKENS, row_bytes, offset, layout);
+            // The order of a payload is not that of the list.
+            planes.insert(0, Plane { element: Element::F16, ..plane });
+            offset += row_bytes;
+        }
+        let group = PlaneGroup { kernels: kernels::for_host(), planes, place: Some(Place::Heap) };
+        // SAFETY: the values live as long as the cache, and only one call at a time uses them.
+        let cache = unsafe { KvCache::new(vec![group]) }.unwrap().stored_as(store_type);
+        Self { _values: values, cache }
+    }
+
+    fn rows(&self, positions: std::ops::Range<usize>) -> Vec<u8> {
+        let mut rows = vec![0; positions.len() * TOKEN_BYTES];
+        self.cache.stored_as(StoreType::Native).gather(&cells(positions), &mut rows).unwrap();
+        rows
+    }
+}
+
+#[test]
+fn bands_give_the_rows_that_the_folder_gives_and_leave_nothing_of_a_damaged_page() {
+    for store_type in [StoreType::Native, StoreType::Q8_0] {
+        let (valkey, prompt) = (Valkey::start(""), prefix(0..TOKENS as i32));
+        let [computed, expected] = [1, 2].map(|seed| Memory::new(seed, store_type));
+        let host = || {
+            let Host { store, _dir } = Host::on(&valkey.url());
+            Host { store: store.for_cache(&computed.cache, &NoGpu), _dir }
+        };
+        let writer = host();
+        writer.save(&prompt, 0..TOKENS, &computed.cache, &mut Vec::new(), |rows, payload| {
+            computed.cache.gather(&cells(rows), payload).is_ok()
+        });
+        assert!(writer.flush_remote());
+        let plan = writer.plan(&prompt, 0, &mut Default::default());
+        assert_eq!(writer.restore(&plan, &prompt, &expected.cache, &cells(0..TOKENS)), TOKENS);
+
+        let fetch = |from: usize, to: usize| {
+            let (reader, memory) = (host(), Memory::new(3, store_type));
+            let prompt = prefix(0..to as i32);
+            let (plan, cells) = (reader.find(&prompt, from), cells(from..to));
+            let end = reader.restore(&plan, &prompt, &memory.cache, &cells);
+            assert!(memory.rows(from..end) == expected.rows(from..end));
+            (end, memory)
+        };
+        for (from, to) in [(0, TOKENS), (70, 290), (130, 131)] {
+            assert_eq!(fetch(from, to).0, to);
+        }
+        let second_page = HEADER_BYTES + computed.cache.shape(64).bytes();
+        valkey.ask::<()>(&format!("SETRANGE {} {second_page} ~~~~", valkey.keys("kv")[0]));
+        let (end, memory) = fetch(0, TOKENS);
+        assert!(end == 64 && memory.rows(64..128).iter().all(|byte| *byte == 0));
+    }
+}
