@@ -25,6 +25,7 @@ fn tokens_hits_bytes_and_times_are_those_of_the_requests() {
     server.complete_with(&prompts[2], json!({"n_predict": 50}));
 
     let token_bytes = server.lines()[0].split(['(', ' ']).find_map(|it| it.parse::<u64>().ok());
+    address.scrape_at("requests_total", 4.0);
     let metrics = address.scrape_at("misses_total:new_text", 2.0);
     metrics.assert(&[
         ("requests_total", 4),
@@ -153,6 +154,7 @@ fn a_draft_model_is_a_second_context_and_its_guesses_are_no_prompts() {
         .args("-np 1 -td 1 --spec-type draft-simple --spec-draft-p-min 0 --spec-draft-n-max 4");
     let server = launch.cached_with(&cache, &address.option());
     server.complete_with(&words(1, 300), json!({"n_predict": 12, "n_probs": 0}));
+    address.scrape_at("requests_total", 2.0);
     let metrics = address.scrape_at("misses_total:new_text", 1.0);
     metrics.assert(&[("contexts:plain.gguf", 1), ("contexts:plain-other.gguf", 1)]);
     metrics.assert(&[("processes", 1), ("requests_total", 2)]);
