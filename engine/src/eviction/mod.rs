@@ -1,5 +1,5 @@
 //! Eviction: the one policy by which every tier chooses what to drop. `docs/eviction.md` has its
-//! reasons and its figures.
+//! reasons.
 //!
 //! Each block has a [`Standing`]. A [`Path`] gives the blocks along a prefix theirs, such that no
 //! child stands above its parent, and a tier's [`Policy`] ranks them. A pool keeps standings in an
