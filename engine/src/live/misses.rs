@@ -54,6 +54,8 @@ impl Memory {
 
     /// The prompt's own rows may have been saved by now, so their presence says nothing.
     fn explain(&self, &Inquiry { ref store, ref prefix, row, time, .. }: &Inquiry) -> Miss {
+        // The host may have cut the sequence since the lookup.
+        let row = row.min(prefix.len());
         // The last token is never looked up.
         let telling = (row + TELLING_TOKENS).min(prefix.len().saturating_sub(1)).max(row + 1);
         let shared = Vec::from_iter(self.0.iter().map(|(other, _)| other.shared_len(prefix)));
@@ -98,5 +100,30 @@ impl Memory {
         while tokens > MAX_TOKENS || self.0.len() > MAX_PROMPTS {
             tokens -= self.0.pop_front().map_or(0, |(prefix, _)| prefix.len());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Key;
+    use crate::config::Config;
+    use crate::tier::{Block, Put, Tier, Visit};
+
+    #[test]
+    fn a_lookup_that_ended_behind_a_stored_prompt_is_a_miss_at_its_end() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(&Config::new(dir.path().into())).unwrap();
+        let mut prefix = Prefix::new(Key([0; 32]));
+        prefix.extend(&[1, 2, 3, 4]);
+        let (root, id, tokens) = (prefix.root(), prefix.block_at(0), prefix.tokens());
+        let block = Block { root, id, lineage: Default::default(), tokens, payload: &[0; 64] };
+        let put = store.folder().put(&block, &Visit::at(std::time::SystemTime::now()));
+        assert_eq!(put.unwrap(), Put::Stored);
+
+        let time = (Instant::now(), Instant::now());
+        let inquiry = Inquiry { store, prefix, row: 9, time, is_saved: true };
+        let miss = Memory::default().settle(Verdict::Open(inquiry.into()));
+        assert_eq!(miss, Some(Miss::at(4, Reason::NewText)));
     }
 }

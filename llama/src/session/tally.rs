@@ -67,6 +67,14 @@ impl Tally {
         self.work.retain(|seq, _| sequences.get(seq).is_some_and(|sequence| sequence.len() > 0));
     }
 
+    /// Forgets shortfalls behind their sequences' ends. They are left by a decode that failed, and
+    /// would pass for the next prompt's.
+    pub fn cut_to(&mut self, sequences: &BTreeMap<SeqId, Sequence>) {
+        for (seq, work) in &mut self.work {
+            work.shortfall.take_if(|(row, _)| *row > sequences.get(seq).map_or(0, Sequence::len));
+        }
+    }
+
     fn of(&mut self, seq: SeqId) -> &mut Work {
         self.work.entry(seq).or_default()
     }

@@ -159,6 +159,7 @@ impl Tracker {
         if attachment.is_on_request() && !edit.is_void() {
             self.tally.keep_those_of(&self.sequences);
         }
+        self.tally.cut_to(&self.sequences);
         self.has_work()
     }
 
