@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for option in ["--kvkeep", "--k6", "--llama-server", "--model"]:
         parser.add_argument(option, required=True, metavar="PATH")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
 
     print("| Server | Median of | kvkeep | k6 | Ratio |\n|---|---|---|---|---|")
