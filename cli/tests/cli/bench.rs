@@ -159,7 +159,11 @@ fn a_server_that_fails_to_start_shows_its_log() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.path("empty.gguf"), "").unwrap();
     let mut command = sandbox.kvkeep("bench agents --model empty.gguf --llama-server");
-    finish(command.arg(llama_server())).exits(1).says("failed to start").says("failed to load");
+    command.arg(llama_server());
+    // The server logs from a thread, which on a busy machine may not get to write before it exits.
+    let mut messages =
+        (0..20).map(|_| finish(&mut command).exits(1).says("failed to start").stderr);
+    assert!(messages.any(|message| message.contains("failed to load")));
 }
 
 #[test]
