@@ -4,11 +4,12 @@
 .DELETE_ON_ERROR:
 .PHONY: build demo top-picture test test-cuda test-deps bench lint need-cargo FORCE
 
-TEST_SERVER := .deps/llama/bin/llama-server
-VULKAN_DRIVER := .deps/lavapipe
+include scripts/llama.mk
+
+TEST_SERVER := $(LLAMA)/bin/llama-server
 VALKEY := .deps/valkey
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla smollm2
-TEST_MODELS += swa hybrid hybrid-lora hybrid-swa recurrent
+TEST_MODELS += swa all-swa hybrid hybrid-lora hybrid-swa hybrid-mtp recurrent
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
 TEST_MODELS += $(addprefix rope-,single single-sections expanded normed tempered absolute)
 TEST_MODELS += $(addprefix shape-,sinks chunked shared granite rwkv)
@@ -44,11 +45,11 @@ test: need-cargo test-deps check-fatbin check-header test-cust test-rust-api tes
 test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 	cargo test --locked --package kvkeep-tests cuda::
 
-test-deps: llama-next $(TEST_SERVER) $(VULKAN_DRIVER) $(VALKEY) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-deps: llama older-llamas $(VALKEY) $(TEST_MODELS:%=.deps/models/%.gguf)
 test-deps: .deps/prometheus/bin/python
 test-deps: $(patsubst %,.deps/models/uncached-%.gguf,encoder encoder-decoder pooled non-causal indexed)
 
-bench: .deps/models/conversation.gguf llama-next $(VALKEY)
+bench: .deps/models/conversation.gguf $(VALKEY)
 bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
 bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
 bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
@@ -67,13 +68,9 @@ need-cargo:
 	@command -v cargo >/dev/null || { echo "cargo is not on PATH: install Rust with rustup" >&2; exit 1; }
 	@command -v cc >/dev/null || { echo "cc is not on PATH: install gcc or clang, which Rust links with" >&2; exit 1; }
 
+$(TEST_SERVER): llama
+
 # Only the scripts can tell a finished environment from an interrupted one, so they always run.
-$(TEST_SERVER): FORCE
-	@scripts/conda-env.sh .deps/llama 'llama.cpp=9222=cpu*'
-
-$(VULKAN_DRIVER): FORCE
-	@scripts/conda-env.sh $@ 'mesa-lavapipe=26'
-
 $(VALKEY): FORCE
 	@scripts/conda-env.sh $@ 'valkey-server=9'
 
@@ -114,7 +111,6 @@ include benches/serve/serve.mk
 include cuda/cuda.mk
 include install/install.mk
 include fuzz/fuzz.mk
-include scripts/llama-next.mk
 include tests/gpu-bundle/bundle.mk
 include ffi/header.mk
 include rust/rust.mk

@@ -20,17 +20,17 @@ with_built_library = export KVKEEP_LIB_DIR="$(built_library_dir)" && export LD_L
 
 .PHONY: test-rust-api lint-rust-api topology libclang
 
-test-rust-api: build libclang $(BUILD_TOOLS) .deps/models/plain.gguf
+test-rust-api: build libclang build-tools .deps/models/plain.gguf
 	$(with_built_library) && $(call rust_api_cargo,test)
 
 # KVCOMM's benchmark, which gets ARGS. The project's own models are made if it asks for one.
 topology_model = $(filter .deps/models/%.gguf,$(subst =, ,$(ARGS))) \
 	$(if $(filter --model% --llm% --help -h,$(ARGS)),,.deps/models/smollm2.gguf)
 
-topology: build libclang $(BUILD_TOOLS) $(topology_model)
+topology: build libclang build-tools $(topology_model)
 	@$(with_built_library) && $(call rust_api_cargo,run) --example topology -- $(ARGS)
 
-lint-rust-api: libclang $(BUILD_TOOLS)
+lint-rust-api: libclang build-tools
 	$(call rust_api_cargo,clippy) --all-targets -- -D warnings
 
 libclang:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds llama.cpp's shared libraries, and none of its programs, into PREFIX/include and PREFIX/lib.
+# Builds some targets of llama.cpp into PREFIX/bin, PREFIX/include and PREFIX/lib.
 #
 # PREFIX.recipe names the source and options of the build in progress or done, and PREFIX is moved
 # into place last. So an interrupted run carries on in PREFIX.build, and a changed recipe starts anew.
@@ -10,8 +10,8 @@ fail() {
     exit 1
 }
 
-if [ $# -lt 2 ]; then
-    echo "usage: build-llama.sh SOURCE PREFIX [CMAKE_OPTION...]" >&2
+if [ $# -lt 3 ]; then
+    echo "usage: build-llama.sh SOURCE PREFIX TARGETS [CMAKE_OPTION...]" >&2
     exit 2
 fi
 [ -f "$1/include/llama.h" ] || fail "$1 is not a llama.cpp source tree"
@@ -19,10 +19,12 @@ source=$(cd "$1" && pwd -P)
 mkdir -p "$(dirname "$2")"
 prefix=$(cd "$(dirname "$2")" && pwd)/$(basename "$2")
 build=$prefix.build
-shift 2
-recipe="$(basename "$source") $*"
+targets=$3
+shift 3
+recipe="$(basename "$source") $targets $*"
 
-if [ -e "$prefix" ] && [ ! -e "$prefix.recipe" ]; then
+# A prefix that conda-env.sh made is ours too.
+if [ -e "$prefix" ] && [ ! -e "$prefix.recipe" ] && [ ! -e "$prefix.specs" ]; then
     fail "$prefix was not made by this script: remove it, or choose another prefix"
 fi
 
@@ -42,16 +44,20 @@ for program in cmake ninja "${CC:-cc}" "${CXX:-c++}"; do
 done
 echo "Building llama.cpp into $prefix" >&2
 
-# Git is hidden from the build. ggml would report the commit of a repository around the source as
-# its own, and kvkeep puts that into its keys.
-cmake -S "$source" -B "$build" -G Ninja --log-level=WARNING \
-    -DGIT_EXE=OFF -DGIT_EXECUTABLE=/bin/false -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON \
-    -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH="\$ORIGIN" -DCMAKE_INSTALL_MESSAGE=NEVER \
-    -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
-    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_ALL_WARNINGS=OFF \
-    -DGGML_NATIVE=ON -DGGML_CCACHE=OFF "$@" >&2
-cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" >&2
+cmake -S "$source" -B "$build" -G Ninja --log-level=ERROR -DCMAKE_SUPPRESS_REGENERATION=ON \
+    -DCMAKE_INSTALL_MESSAGE=NEVER "$@" >&2
+# shellcheck disable=SC2086 # It is a list of words.
+cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target $targets >&2
 rm -rf "$build/installed"
-cmake --install "$build" --prefix "$build/installed" >&2
-mv "$build/installed" "$prefix"
+DESTDIR=$build/installed cmake --install "$build" --prefix "$prefix" >&2
+# llama.cpp installs all its tools or none, and only some were built.
+installed=$build/installed$prefix
+for file in "$build"/bin/*; do
+    case $file in
+    *.so*) copy=$installed/lib/${file##*/} ;;
+    *) copy=$installed/bin/${file##*/} ;;
+    esac
+    [ ! -f "$file" ] || [ -e "$copy" ] || cp -P "$file" "$copy"
+done
+mv "$installed" "$prefix"
 rm -rf "$build"

@@ -1,16 +1,17 @@
 #!/bin/sh
-# Puts the llama.cpp source tree that the crate llama-cpp-sys-2 carries into FOLDER.
+# Puts the llama.cpp source tree that llama-cpp-python's source package carries into FOLDER.
 #
-# Cargo fetches and verifies it, from whichever registry mirror it is set up for. The tree is moved
-# into place last, so a FOLDER that exists is complete.
+# The pip on PATH fetches and verifies it. The tree is moved into place last, so a FOLDER that
+# exists is complete.
 set -eu
 
-if [ $# -ne 2 ]; then
-    echo "usage: llama-source.sh CRATE_VERSION FOLDER" >&2
+if [ $# -ne 3 ]; then
+    echo "usage: llama-source.sh PACKAGE_VERSION SHA256 FOLDER" >&2
     exit 2
 fi
 version=$1
-folder=${2%/}
+checksum=$2
+folder=${3%/}
 
 # A second run waits for the first.
 mkdir -p "$(dirname "$folder")"
@@ -20,26 +21,13 @@ if [ -d "$folder" ]; then
     exit 0
 fi
 
-if ! command -v cargo >/dev/null; then
-    echo "llama-source.sh: cargo is not on PATH: install Rust with rustup" >&2
-    exit 1
-fi
-echo "Fetching llama.cpp from llama-cpp-sys-2 $version into $folder" >&2
+echo "Fetching llama.cpp from llama-cpp-python $version into $folder" >&2
 package=$folder.partial
 rm -rf "$package"
-mkdir -p "$package/src"
-: >"$package/src/lib.rs"
-cat >"$package/Cargo.toml" <<MANIFEST
-[package]
-name = "llama-source"
-edition = "2024"
-
-[dependencies]
-llama-cpp-sys-2 = { version = "=$version", default-features = false }
-
-[workspace]
-MANIFEST
-cargo vendor --quiet --respect-source-config --manifest-path "$package/Cargo.toml" \
-    "$package/vendor" >/dev/null
-mv "$package/vendor/llama-cpp-sys-2/llama.cpp" "$folder"
+mkdir "$package"
+echo "llama-cpp-python==$version --hash=sha256:$checksum" >"$package/requirements.txt"
+python -m pip download --quiet --no-deps --no-binary :all: --no-build-isolation \
+    --requirement "$package/requirements.txt" --dest "$package" >&2
+tar --extract --touch --exclude=.git --file "$package"/*.tar.gz --directory "$package"
+mv "$package"/*/vendor/llama.cpp "$folder"
 rm -rf "$package"

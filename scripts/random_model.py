@@ -194,7 +194,13 @@ def swa(model: Builder) -> None:
         model.norm(f"{layer}.post_ffw_norm")
 
 
-def hybrid(model: Builder) -> None:
+def all_swa(model: Builder) -> None:
+    """A window of 64 tokens in every layer, which llama.cpp keeps in a plain KV cache."""
+    model.gguf.add_sliding_window(64)
+    plain(model)
+
+
+def hybrid(model: Builder, draft_heads: int = 0) -> None:
     """Gated delta layers that alternate with full attention."""
     state, key_heads, value_heads, kernel = 32, 2, 4, 4
     values = value_heads * state
@@ -209,8 +215,8 @@ def hybrid(model: Builder) -> None:
     model.gguf.add_ssm_time_step_rank(value_heads)
     model.gguf.add_ssm_inner_size(values)
     model.gguf.add_ssm_conv_kernel(kernel)
-    layers = model.trunk(4)
-    for layer in layers[0::2]:
+    layers = model.trunk(4 + draft_heads)
+    for layer in layers[0:4:2]:
         model.norm(f"{layer}.attn_norm")
         model.weight(f"{layer}.attn_qkv", channels, WIDTH)
         model.weight(f"{layer}.attn_gate", values, WIDTH)
@@ -221,11 +227,20 @@ def hybrid(model: Builder) -> None:
         model.decay(f"{layer}.ssm_a", value_heads)
         model.norm(f"{layer}.ssm_norm", state)
         model.weight(f"{layer}.ssm_out", WIDTH, values)
-    for layer in layers[1::2]:
+    for layer in layers[1:4:2] + layers[4:]:
         model.attention(layer, gated=True)
         model.head_norms(layer)
     for layer in layers:
         model.feed_forward(layer, norm="post_attention_norm")
+
+
+def hybrid_mtp(model: Builder) -> None:
+    """The same with a fifth layer that drafts tokens from the others' hidden states."""
+    model.gguf.add_nextn_predict_layers(1)
+    hybrid(model, draft_heads=1)
+    model.weight("blk.4.nextn.eh_proj", WIDTH, 2 * WIDTH)
+    model.norm("blk.4.nextn.enorm")
+    model.norm("blk.4.nextn.hnorm")
 
 
 def recurrent(model: Builder) -> None:
@@ -306,7 +321,9 @@ KINDS: dict[str, tuple[str, Callable[[Builder], None]]] = {
     "moe": ("llama", moe),
     "mla": ("deepseek2", mla),
     "swa": ("gemma3", swa),
+    "all-swa": ("moshi", all_swa),
     "hybrid": ("qwen35", hybrid),
+    "hybrid-mtp": ("qwen35", hybrid_mtp),
     "hybrid-lora": ("qwen35", lambda adapter: lora(adapter, [1, 3])),
     "hybrid-swa": ("lfm2", hybrid_swa),
     "recurrent": ("mamba", recurrent),

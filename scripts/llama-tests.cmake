@@ -1,13 +1,15 @@
 # Settings under which the tests' builds of llama.cpp are quick, and share their objects. None of
 # them has to do with kvkeep. Pass this file to `cmake -C`.
 
-get_filename_component(launcher "${CMAKE_CURRENT_LIST_DIR}/../../scripts/quick-compiler.sh" ABSOLUTE)
 foreach(language C CXX)
-    set(CMAKE_${language}_COMPILER_LAUNCHER "${launcher}" CACHE STRING "")
+    set(CMAKE_${language}_COMPILER_LAUNCHER "${CMAKE_CURRENT_LIST_DIR}/quick-compiler.sh" CACHE STRING "")
 endforeach()
-foreach(option GGML_CCACHE GGML_LLAMAFILE GGML_CPU_REPACK LLAMA_ALL_WARNINGS LLAMA_OPENSSL
+foreach(option GGML_CCACHE GGML_NATIVE LLAMA_ALL_WARNINGS LLAMA_OPENSSL LLAMA_USE_PREBUILT_UI
         LLAMA_BUILD_COMMON LLAMA_BUILD_TOOLS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_TESTS LLAMA_BUILD_APP)
     set(${option} OFF CACHE BOOL "")
+endforeach()
+foreach(extension SSE42 AVX AVX2 FMA F16C BMI2)
+    set(GGML_${extension} ON CACHE BOOL "")
 endforeach()
 set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 set(CMAKE_POSITION_INDEPENDENT_CODE ON CACHE BOOL "")
