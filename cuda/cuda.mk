@@ -10,7 +10,7 @@ CUDA_STUB_PACKAGES := cuda-version=12.9 cuda-driver-dev_linux-64 cuda-cudart-dev
 WITH_CUDA_STUB := CUDA_LIBRARY_PATH="$(abspath $(CUDA_STUB))"
 
 # Machine code runs on later cards of the same major version. The driver compiles PTX for the rest.
-CUDA_ARCHITECTURES := 61 70 75 80 86 89 90 100 120
+CUDA_ARCHITECTURES := 60 61 70 75 80 86 87 89 90 100 120 121
 
 # A register spill, or any other use of local memory, fails the build.
 NVCC_FLAGS := --fatbin -std=c++17 -O3 -Wno-deprecated-gpu-targets --Werror all-warnings \

@@ -12,12 +12,9 @@ use kvkeep_engine::kernels::Kernels;
 use device::OnGpu;
 
 fn on_a_real_gpu(test: impl FnOnce(&Arc<dyn Kernels>)) {
+    let names = kvkeep_cuda::devices().unwrap();
     // Written past the harness, which would swallow the output of a test that passes.
-    let mut log = stderr();
-    match kvkeep_cuda::devices() {
-        Ok(names) => writeln!(log, "testing on {}", names[0]).unwrap(),
-        Err(error) => return writeln!(log, "SKIPPED a test on a real GPU: {error}").unwrap(),
-    }
+    writeln!(stderr(), "testing on {}", names[0]).unwrap();
     test(&kvkeep_cuda::kernels(0).unwrap());
 }
 
@@ -28,11 +25,13 @@ macro_rules! family {
             use super::*;
 
             #[test]
+            #[ignore = "needs a GPU"]
             fn a_real_gpu_writes_the_models_bytes() {
                 on_a_real_gpu(suite::$family::run::<OnGpu<0>>);
             }
 
             #[test]
+            #[ignore = "needs a GPU"]
             fn huge_calls_are_complete() {
                 on_a_real_gpu(suite::$family::run_huge::<OnGpu<0>>);
             }
@@ -49,6 +48,7 @@ family!(distance);
 family!(blend);
 
 #[test]
+#[ignore = "needs a GPU"]
 fn only_a_range_wholly_in_a_gpus_memory_has_a_device() {
     on_a_real_gpu(|_| device::check_device_of::<0>());
 }

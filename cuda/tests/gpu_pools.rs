@@ -11,14 +11,11 @@ use cudarc::driver::{result, sys};
 
 /// It is one test, since a second would disturb the count of free memory.
 #[test]
+#[ignore = "needs a GPU"]
 fn the_pools_work_on_a_real_gpu() {
+    let names = kvkeep_cuda::devices().unwrap();
     // Written past the harness, which would swallow the output of a test that passes.
-    match kvkeep_cuda::devices() {
-        Ok(names) => writeln!(stderr(), "testing on {}", names[0]).unwrap(),
-        Err(error) => {
-            return writeln!(stderr(), "SKIPPED the test on a real GPU: {error}").unwrap();
-        }
-    }
+    writeln!(stderr(), "testing on {}", names[0]).unwrap();
     // As llama.cpp does, this keeps the context alive throughout.
     device::in_context(0, || ());
     pool_checks::churn_on_the_gpu(0);

@@ -1,6 +1,5 @@
 //! Starts `cust-owner` under each driver. It is a program of its own since it cannot start without.
 
-use std::io::{Write, stderr};
 use std::process::Command;
 
 /// Whether the program passed, and what it said.
@@ -32,11 +31,8 @@ fn cust_reads_back_what_the_kernels_wrote() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_real_gpu_works_on_custs_buffers_and_leaves_its_context_intact() {
-    if let Err(error) = kvkeep_cuda::devices() {
-        // Written past the harness, which would swallow the output of a test that passes.
-        return writeln!(stderr(), "SKIPPED cust on a real GPU: {error}").unwrap();
-    }
     let (passed, said) = run(&mut owner());
     assert!(passed && said.contains("are intact"), "{said}");
 }
