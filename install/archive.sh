@@ -39,7 +39,7 @@ rm -f "$2"
 # any order of the libraries: ours, and one from each of llama.cpp's files that nothing else needs.
 {
     sed 's/^/--wrap=/' "$work/hooks"
-    printf -- '--undefined=%s\n' __wrap_llama_decode \
+    printf -- '--undefined=%s\n' __wrap_llama_synchronize \
         llama_print_system_info llama_init_from_model llama_sampler_init_greedy \
         llama_max_parallel_sequences
 } >"$3"

@@ -38,9 +38,9 @@ grep '^--wrap=ggml_' "$flags" >>"$work/detours"
 address() {
     "$nm" --defined-only "$work/llama-kvkeep.o" | awk -v name="$1" '$3 == name { print $1, $2 }'
 }
-hook=$(address __wrap_llama_decode)
-real=$(address __real_llama_decode)
-if [ "$(address llama_decode)" != "$hook" ] || [ "${real#* }" != T ] || [ "$real" = "$hook" ]; then
+hook=$(address __wrap_llama_synchronize)
+real=$(address __real_llama_synchronize)
+if [ "$(address llama_synchronize)" != "$hook" ] || [ "${real#* }" != T ] || [ "$real" = "$hook" ]; then
     echo "kvkeep: $ld did not put the hooks into $archive; set CMAKE_LINKER to GNU ld" >&2
     exit 1
 fi

@@ -16,6 +16,7 @@ pub struct Vector<'a, T> {
 }
 
 impl<'a, T> Vector<'a, T> {
+    /// A view of these elements.
     pub fn of(elements: &'a [T]) -> Self {
         let range = elements.as_ptr_range();
         Self { begin: range.start, end: range.end, capacity: range.end, elements: PhantomData }
@@ -46,6 +47,7 @@ pub fn is_pointer<T>(word: *const T) -> bool {
 /// `llama_kv_cache::cell_ranges_t`: some cells of one stream.
 #[repr(C)]
 pub struct CellRanges<'a> {
+    /// The stream.
     pub stream: u32,
     /// The start and the end of each range.
     pub ranges: Vector<'a, [u32; 2]>,
@@ -54,8 +56,11 @@ pub struct CellRanges<'a> {
 /// `llama_kv_cache::slot_info`: the cells that were chosen for a micro-batch.
 #[repr(C)]
 pub struct SlotInfo<'a> {
+    /// The lowest of the streams.
     pub first_stream: u32,
+    /// The highest.
     pub last_stream: u32,
+    /// The streams that the cells lie in.
     pub streams: Vector<'a, u32>,
     /// For each of the streams.
     pub cells: Vector<'a, Vector<'a, u32>>,
@@ -64,31 +69,52 @@ pub struct SlotInfo<'a> {
 /// The start of a `llama_ubatch`. What follows differs between versions, and may be all zeros.
 #[repr(C)]
 pub struct MicroBatch {
+    /// Whether each sequence has the same number of tokens.
     pub has_equal_sequences: u32,
+    /// The number of tokens.
     pub token_count: u32,
+    /// The tokens of each set of sequences.
     pub tokens_per_set: u32,
+    /// The number of such sets.
     pub sets: u32,
+    /// The number of sequences.
     pub distinct_sequences: u32,
-    /// How many arrays `positions` has, one behind the other: M-RoPE adds y, x and a fourth.
+    /// How many arrays the positions are, one behind the other: M-RoPE adds y, x and a fourth.
     pub axes: u32,
+    /// The tokens.
     pub tokens: *const i32,
-    pub embeddings: *const f32,
-    pub positions: *const i32,
-    pub sequence_counts: *const i32,
-    pub sequences: *const *const i32,
+    /// A null for each other kind of input that this version has. Behind those come the positions,
+    /// each token's number of sequences, and each token's list of them.
+    pub arrays: [*const i32; 8],
+}
+
+impl MicroBatch {
+    /// How many other kinds of input its version has, if it has only tokens. And its three arrays.
+    pub fn split_arrays(&self) -> Option<(usize, [*const i32; 3])> {
+        let other_inputs = self.arrays.iter().position(|array| !array.is_null())?;
+        Some((other_inputs, *self.arrays[other_inputs..].first_chunk()?))
+    }
+
+    /// The reverse of that.
+    pub fn join_arrays(other_inputs: usize, three: [*const i32; 3]) -> [*const i32; 8] {
+        let mut arrays = [std::ptr::null(); 8];
+        arrays[other_inputs..][..three.len()].copy_from_slice(&three);
+        arrays
+    }
 }
 
 /// A `llama_io_write_i` that keeps all that is written to it, but for tensors.
 #[repr(C)]
 pub struct Writer {
     methods: &'static [Method; 8],
+    /// What was written.
     pub bytes: Vec<u8>,
 }
 
 type Method = unsafe extern "C" fn(&mut Writer, *const u8, usize) -> usize;
 
-impl Writer {
-    pub fn new() -> Self {
+impl Default for Writer {
+    fn default() -> Self {
         unsafe extern "C" fn write(writer: &mut Writer, bytes: *const u8, len: usize) -> usize {
             // SAFETY: llama.cpp passes the address and the size of a value.
             writer.bytes.extend_from_slice(unsafe { slice::from_raw_parts(bytes, len) });
@@ -102,7 +128,10 @@ impl Writer {
             [ignore, ignore, write, ignore, ignore, ignore, ignore, ignore];
         Self { methods: &METHODS, bytes: Vec::new() }
     }
+}
 
+impl Writer {
+    /// The pointer to pass to llama.cpp.
     pub fn as_mut_ptr(&mut self) -> *mut c_void {
         std::ptr::from_mut(self).cast()
     }

@@ -5,22 +5,23 @@
 //! cell; and then the rows. A record is the position, a 1, some words that depend on the version
 //! and the model, and the sequence.
 
-use crate::attach::Streams;
-
 const RECORD_WORDS: std::ops::RangeInclusive<usize> = 3..=8;
 
-/// The most bytes that come before the rows in a state of `cells` cells.
-pub fn header_bytes(streams: Streams, cells: usize) -> usize {
-    4 * (3 + streams.count + cells * RECORD_WORDS.end())
+/// The most bytes that come before each plane's rows in a state.
+pub const PLANE_HEADER_BYTES: usize = 32;
+
+/// The most bytes that come before the first plane in a state of `cells` cells.
+pub fn header_bytes(streams: usize, cells: usize) -> usize {
+    4 * (3 + streams + cells * RECORD_WORDS.end())
 }
 
 /// The positions in a state of `cells` cells, in the order of its rows.
-pub fn positions_in_state(state: &[u8], streams: Streams, cells: usize) -> Option<Vec<i32>> {
+pub fn positions_in_state(state: &[u8], streams: usize, cells: usize) -> Option<Vec<i32>> {
     let header = &state[..state.len().min(header_bytes(streams, cells))];
     let words: Vec<i32> = header.as_chunks().0.iter().copied().map(i32::from_ne_bytes).collect();
     [0, 2].into_iter().find_map(|skipped| {
-        let counts = words.get(skipped..)?.strip_prefix(&[streams.count as i32])?;
-        let stream = counts.iter().take(streams.count).position(|&count| count != 0)?;
+        let counts = words.get(skipped..)?.strip_prefix(&[streams as i32])?;
+        let stream = counts.iter().take(streams).position(|&count| count != 0)?;
         let records = counts[stream..].strip_prefix(&[cells as i32])?;
         RECORD_WORDS.into_iter().find_map(|size| {
             let records = records.get(..cells * size)?;
@@ -35,7 +36,7 @@ pub fn positions_in_state(state: &[u8], streams: Streams, cells: usize) -> Optio
 mod tests {
     use super::*;
 
-    const STREAMS: Streams = Streams { count: 3, cells: 256 };
+    const STREAMS: usize = 3;
 
     fn state(preamble: &[i32], extra_words: usize, positions: &[i32]) -> Vec<u8> {
         let mut words = [preamble, &[3, 0, positions.len() as i32]].concat();

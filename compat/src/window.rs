@@ -15,6 +15,7 @@ const HEADING_BYTES: usize = 3 * WORD;
 /// One layer's keys or values within the window.
 #[derive(Clone, Copy, Debug)]
 pub struct WindowPlane {
+    /// The size of a row.
     pub row_bytes: usize,
     /// The size of an element, if the context has the plane transposed.
     pub transposed: Option<usize>,
@@ -23,6 +24,7 @@ pub struct WindowPlane {
 /// A model's sliding window, as one context has it.
 #[derive(Clone, Debug)]
 pub struct Window {
+    /// Its size.
     pub tokens: usize,
     /// Whether it moves a whole window at a time.
     is_chunked: bool,
@@ -109,10 +111,18 @@ impl Window {
         })
     }
 
+    /// Each plane's rows in a stored state, and the recurrent state behind them.
+    pub fn contents<'a>(&self, stored: &'a [u8]) -> Option<(Vec<&'a [u8]>, &'a [u8])> {
+        let Parts { planes, rest, .. } = self.split(stored, STORED)?;
+        Some((planes.into_iter().map(|(_, rows)| rows).collect(), rest))
+    }
+
+    /// Replaces the content of `stored` by the stored form of one of the context's states.
     pub fn to_stored(&self, own: &[u8], stored: &mut Vec<u8>) -> Option<()> {
         self.convert((own, self.own), (stored, STORED))
     }
 
+    /// The way back.
     pub fn to_own(&self, stored: &[u8], own: &mut Vec<u8>) -> Option<()> {
         self.convert((stored, STORED), (own, self.own))
     }
@@ -196,7 +206,8 @@ fn put_words(out: &mut Vec<u8>, words: impl IntoIterator<Item = usize>) {
     out.extend(words.into_iter().flat_map(|word| (word as u32).to_le_bytes()));
 }
 
-/// Appends some columns of a matrix that is `width` elements of 2 or 4 bytes wide, each as a line.
+/// Appends some columns of a matrix that is `width` elements wide, each as a line. An element has
+/// 1, 2 or 4 bytes.
 fn transpose(matrix: &[u8], element: usize, width: usize, columns: &[usize], out: &mut Vec<u8>) {
     fn tiled<T: Copy>(matrix: &[T], width: usize, columns: &[usize], out: &mut [T]) {
         /// What is read and written of this many lines stays in the processor's cache.
@@ -213,6 +224,7 @@ fn transpose(matrix: &[u8], element: usize, width: usize, columns: &[usize], out
     out.resize(start + matrix.len() / width * columns.len(), 0);
     let out = &mut out[start..];
     match element {
+        1 => tiled(matrix, width, columns, out),
         2 => tiled::<[u8; 2]>(matrix.as_chunks().0, width, columns, out.as_chunks_mut().0),
         _ => tiled::<[u8; 4]>(matrix.as_chunks().0, width, columns, out.as_chunks_mut().0),
     }

@@ -1,5 +1,7 @@
 //! The CUDA back end. The driver is loaded at run time, so the same binary runs without one.
 
+#![warn(clippy::disallowed_types)]
+
 mod backend;
 mod catalogue;
 mod defrag;

@@ -4,9 +4,10 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
-use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
+
+use once_cell::sync::OnceCell;
 
 use crate::folder::{Folder, Notes};
 use crate::{Key, KeyBuilder, parallel};
@@ -23,14 +24,14 @@ pub struct WatchedFile {
     opened: Metadata,
     path: PathBuf,
     /// Spares a second hashing where no note can be written.
-    hashed: OnceLock<Key>,
+    hashed: OnceCell<Key>,
 }
 
 impl WatchedFile {
     /// Starts to watch a file. Its position is never moved.
     pub fn new(file: File) -> io::Result<Self> {
         let opened = file.metadata()?;
-        Ok(Self { file, opened, path: PathBuf::new(), hashed: OnceLock::new() })
+        Ok(Self { file, opened, path: PathBuf::new(), hashed: OnceCell::new() })
     }
 
     /// Records the path that it was opened by.

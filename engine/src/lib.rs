@@ -3,6 +3,8 @@
 //! A request flows one way: a [`Prefix`] names its tokens by keys, the [`Store`] looks them up in
 //! its [tiers](tier::Tier) and makes a [`Plan`], and a [`KvCache`] runs the kernels for it.
 
+#![warn(clippy::disallowed_types)]
+
 /// Refuses bad input with a [`kernels::KernelError`].
 macro_rules! require {
     ($holds:expr, $($problem:tt)+) => {
@@ -17,6 +19,7 @@ mod checkpoint;
 mod checksum;
 pub mod config;
 pub mod eviction;
+mod fingerprint;
 pub mod folder;
 mod identity;
 pub mod kernels;
@@ -24,7 +27,6 @@ mod key;
 mod kv_cache;
 mod lineage;
 pub mod live;
-mod memory_class;
 mod memory_limit;
 mod parallel;
 mod patience;
@@ -39,11 +41,11 @@ pub mod valkey;
 
 pub use checkpoint::{Checkpoint, Role, Spacing, Trail};
 pub use checksum::{Checksum, checksum, checksum_file, seal, unseal};
+pub use fingerprint::{Fingerprint, relative_error};
 pub use identity::WatchedFile;
 pub use key::{BlockId, BlockKind, Key, KeyBuilder, Mark, Prefix, Token};
 pub use kv_cache::{KvCache, PlaneGroup};
 pub use lineage::Lineage;
-pub use memory_class::{MemoryKind, memory_kind};
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
 pub use store::{

@@ -1,9 +1,9 @@
 //! Where a block stands among the texts of a tier, for a reader that has come to it without a prefix.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
+use once_cell::sync::Lazy;
 
 use crate::{BlockId, BlockKind, Key, KeyBuilder, Mark, Prefix};
 
@@ -69,7 +69,7 @@ impl Mark {
     /// Stands at the start of each stretch of moved rows, and at the first computed row behind it. No
     /// exact lookup has this mark. Where a row has others, it is the last.
     pub fn approximate(row: usize) -> Self {
-        static KEY: LazyLock<Key> = LazyLock::new(|| KeyBuilder::new("approximate").finish());
+        static KEY: Lazy<Key> = Lazy::new(|| KeyBuilder::new("approximate").finish());
         Self { row, key: *KEY }
     }
 

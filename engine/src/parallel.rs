@@ -1,15 +1,15 @@
 //! Spreads numbered tasks over a few short-lived threads, and tells when a fork has lost ours.
 
 use std::num::NonZero;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{process, thread};
+
+use once_cell::sync::Lazy;
 
 /// More threads than this do not get more out of memory or a disk.
 const MAX_THREADS: usize = 8;
 
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+static CORES: Lazy<usize> = Lazy::new(|| thread::available_parallelism().map_or(1, NonZero::get));
 
 /// The results of `task(0)` to `task(count - 1)`, on up to `threads` threads.
 pub(crate) fn map<T: Send>(

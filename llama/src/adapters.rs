@@ -30,11 +30,6 @@ pub fn forget(address: usize) {
     LORAS.lock().remove(&address);
 }
 
-/// Whether the process has loaded a LoRA adapter.
-pub fn any_lora() -> bool {
-    !LORAS.lock().is_empty()
-}
-
 /// What the host has done to a context's adapters. LoRA adapters go by their addresses.
 #[derive(Clone)]
 pub enum AdapterChange<'a> {
@@ -70,6 +65,8 @@ pub struct Adapters {
     /// Each layer's direction. llama.cpp keeps those that a later, shorter vector does not reach.
     directions: Vec<Key>,
     control_vector: Option<Key>,
+    /// Its width and its layers, while it is on.
+    steering: Option<(usize, (i32, i32))>,
 }
 
 impl Adapters {
@@ -91,6 +88,7 @@ impl Adapters {
                 self.loras.insert(address, (scale, scaled(address, scale)));
             }
             AdapterChange::ControlVector(vector) => {
+                self.steering = vector.as_ref().map(|vector| (vector.width, vector.layers));
                 self.control_vector = vector.map(|vector| self.take_up(&vector));
             }
         }
@@ -111,7 +109,7 @@ impl Adapters {
 
     /// The adapters that had another key, if setting LoRA adapters leads there and back again.
     pub fn earlier(&self, key: Option<Key>) -> Option<Self> {
-        (self.key().ok()? != key && Context::can_set_loras()).then_some(())?;
+        (self.key().ok()? != key).then_some(())?;
         let earlier = Self { loras: self.past.lock().get(&key)?.clone(), ..self.clone() };
         let are_loaded = |adapters: &Self| {
             adapters.loras.iter().all(|(&address, &(scale, key))| scaled(address, scale) == key)
@@ -119,11 +117,22 @@ impl Adapters {
         (earlier.key() == Ok(key) && are_loaded(&earlier) && are_loaded(self)).then_some(earlier)
     }
 
-    /// Has a context apply the LoRA adapters of either side of [`Self::earlier`].
+    /// Has a context apply these LoRA adapters: its present ones, or those of [`Self::earlier`].
     pub fn give_to(&self, context: Context) {
         let loras = self.loras.iter().map(|(&address, &(scale, _))| (address, scale));
         // SAFETY: `earlier` found them loaded, and the host cannot free one that is in use.
         unsafe { context.set_loras(loras) }
+    }
+
+    /// Turns them all off in a context that applies them, until the result is dropped.
+    pub fn suspend(&self, context: Context) -> Suspension<'_> {
+        if !self.loras.is_empty() {
+            Self::default().give_to(context);
+        }
+        if let Some((width, _)) = self.steering {
+            context.switch_control_vector(width, None);
+        }
+        Suspension(self, context)
     }
 
     fn take_up(&mut self, vector: &ControlVector<'_>) -> Key {
@@ -141,6 +150,21 @@ impl Adapters {
             }
         }
         key.finish()
+    }
+}
+
+/// See [`Adapters::suspend`].
+pub struct Suspension<'a>(&'a Adapters, Context);
+
+impl Drop for Suspension<'_> {
+    fn drop(&mut self) {
+        let Self(adapters, context) = *self;
+        if !adapters.loras.is_empty() {
+            adapters.give_to(context);
+        }
+        if let Some((width, layers)) = adapters.steering {
+            context.switch_control_vector(width, Some(layers));
+        }
     }
 }
 

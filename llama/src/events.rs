@@ -11,13 +11,13 @@ use kvkeep_engine::{WatchedFile, live};
 use parking_lot::{ReentrantMutex, RwLock};
 
 use crate::adapters::{self, AdapterChange};
-use crate::api::{Batch, Context, Graph, Placement, SeqId, Tensor};
+use crate::api::{Batch, BatchBuilder, Context, Graph, Placement, SeqId};
 use crate::keeper::{Keeper, KeptLogits, Mode, Scope};
 use crate::model;
 use crate::process::{self, GATE, contain};
 use crate::session::Edit;
 pub use crate::session::State;
-use crate::watch::{self, Watch};
+use crate::watch::{self, Watch, Write};
 
 pub(crate) type Shared = Arc<ReentrantMutex<RefCell<Keeper>>>;
 
@@ -132,6 +132,22 @@ pub fn load_lora<A>(real: impl FnOnce() -> *mut A) -> *mut A {
 /// The host is about to free the LoRA adapter at this address.
 pub fn free_lora(address: usize) {
     adapters::forget(address);
+}
+
+/// The host has made a context.
+pub fn create(context: Option<Context>) {
+    context.map(keeper_of);
+}
+
+/// The host is about to call a function that we do not know, with these first arguments. Any of
+/// them may be a context, a memory or a batch.
+pub(crate) fn unknown_call(function: &'static str, arguments: [usize; 2]) {
+    for address in arguments.into_iter().filter(|address| *address != 0) {
+        BatchBuilder::see_unknown_call(address, function);
+        let is_meant =
+            |it: &Attached| it.context.as_ptr().addr() == address || it.memory == address;
+        hook(find(is_meant), |keeper| keeper.map(|keeper| keeper.leave(function)));
+    }
 }
 
 /// The host is about to free a context. This returns once its rows are saved.
@@ -261,8 +277,7 @@ pub mod inner {
     use super::*;
 
     /// It is about to compute a graph. False if it must not.
-    pub fn should_compute(graph: Option<Graph<'_>>) -> bool {
-        let Some(graph) = graph else { return true };
+    pub fn should_compute(graph: Graph<'_>) -> bool {
         let skips = |watch: &mut Watch| contain(|| watch.see_graph(graph) && watch.is_ghost());
         !watch::report(skips).flatten().unwrap_or(false)
     }
@@ -270,6 +285,11 @@ pub mod inner {
     /// It is about to fill an attention mask. False if nothing is going to read it.
     pub fn should_fill_mask() -> bool {
         watch::report(|watch| watch.skips_mask()) != Some(true)
+    }
+
+    /// It is about to have the host's samplers draw their random numbers. False if it must not.
+    pub fn should_draw() -> bool {
+        watch::report(|watch| watch.is_test()) != Some(true)
     }
 
     /// It is about to split a batch and choose cells in the memory at this address. For a booking,
@@ -315,9 +335,12 @@ pub mod inner {
         watch::report(|watch| watch.has_eval_callback |= present);
     }
 
-    /// It sets bytes of a tensor.
-    pub fn sets_tensor(tensor: Option<Tensor<'_>>, offset: usize, size: usize) {
-        watch::report(|watch| tensor.map(|tensor| watch.see_write(tensor, offset, size)));
+    /// It sets bytes of tensors. One such call may make others, which must not count again.
+    pub fn sets_tensors<'a>(writes: impl Iterator<Item = Write<'a>>, real: impl FnOnce()) {
+        match watch::report(|watch| watch.see_writes(writes)) {
+            Some(true) => Watch::default().during(real).0,
+            _ => real(),
+        }
     }
 
     /// It has opened a file, of which `duplicate` makes a second handle.

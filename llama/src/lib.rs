@@ -5,6 +5,8 @@
 //! moves its cells, `session` tracks, restores and saves its sequences, `keeper` decides what
 //! becomes of each call, and [`events`] and [`requests`] are what the doors in `libkvkeep` call.
 
+#![warn(clippy::disallowed_types)]
+
 mod adapters;
 mod api;
 mod attach;
@@ -23,10 +25,11 @@ mod watch;
 
 pub use adapters::{AdapterChange, ControlVector};
 pub use api::{
-    Batch, BatchBuilder, Context, Entering, Graph, Placement, Positions, SeqId, Tensor,
+    Batch, BatchBuilder, Context, Entering, Graph, Placement, Positions, Scheduler, SeqId, Tensor,
     TensorCalls, UsedCells,
 };
 pub use keeper::{KeptLogits, Mode, Scope};
 pub use session::Edit;
 #[cfg(feature = "fuzzing")]
 pub use session::fuzzing;
+pub use watch::Write;

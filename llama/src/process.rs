@@ -4,13 +4,14 @@ use std::env;
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Once, Weak};
+use std::sync::{Arc, Weak};
 
 use kvkeep_cuda::CudaDriver;
 use kvkeep_engine::config::{Config, GpuBudget, parse_address};
 use kvkeep_engine::live::{self, Counter, Fault, FolderBudget, Presence};
 use kvkeep_engine::{KvCache, Store};
-use parking_lot::{Mutex, RwLock};
+use once_cell::sync::Lazy;
+use parking_lot::{Mutex, Once, RwLock};
 
 use crate::defrag;
 
@@ -97,7 +98,7 @@ impl Process {
 
 /// The process's cache, which is opened on first use. If there is none, the log says why, once.
 pub fn get() -> Option<&'static Process> {
-    static PROCESS: LazyLock<Option<Process>> = LazyLock::new(|| {
+    static PROCESS: Lazy<Option<Process>> = Lazy::new(|| {
         let opened = Config::from_env().map_err(|error| error.to_string()).and_then(|config| {
             let defrag_thold = defrag::threshold_of_program().unwrap_or(config.defrag_thold);
             Process::open(Config { defrag_thold, ..config })

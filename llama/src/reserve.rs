@@ -6,8 +6,8 @@
 
 use kvkeep_engine::kernels::Cell;
 
-use crate::api::{Context, Entry, TensorId};
-use crate::watch::{Purpose, Watch};
+use crate::api::{Context, Entry};
+use crate::watch::{KnownTensors, Purpose, Watch};
 
 /// The status of a decode that finds too few free cells.
 pub const FULL: i32 = 1;
@@ -20,8 +20,7 @@ const BOOKING_TOKENS: usize = 2048;
 pub struct Request<'a> {
     pub context: Context,
     pub entries: &'a [Entry],
-    /// The context's tensors that cannot be paged.
-    pub unpaged: &'a [TensorId],
+    pub known: KnownTensors,
 }
 
 impl Request<'_> {
@@ -69,7 +68,7 @@ impl Request<'_> {
     /// Returns the tokens' cells, or none if llama.cpp refuses them.
     pub fn ghost(self) -> Result<Vec<Cell>, &'static str> {
         let (status, seen) = Watch::new(Purpose::Ghost)
-            .ignoring(self.unpaged)
+            .knowing(self.known)
             .during(|| self.context.decode(self.entries));
         if status != 0 {
             return Ok(Vec::new());

@@ -10,8 +10,9 @@ use std::ops::Range;
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Token, WatchedFile};
 
-use crate::api::{EMBEDDED, Entering, Graph, Position, SeqId, Tensor, TensorId, UsedCells};
-use crate::attach::Anatomy;
+use crate::api::{
+    EMBEDDED, Entering, FoundTable, Graph, Position, SeqId, Tensor, TensorId, UsedCells,
+};
 use crate::unpaged::Sight;
 
 /// What is done with the graphs of a watched call.
@@ -22,9 +23,26 @@ pub enum Purpose {
     Observe,
     /// Those that compute tokens are skipped, so that the call only reserves cells.
     Ghost,
-    /// As a ghost, and the first is examined.
+    /// As a ghost, with all inputs filled, so that they can be examined.
     Probe,
+    /// They run for a test of ours, which must not draw the random numbers of the host's samplers.
+    Test,
 }
+
+/// The tensors by which a context's graphs show their tokens and cells.
+#[derive(Clone, Copy, Default)]
+pub struct KnownTensors {
+    /// The table of the tokens' embeddings.
+    pub embeddings: Option<TensorId>,
+    /// The first paged plane.
+    pub paged: Option<TensorId>,
+    /// The first plane of a sliding window.
+    pub window: Option<TensorId>,
+    /// Whether there is recurrent state too.
+    pub is_recurrent: bool,
+}
+
+type Examiner = Box<dyn FnOnce(Graph<'_>)>;
 
 /// What was seen.
 #[derive(Default)]
@@ -35,12 +53,11 @@ pub struct Watch {
     pub placed: Vec<(Token, Cell)>,
     /// How many of those each graph had, and of how many sequences if recurrent layers show that.
     pub graph_sizes: Vec<(usize, Option<usize>)>,
-    /// The tensors that cannot be paged, whose cells are of no interest.
-    unpaged: Vec<TensorId>,
+    known: KnownTensors,
     /// Whether the sequences had their windows.
     pub sight: Sight,
-    /// What a probe found.
-    pub anatomy: Option<Result<Anatomy, &'static str>>,
+    /// What is to be shown the first graph.
+    examiner: Option<Examiner>,
     /// Whether llama.cpp fetched any result of a graph.
     pub fetched_results: bool,
     /// Whether the host looks into graphs as they run.
@@ -61,14 +78,24 @@ pub struct Watch {
     pub booked: Option<Vec<Cell>>,
     /// The first token of a ghost that is to show a table of cells.
     first_token: Option<(SeqId, Position)>,
-    /// The address of the first table that it went into, if llama.cpp's arguments were understood.
-    pub table: Option<usize>,
+    /// The first table that it went into, if llama.cpp's arguments were understood.
+    pub table: Option<FoundTable>,
     /// Each stream that has used cells, if that is all that is wanted of a state.
     pub used_cells: Option<Vec<Option<StreamCells>>>,
 }
 
 /// A stream's number, and its used cells in ascending order.
 pub type StreamCells = (usize, Vec<Range<u32>>);
+
+/// Some bytes of a tensor that are being set.
+pub struct Write<'a> {
+    /// The tensor, which may be a view.
+    pub tensor: Tensor<'a>,
+    /// Where they start in it.
+    pub offset: usize,
+    /// Their number.
+    pub size: usize,
+}
 
 /// A ghost that is to end as soon as its cells are taken.
 struct Booking {
@@ -101,8 +128,12 @@ impl Watch {
         Self { first_token: Some((seq, start)), ..self }
     }
 
-    pub fn ignoring(self, unpaged: &[TensorId]) -> Self {
-        Self { unpaged: unpaged.into(), ..self }
+    pub fn knowing(self, known: KnownTensors) -> Self {
+        Self { known, ..self }
+    }
+
+    pub fn examining(self, examiner: impl FnOnce(Graph<'_>) + 'static) -> Self {
+        Self { examiner: Some(Box::new(examiner)), ..self }
     }
 
     pub fn checking(self, sight: Sight) -> Self {
@@ -131,7 +162,11 @@ impl Watch {
     }
 
     pub fn is_ghost(&self) -> bool {
-        self.purpose != Purpose::Observe
+        matches!(self.purpose, Purpose::Ghost | Purpose::Probe)
+    }
+
+    pub fn is_test(&self) -> bool {
+        self.purpose == Purpose::Test
     }
 
     /// A probe reads the attention mask. For other ghosts, filling it is most of the cost.
@@ -163,28 +198,37 @@ impl Watch {
 
     /// Records where a graph puts its tokens. False if it has none, like that of a context shift.
     pub fn see_graph(&mut self, graph: Graph<'_>) -> bool {
-        if !graph.nodes().any(keeps_state) {
+        if !graph.nodes().any(|node| matches!(node.operation(), "GET_ROWS" | "SET_ROWS")) {
             return false;
         }
-        if self.purpose == Purpose::Probe && self.anatomy.is_none() {
-            self.anatomy = Some(Anatomy::of(graph, &self.unpaged));
+        if let Some(examine) = self.examiner.take() {
+            examine(graph);
         }
-        self.sight.check(graph, &self.unpaged);
-        let is_paged = |node: &Tensor<'_>| {
-            is_cache_write(*node, "cache_k_l") && !self.unpaged.contains(&node.owner().id())
-        };
-        let (write, before) = (graph.nodes().find(is_paged), self.placed.len());
-        self.placed.extend(write.and_then(|write| placements(graph, write)).into_iter().flatten());
+        if let Some(window) = self.known.window {
+            self.sight.check(graph, window);
+        }
+        let before = self.placed.len();
+        self.placed.extend(placements(graph, self.known).into_iter().flatten());
         let is_convolution = |node: &Tensor<'_>| node.operation() == "SSM_CONV";
-        let convolution =
-            graph.nodes().take_while(|_| !self.unpaged.is_empty()).find(is_convolution);
-        self.graph_sizes.push((self.placed.len() - before, convolution.map(|n| n.extents()[2])));
+        let convolution = self.known.is_recurrent.then(|| graph.nodes().find(is_convolution));
+        let sequences = convolution.flatten().map(|node| node.extents()[2]);
+        self.graph_sizes.push((self.placed.len() - before, sequences));
         true
     }
 
-    pub fn see_write(&mut self, tensor: Tensor<'_>, offset: usize, size: usize) {
+    /// Records writes of some bytes to tensors. False if nobody asks for those.
+    pub fn see_writes<'a>(&mut self, writes: impl Iterator<Item = Write<'a>>) -> bool {
+        if self.records_writes {
+            for write in writes {
+                self.see_write(write);
+            }
+        }
+        self.records_writes
+    }
+
+    fn see_write(&mut self, Write { tensor, offset, size }: Write<'_>) {
         let id = tensor.owner().id();
-        if self.records_writes && !self.touched.iter().rev().any(|known| *known == id) {
+        if !self.touched.iter().rev().any(|known| *known == id) {
             self.touched.push(id);
         }
         if self.target == Some(id) {
@@ -202,33 +246,26 @@ pub fn report<T>(see: impl FnOnce(&mut Watch) -> T) -> Option<T> {
     WATCH.try_with(|watch| watch.try_borrow_mut().ok()?.as_mut().map(see)).ok().flatten()
 }
 
-/// Whether a node writes new rows, or works on recurrent state.
-pub fn keeps_state(node: Tensor<'_>) -> bool {
-    let is_recurrent = |name: &str| name.starts_with("cache_r_l") || name.starts_with("cache_s_l");
-    is_cache_write(node, "cache_") || is_recurrent(node.owner().name())
-}
+/// A graph's tokens and their paged cells: the inputs of the embedding and of a write of keys.
+fn placements(
+    graph: Graph<'_>,
+    known: KnownTensors,
+) -> Option<impl Iterator<Item = (Token, Cell)>> {
+    let paged = known.paged?;
+    let write = graph.nodes().find(|node| node.writes_rows_of(paged))?;
+    let cells = indices(write, "i64")?.as_chunks().0.iter();
+    let cell = |cell: &[u8; 8]| Cell(u32::try_from(i64::from_ne_bytes(*cell)).unwrap_or(u32::MAX));
 
-/// Whether a node writes new rows into a tensor whose name starts with `prefix`.
-pub fn is_cache_write(node: Tensor<'_>, prefix: &str) -> bool {
-    node.operation() == "SET_ROWS" && node.owner().name().starts_with(prefix)
-}
-
-/// A graph's tokens and their cells, which are the inputs of the embedding and of a write of keys.
-pub fn placements<'a>(
-    graph: Graph<'a>,
-    write: Tensor<'a>,
-) -> Option<impl Iterator<Item = (Token, Cell)> + 'a> {
     let embeds = |node: &Tensor<'_>| {
-        node.operation() == "GET_ROWS"
-            && node.source(0).is_some_and(|table| table.name().contains("token_embd"))
-    };
-    let indices = |node: Tensor<'a>, element_type| {
-        let (tensor, bytes) = graph.input(node.source(1)?)?;
-        (tensor.element_type() == element_type).then_some(bytes)
+        node.source(0).map(Tensor::id) == known.embeddings && node.operation() == "GET_ROWS"
     };
     let tokens = graph.nodes().find(embeds).and_then(|node| indices(node, "i32"));
     let tokens = tokens.unwrap_or_default().as_chunks().0.iter().copied().map(Token::from_ne_bytes);
-    let cells = indices(write, "i64")?.as_chunks().0.iter();
-    let cell = |cell: &[u8; 8]| Cell(u32::try_from(i64::from_ne_bytes(*cell)).unwrap_or(u32::MAX));
     Some(tokens.chain(iter::repeat(EMBEDDED)).zip(cells.map(cell)))
+}
+
+/// The rows that a node gets or sets, if they are an input of this type.
+pub fn indices<'a>(node: Tensor<'a>, element_type: &str) -> Option<&'a [u8]> {
+    let (tensor, bytes) = node.source(1)?.input()?;
+    (tensor.element_type().name() == element_type).then_some(bytes)
 }

@@ -102,6 +102,7 @@ pub(super) fn open(libllama: &Path, back_ends: &Path, model: &Path) -> Result<Fa
             pools: call!(llama, llama_pooling_type(context => Handle) -> c_int) != NO_POOLING,
             is_causal: metadata(llama, model, &format!("{architecture}.attention.causal"))?
                 != "false",
+            has_window: call!(llama, llama_model_n_swa(model => Handle) -> i32) > 0,
             memory_class: class_of(memory),
         })
     }

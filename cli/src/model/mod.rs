@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use kvkeep_engine::{MemoryKind, memory_kind};
+use kvkeep_compat::memory_class::{self, MemoryKind};
 
 use self::arguments::Arguments;
 use self::probe::Facts;
@@ -31,10 +31,16 @@ pub fn examine(program: &Path, libllama: &Path, arguments: &[OsString]) -> Resul
     let metadata = model.metadata().with_context(|| format!("cannot read {}", model.display()))?;
     ensure!(metadata.is_file(), "{} is not a file", model.display());
     let facts = probe::run(program, libllama, &model)?;
-    Ok(judge(&facts, &arguments).map_or_else(Verdict::PassesThrough, Verdict::Cached))
+    if let Some(reason) = obstacle(&facts, &arguments) {
+        return Ok(Verdict::PassesThrough(reason.into()));
+    }
+    let class = facts.memory_class.as_deref().context("this llama.cpp was built without RTTI")?;
+    let forecast = memory_class::forecast(class, facts.has_window)
+        .with_context(|| format!("its memory is a {class}, which only a start can test"))?;
+    Ok(forecast.map_or_else(Verdict::PassesThrough, Verdict::Cached))
 }
 
-fn judge(facts: &Facts, arguments: &Arguments) -> Result<MemoryKind, String> {
+fn obstacle(facts: &Facts, arguments: &Arguments) -> Option<&'static str> {
     let obstacles = [
         (facts.has_encoder, "the model has an encoder"),
         (!facts.has_memory, "the model has no KV cache, as encoders and diffusion models do not"),
@@ -42,9 +48,5 @@ fn judge(facts: &Facts, arguments: &Arguments) -> Result<MemoryKind, String> {
         (arguments.wants_embeddings(), "the context computes embeddings"),
         (!arguments.is_causal().unwrap_or(facts.is_causal), "attention is not causal"),
     ];
-    if let Some((_, reason)) = obstacles.into_iter().find(|(is_present, _)| *is_present) {
-        return Err(reason.into());
-    }
-    let class = facts.memory_class.as_deref().ok_or("this llama.cpp was built without RTTI")?;
-    memory_kind(class)
+    obstacles.into_iter().find(|(is_present, _)| *is_present).map(|(_, reason)| reason)
 }

@@ -34,6 +34,7 @@ pub(super) struct Facts {
     pub has_memory: bool,
     pub pools: bool,
     pub is_causal: bool,
+    pub has_window: bool,
     /// The C++ class of the memory, if there is one and it has a name.
     pub memory_class: Option<String>,
 }

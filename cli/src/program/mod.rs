@@ -15,7 +15,7 @@ use self::elf::Elf;
 use self::loader::Libraries;
 
 /// A function that every libllama exports, as does libkvkeep.
-const LLAMA_FUNCTION: &str = "llama_decode";
+const LLAMA_FUNCTION: &str = "llama_synchronize";
 /// One that libkvkeep does not.
 const UNHOOKED_FUNCTION: &str = "llama_print_system_info";
 /// A function of ggml that libllama calls, and that libkvkeep must come between.

@@ -11,10 +11,10 @@ mod module;
 mod stream;
 
 use std::ffi::c_void;
-use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 use kvkeep_engine::kernels::KernelError;
+use once_cell::sync::OnceCell;
 
 pub(crate) use context::{Context, Current};
 pub use device::{device_of, devices};
@@ -31,7 +31,7 @@ const OLDEST_VERSION: i32 = 12_000;
 /// Loads and starts the driver. cudarc panics over a missing library or function, so nothing else
 /// may call it before this has succeeded.
 fn start() -> Result<()> {
-    static OUTCOME: OnceLock<std::result::Result<(), String>> = OnceLock::new();
+    static OUTCOME: OnceCell<std::result::Result<(), String>> = OnceCell::new();
     OUTCOME.get_or_init(|| load().map_err(|error| error.0)).clone().map_err(KernelError)
 }
 

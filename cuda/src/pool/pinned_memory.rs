@@ -2,10 +2,11 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use kvkeep_engine::kernels::Place;
 use kvkeep_engine::pool::{Backing, HostMemory, Page};
+use parking_lot::Once;
 
 use crate::PINNED_GRANULE;
 use crate::driver::Context;

@@ -17,7 +17,7 @@ use super::layout::{self, SECTOR_BYTES, charge};
 use super::ledger::{self, Locked};
 use super::sums::Totals;
 use super::survey::{STEP_FILES, Survey, Victim, Victims};
-use super::{notes, pace, stamp};
+use super::{notes, pace, roots, stamp};
 use crate::BlockId;
 use crate::eviction::{self, History, WINDOW};
 use crate::live::{self, Counter};
@@ -261,8 +261,12 @@ pub(super) fn overhead(budget: u64) -> u64 {
 /// How many notes of a kind a folder with this budget keeps. One without blocks has all room.
 pub(super) fn notes_within(budget: u64, kind: &str) -> u64 {
     let most = if budget == 0 { 256 } else { (budget >> 19).clamp(2, 256) };
-    // A pace only serves an estimate, for which a small folder has no room.
-    if kind == pace::KIND { most / 32 } else { most }
+    match kind {
+        // These only save time, for which a small folder has little room.
+        pace::KIND => most / 32,
+        roots::VERDICT => most / 4,
+        _ => most,
+    }
 }
 
 /// Makes a draft at its full size, so that others count it, and locked while its writer lives.

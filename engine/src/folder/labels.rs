@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use parking_lot::Mutex;
-
 use super::layout::Layout;
 use super::{Folder, notes};
 use crate::{Key, KeyBuilder};
@@ -33,9 +31,6 @@ pub struct Label {
     /// llama.cpp's version and commit.
     pub llama_version: String,
 }
-
-/// The notes for the roots of this process, kept to write them again.
-pub(super) type OwnLabels = Mutex<BTreeMap<Key, Vec<u8>>>;
 
 impl Label {
     /// Stands for all of a namespace, whose text may be cut.
@@ -85,23 +80,8 @@ pub(super) fn read_all(layout: &Layout) -> io::Result<BTreeMap<Key, Label>> {
 impl Folder {
     /// Labels a root's blocks, and does so again whenever the label turns out to be lost.
     pub fn label(&self, root: Key, label: &Label) {
-        if self.budget == 0 {
-            return;
-        }
-        let (notes, note) = (self.notes(KIND), label.to_note());
-        if notes.get(root).as_ref() != Some(&note) {
-            notes.put(root, &note);
-        }
-        self.labels.lock().insert(root, note);
-    }
-
-    /// Writes our label of this root again if it is lost, or those of all roots.
-    pub(super) fn restore_labels(&self, only: Option<Key>) {
-        let notes = self.notes(KIND);
-        for (root, note) in self.labels.lock().iter() {
-            if only.is_none_or(|only| only == *root) && notes.get(*root).is_none() {
-                notes.put(*root, note);
-            }
+        if self.budget > 0 {
+            self.keep_note(KIND, root, label.to_note());
         }
     }
 }

@@ -16,6 +16,7 @@ mod memo;
 mod notes;
 mod pace;
 mod pins;
+mod roots;
 mod scan;
 mod stamp;
 mod status;
@@ -34,13 +35,13 @@ use parking_lot::Mutex;
 use self::budget::Evictor;
 use self::disk::Disk;
 pub use self::labels::Label;
-use self::labels::OwnLabels;
 use self::layout::Layout;
 pub use self::leases::{Lease, Promise};
 use self::ledger::Locked;
 use self::memo::Memo;
 pub use self::notes::Notes;
 pub use self::pins::unpin_all;
+use self::roots::OwnNotes;
 pub(crate) use self::scan::Scan;
 pub(crate) use self::status::StatusFile;
 pub use self::status::processes;
@@ -57,7 +58,7 @@ pub struct Folder {
     retention: Arc<Retention>,
     evictor: Mutex<Evictor>,
     memo: Mutex<Memo>,
-    labels: OwnLabels,
+    own_notes: OwnNotes,
     /// How many files this process has added to `blocks/`.
     written: AtomicU64,
 }
@@ -144,9 +145,9 @@ impl Folder {
     ) -> io::Result<Self> {
         let layout = Layout::new(dir);
         prepare(&layout).or_else(|e| if layout.is_usable_despite(&e) { Ok(()) } else { Err(e) })?;
-        let (evictor, memo, labels, written) = Default::default();
+        let (evictor, memo, own_notes, written) = Default::default();
         let folder =
-            Self { layout, budget, disk: Disk::of, retention, evictor, memo, labels, written };
+            Self { layout, budget, disk: Disk::of, retention, evictor, memo, own_notes, written };
         folder.read_pins();
         Ok(folder)
     }
@@ -158,7 +159,7 @@ impl Folder {
 
     /// Adds to the counters that [`stats`] reports.
     pub fn count(&self, counters: Counters) -> io::Result<()> {
-        self.restore_labels(None);
+        self.restore_notes(None);
         self.with_ledger(|locked| {
             locked.ledger.counters += counters;
             Ok(())

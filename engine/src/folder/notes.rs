@@ -7,12 +7,13 @@ use std::time::SystemTime;
 
 use super::damage::{self, Preamble, Unusable, ensure};
 use super::layout::{self, Layout};
-use super::{labels, pace};
+use super::{labels, pace, roots};
 use crate::Key;
 use crate::checksum::{seal, unseal};
 
-/// Files' identities, slot files' receipts, and roots' labels and paces. Each is its files' extension.
-pub(super) const KINDS: [&str; 4] = ["identity", "receipt", labels::KIND, pace::KIND];
+/// Files' identities, slot files' receipts, and what is known of roots. Each is its files' extension.
+pub(super) const KINDS: [&str; 6] =
+    ["identity", "receipt", labels::KIND, pace::KIND, roots::FINGERPRINT, roots::VERDICT];
 const PREAMBLE: Preamble = Preamble::of(b'n');
 /// One sector, which is what the budget sets aside for each.
 const MAX_NOTE_BYTES: usize = 4096;

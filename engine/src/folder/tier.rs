@@ -52,7 +52,7 @@ impl Tier for Folder {
     }
 
     fn put(&self, block: &Block<'_>, visit: &Visit) -> io::Result<Put> {
-        self.restore_labels(Some(block.root));
+        self.restore_notes(Some(block.root));
         let put = self.write(block, &mut visit.path_in(self), visit.time);
         Put::count(put.as_ref().ok(), self.name(), block.payload.len());
         put.map_err(|error| {

@@ -16,7 +16,7 @@ impl Matrix {
     }
 }
 
-/// How many elements a matrix has, and how large they are: 2 or 4 bytes.
+/// How many elements a matrix has, and how large they are: 1, 2 or 4 bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Extent {
     pub rows: usize,
@@ -40,5 +40,9 @@ pub(super) unsafe fn transpose(to: Matrix, from: Matrix, extent: Extent) {
         }
     };
     // A constant size turns each copy from a call into a move.
-    if extent.element_bytes == 2 { with_size(2) } else { with_size(4) }
+    match extent.element_bytes {
+        1 => with_size(1),
+        2 => with_size(2),
+        _ => with_size(4),
+    }
 }

@@ -45,7 +45,7 @@ pub enum Layout {
     /// Each stream holds the first element of all its cells, then the second, and so on. Values
     /// are kept like this without flash attention.
     Transposed {
-        /// The size of an element: 2 or 4.
+        /// The size of an element: 1, 2 or 4.
         element_bytes: usize,
         /// The cells in a stream.
         stream_cells: usize,
@@ -130,7 +130,9 @@ impl Plane {
         if let Layout::Transposed { element_bytes, stream_cells, stream_bytes } = self.layout {
             let fits = element == Element::Opaque || element.unit() == (element_bytes, 1);
             require!(
-                matches!(element_bytes, 2 | 4) && fits && row_bytes.is_multiple_of(element_bytes),
+                matches!(element_bytes, 1 | 2 | 4)
+                    && fits
+                    && row_bytes.is_multiple_of(element_bytes),
                 "{row_bytes} bytes of {element:?} cannot be transposed by {element_bytes}"
             );
             require!(

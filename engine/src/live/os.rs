@@ -3,9 +3,10 @@
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::{io, ptr, thread};
+
+use parking_lot::Once;
 
 const FREE: i32 = -1;
 

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
+use once_cell::sync::OnceCell;
 use parking_lot::{Condvar, Mutex};
 
 use super::misses::Memory;
@@ -22,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const MAX_WAITING: usize = 256;
 const MAX_SHOWN: usize = 64;
 
-static THREAD: OnceLock<Option<Thread>> = OnceLock::new();
+static THREAD: OnceCell<Option<Thread>> = OnceCell::new();
 static HAS_CHANGED: AtomicBool = AtomicBool::new(false);
 static IS_ASLEEP: AtomicBool = AtomicBool::new(false);
 

@@ -10,14 +10,16 @@ mod prefetch;
 mod remote;
 mod restore;
 mod retention;
+mod roots;
 mod save;
 
 use std::collections::HashSet;
 use std::io;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, RwLock};
 
 pub use self::checkpoints::OpenCheckpoint;
@@ -63,7 +65,7 @@ struct Common {
     staging: Mutex<Vec<Vec<u8>>>,
     reported: Mutex<HashSet<io::ErrorKind>>,
     /// Only for shifted reuse.
-    tracked: OnceLock<Tracked>,
+    tracked: OnceCell<Tracked>,
 }
 
 impl Store {
@@ -82,7 +84,7 @@ impl Store {
             has_refused_pin: AtomicBool::default(),
             staging: Mutex::default(),
             reported: Mutex::default(),
-            tracked: OnceLock::new(),
+            tracked: OnceCell::new(),
         };
         Ok(Self::viewing(Arc::new_cyclic(common)))
     }

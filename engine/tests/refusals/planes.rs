@@ -57,7 +57,7 @@ fn only_values_of_two_or_four_bytes_can_be_transposed() {
         Plane { element: Element::Q8_0, row_bytes: 68, ..good },
         "cannot be transposed by",
     );
-    for (element_bytes, row_bytes) in [(0, 64), (1, 64), (8, 64), (4, 66)] {
+    for (element_bytes, row_bytes) in [(0, 64), (3, 63), (8, 64), (4, 66)] {
         let plane = transposed(element_bytes, 50, 50 * ROW_BYTES);
         let plane = Plane { element: Element::Opaque, row_bytes, ..plane };
         assert_refused(plane, "cannot be transposed by");

@@ -140,7 +140,7 @@ impl Planes<'_> {
 
     fn maybe_transposed(&mut self, plane: Plane) -> Plane {
         let element_bytes = match plane.element {
-            Element::Opaque => pick(self.rng, &[2, 4]),
+            Element::Opaque => pick(self.rng, &[1, 2, 4]),
             element => element.unit().0,
         };
         if element_bytes > 4 || !plane.row_bytes.is_multiple_of(element_bytes) || self.rng.bool() {

@@ -81,6 +81,7 @@ pub(super) unsafe fn convert(plane: kvkeep_plane, offset: usize) -> Result<Plane
     }
     let layout = match plane.transposed_cells {
         0 => Layout::Rows,
+        _ if !element.is_float() => return Err(invalid("only floats can be transposed")),
         stream_cells if stream_cells <= cells && cells.is_multiple_of(stream_cells) => {
             let stream_bytes = stream_cells.saturating_mul(row_bytes);
             Layout::Transposed { element_bytes: element.unit().0, stream_cells, stream_bytes }

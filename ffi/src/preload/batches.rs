@@ -1,16 +1,10 @@
 //! Decoding, through `llama_decode` and through the opaque batches of `llama_process`.
 
-use std::collections::BTreeMap;
-
 use kvkeep_llama::sys::bindings::{
     LLAMA_PROCESS_TYPE_DECODE, llama_batch, llama_batch_ext, llama_context, llama_embd,
     llama_process_type,
 };
 use kvkeep_llama::{Batch, BatchBuilder, Context, SeqId, events};
-use parking_lot::Mutex;
-
-/// The shadow of each `llama_batch_ext`, by its address.
-static BUILDERS: Mutex<BTreeMap<usize, BatchBuilder>> = Mutex::new(BTreeMap::new());
 
 /// Repeats a call on a batch's shadow, given what the real one returned.
 fn shadow<T: Copy>(
@@ -18,7 +12,7 @@ fn shadow<T: Copy>(
     result: T,
     call: impl FnOnce(&mut BatchBuilder, T),
 ) -> T {
-    call(BUILDERS.lock().entry(batch.addr()).or_default(), result);
+    BatchBuilder::at(batch.addr(), |builder| call(builder, result));
     result
 }
 
@@ -40,7 +34,7 @@ hooks!(declared {
     fn llama_process(
         ctx: *mut llama_context, kind: llama_process_type, batch: *mut llama_batch_ext,
     ) -> i32 = |real| {
-        let shadowed = |_| BUILDERS.lock().entry(batch.addr()).or_default().batch();
+        let shadowed = |_| BatchBuilder::at(batch.addr(), |builder| builder.batch());
         match kind {
             LLAMA_PROCESS_TYPE_DECODE => events::decode(Context::from_raw(ctx), shadowed, real),
             _ => events::encode(Context::from_raw(ctx), real),
@@ -49,15 +43,15 @@ hooks!(declared {
 
     fn llama_batch_ext_init(ctx: *mut llama_context) -> *mut llama_batch_ext = |real| {
         let batch: *mut llama_batch_ext = real();
-        BUILDERS.lock().insert(batch.addr(), BatchBuilder::new(Context::from_raw(ctx)));
+        BatchBuilder::at(batch.addr(), |builder| *builder = BatchBuilder::new(Context::from_raw(ctx)));
         batch
     };
     fn llama_batch_ext_free(batch: *mut llama_batch_ext) = |real| {
-        BUILDERS.lock().remove(&batch.addr());
+        BatchBuilder::forget(batch.addr());
         real()
     };
     fn llama_batch_ext_clear(batch: *mut llama_batch_ext) = |real| {
-        BUILDERS.lock().entry(batch.addr()).or_default().clear();
+        BatchBuilder::at(batch.addr(), BatchBuilder::clear);
         real()
     };
     fn llama_batch_ext_add(batch: *mut llama_batch_ext, seq: i32) -> i32
@@ -76,10 +70,25 @@ hooks!(declared {
         = |real| shadow_if(batch, real(), |builder| builder.set_embedding(index, embd));
     fn llama_batch_ext_set_embd_state(batch: *mut llama_batch_ext, index: i32, embd: llama_embd) -> bool
         = |real| shadow_if(batch, real(), BatchBuilder::set_opaque);
+    fn llama_batch_ext_set_embd_state_row(batch: *mut llama_batch_ext, index: i32, row: i32) -> bool
+        = |real| shadow_if(batch, real(), BatchBuilder::set_opaque);
+    fn llama_batch_ext_add_embd_row(batch: *mut llama_batch_ext, seq: i32, row: i32) -> i32 = |real| {
+        shadow(batch, real(), |builder, index| {
+            builder.add(index, SeqId(seq), None);
+            builder.set_opaque();
+        })
+    };
     fn llama_batch_ext_set_output_embd(batch: *mut llama_batch_ext, index: i32, on: bool) -> bool
         = |real| shadow_if(batch, real(), |builder| builder.set_output(index, on));
     fn llama_batch_ext_set_output_logits(batch: *mut llama_batch_ext, index: i32, on: bool) -> bool
         = |real| shadow_if(batch, real(), |builder| builder.set_output(index, on));
     fn llama_batch_ext_set_pos(batch: *mut llama_batch_ext, index: i32, position: *const i32) -> bool
         = |real| shadow_if(batch, real(), |builder| builder.set_position(index, position));
+});
+
+hooks!(private {
+    fn set_decision_order(batch: *mut llama_batch_ext, index: i32, order: i32) -> bool
+        = |real| shadow_if(batch, real(), BatchBuilder::set_opaque);
+    fn set_decision_group(batch: *mut llama_batch_ext, index: i32, group: i32) -> bool
+        = |real| shadow_if(batch, real(), BatchBuilder::set_opaque);
 });

@@ -2,16 +2,14 @@
 //!
 //! Where it has another name, a long restore is slower, and just as right.
 
-#![allow(non_snake_case)]
-
 use std::ffi::c_void;
 
 use kvkeep_llama::Placement;
 use kvkeep_llama::events::inner;
 
-hooks!(undeclared {
+hooks!(private {
     // `init_batch` returns a `unique_ptr`. On x86-64, the place for that is a first argument.
-    fn _ZN14llama_kv_cache10init_batchER18llama_batch_allocrjb(
+    fn init_batch(
         result: *mut *mut c_void, cache: *mut c_void, batch: *mut c_void, ubatch_size: u32, embeds: bool,
     ) -> *mut *mut c_void = |real with ubatch_size| {
         let Some(tokens) = inner::begin_booking(cache.addr()) else { return real(ubatch_size) };

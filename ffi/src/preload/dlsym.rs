@@ -22,7 +22,7 @@ static NEXT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 /// The addresses of the C strings by which that is found.
 static NAMES: [&u8; 2] = [&c"dlsym".to_bytes()[0], &DLSYM_VERSION.to_bytes()[0]];
 
-register!(dlsym);
+register!(dlsym, "dlsym");
 
 /// Sets [`NEXT`] at the first call. Then it goes to [`look_up`] with a handle, or with
 /// `RTLD_DEFAULT` and a name that begins with `ll`, and else to `NEXT`. A fully static program
@@ -124,9 +124,10 @@ unsafe extern "C" fn look_up(handle: *mut c_void, name: *const c_char, caller: u
     if hook.is_some() || may_have_ggml() {
         routing::update(table::all());
     }
-    let Some(hook) = hook else { return NOT_OURS };
     // SAFETY: these are the caller's own arguments.
-    let found = unsafe { next(handle, name) }.addr();
+    let find = || unsafe { next(handle, name) }.addr();
+    let Some(hook) = hook else { return routing::stub_for(wanted, find).unwrap_or(NOT_OURS) };
+    let found = find();
     match routing::answer(hook, found, caller) {
         Some(answer) if answer == found => NOT_OURS,
         Some(answer) => answer,

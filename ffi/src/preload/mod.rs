@@ -11,8 +11,8 @@
 /// hook's own arguments, or with others after `with`.
 ///
 /// `declared` has the compiler check the signatures against llama.cpp's header. `undeclared` is for
-/// C++ functions, for those that the header has dropped, and for those that take a struct whose
-/// size changes between versions.
+/// functions that the header has dropped, and for those that take a struct whose size changes
+/// between versions. `private` is for C++ functions, which go by their names in `private_symbol!`.
 macro_rules! hooks {
     (declared { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?
         = |$real:ident $(with $again:ident)?| $body:expr;)* }) => {
@@ -21,15 +21,17 @@ macro_rules! hooks {
         hooks!(undeclared { $(fn $name($($argument: $type),*) $(-> $result)?
             = |$real $(with $again)?| $body;)* });
     };
-    (undeclared { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?
+    (undeclared $hooks:tt) => { hooks!(named by stringify $hooks); };
+    (private $hooks:tt) => { hooks!(named by private_symbol $hooks); };
+    (named by $symbol:ident { $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?
         = |$real:ident $(with $again:ident)?| $body:expr;)* }) => {$(
-        register!($name);
+        register!($name, $symbol!($name));
 
-        #[unsafe(no_mangle)]
+        #[unsafe(export_name = $symbol!($name))]
         #[allow(unsafe_op_in_unsafe_fn)]
         unsafe extern "C-unwind" fn $name($($argument: $type),*) $(-> $result)? {
             let $real = |$($again)?| {
-                kvkeep_llama::call_real!(stringify!($name), ($($argument: $type),*) $(-> $result)?)
+                kvkeep_llama::call_real!($symbol!($name), ($($argument: $type),*) $(-> $result)?)
             };
             if kvkeep_llama::sys::routing::is_active(super::table::all()) { $body } else { $real($($again)?) }
         }
@@ -38,14 +40,14 @@ macro_rules! hooks {
 
 /// Enters a hook into the [`table`].
 macro_rules! register {
-    ($name:ident) => {
+    ($function:ident, $symbol:expr) => {
         const _: () = {
             use kvkeep_llama::sys::{c_name, routing::Hook};
             #[used]
             // SAFETY: the section holds nothing but such entries.
             #[unsafe(link_section = "kvkeep_hooks")]
             static HOOK: Hook =
-                Hook { name: c_name(concat!(stringify!($name), "\0")), function: $name as _ };
+                Hook { name: c_name(concat!($symbol, "\0")), function: $function as _ };
         };
     };
 }

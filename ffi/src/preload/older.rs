@@ -1,7 +1,5 @@
 //! What llama.cpp had until August 2025, as in the b6191 of llama-cpp-python.
 
-#![allow(non_snake_case)]
-
 use std::ffi::c_void;
 
 use kvkeep_llama::events::{self, inner};
@@ -38,6 +36,9 @@ hooks!(undeclared {
         = |real| edit(memory(ctx), Edit::Divide(SeqId(seq), Positions(from, to), by), real);
 
     fn llama_kv_self_update(ctx: *mut llama_context) = |real| events::update(real);
-    fn _ZNK22llama_kv_cache_unified14defrag_prepareEi(cache: *const c_void, most: i32) -> Moves
+});
+
+hooks!(private {
+    fn unified_defrag_prepare(cache: *const c_void, most: i32) -> Moves
         = |real| if inner::may_move_cells() { real() } else { Moves::default() };
 });

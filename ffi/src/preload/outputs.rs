@@ -4,16 +4,22 @@ use kvkeep_llama::sys::bindings::{llama_context, llama_sampler};
 use kvkeep_llama::{Context, events, requests};
 
 macro_rules! getters {
-    ($(fn $name:ident() -> $result:ty;)*) => {
-        hooks!(declared {$(
+    ($kind:ident: $(fn $name:ident() -> $result:ty;)*) => {
+        hooks!($kind {$(
             fn $name(ctx: *mut llama_context, index: i32) -> $result
                 = |real with index| events::output(Context::from_raw(ctx), index, real);
         )*});
     };
 }
 
-getters! {
+getters! { private:
+    fn get_embeddings_nextn_ith() -> *mut f32;
+    fn get_embeddings_pre_norm_ith() -> *mut f32;
+}
+
+getters! { declared:
     fn llama_get_embeddings_ith() -> *mut f32;
+    fn llama_get_embeddings_nextn_ith() -> *mut f32;
     fn llama_get_sampled_token_ith() -> i32;
     fn llama_get_sampled_probs_ith() -> *mut f32;
     fn llama_get_sampled_probs_count_ith() -> u32;

@@ -126,25 +126,29 @@ hooks!(declared {
 
     fn llama_state_get_size(ctx: *mut llama_context) -> usize
         = |real| events::save_all(Context::from_raw(ctx), real);
-    fn llama_get_state_size(ctx: *mut llama_context) -> usize
-        = |real| events::save_all(Context::from_raw(ctx), real);
     fn llama_state_get_data(ctx: *mut llama_context, bytes: *mut u8, size: usize) -> usize
+        = |real| events::save_all(Context::from_raw(ctx), real);
+    fn llama_state_save_file(
+        ctx: *mut llama_context, path: *const c_char, tokens: *const i32, count: usize,
+    ) -> bool = |real| events::save_all(Context::from_raw(ctx), real);
+    fn llama_state_set_data(ctx: *mut llama_context, bytes: *const u8, size: usize) -> usize
+        = |real| events::load_all(Context::from_raw(ctx), real);
+    fn llama_state_load_file(
+        ctx: *mut llama_context, path: *const c_char, tokens: *mut i32, capacity: usize, count: *mut usize,
+    ) -> bool = |real| events::load_all(Context::from_raw(ctx), real);
+});
+
+// Their names before 1.0.0.
+hooks!(undeclared {
+    fn llama_get_state_size(ctx: *mut llama_context) -> usize
         = |real| events::save_all(Context::from_raw(ctx), real);
     fn llama_copy_state_data(ctx: *mut llama_context, bytes: *mut u8) -> usize
         = |real| events::save_all(Context::from_raw(ctx), real);
     fn llama_save_session_file(
         ctx: *mut llama_context, path: *const c_char, tokens: *const i32, count: usize,
     ) -> bool = |real| events::save_all(Context::from_raw(ctx), real);
-    fn llama_state_save_file(
-        ctx: *mut llama_context, path: *const c_char, tokens: *const i32, count: usize,
-    ) -> bool = |real| events::save_all(Context::from_raw(ctx), real);
-    fn llama_state_set_data(ctx: *mut llama_context, bytes: *const u8, size: usize) -> usize
-        = |real| events::load_all(Context::from_raw(ctx), real);
     fn llama_set_state_data(ctx: *mut llama_context, bytes: *const u8) -> usize
         = |real| events::load_all(Context::from_raw(ctx), real);
-    fn llama_state_load_file(
-        ctx: *mut llama_context, path: *const c_char, tokens: *mut i32, capacity: usize, count: *mut usize,
-    ) -> bool = |real| events::load_all(Context::from_raw(ctx), real);
     fn llama_load_session_file(
         ctx: *mut llama_context, path: *const c_char, tokens: *mut i32, capacity: usize, count: *mut usize,
     ) -> bool = |real| events::load_all(Context::from_raw(ctx), real);

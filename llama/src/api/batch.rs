@@ -42,6 +42,8 @@ pub struct Batch {
     pub(crate) shares_tokens: bool,
     /// Whether it leaves its positions to llama.cpp, which goes on from what a sequence holds.
     pub(crate) implies_positions: bool,
+    /// A function that we do not know, and that the host has called on it.
+    pub(crate) unknown_call: Option<&'static str>,
 }
 
 impl Batch {

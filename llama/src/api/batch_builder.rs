@@ -1,11 +1,16 @@
 //! Newer versions of llama.cpp build an opaque `llama_batch_ext` call by call. This is its shadow.
 
+use std::collections::BTreeMap;
 use std::slice;
 
 use kvkeep_engine::Token;
+use parking_lot::Mutex;
 
 use super::{Batch, Context, EMBEDDED, Entry, Position, SeqId};
 use crate::sys::bindings::llama_embd;
+
+/// The shadow of each `llama_batch_ext`, by its address.
+static SHADOWS: Mutex<BTreeMap<usize, BatchBuilder>> = Mutex::new(BTreeMap::new());
 
 /// What the calls on one `llama_batch_ext` have put into it. The methods take llama.cpp's index.
 #[derive(Clone, Debug, Default)]
@@ -23,9 +28,27 @@ impl BatchBuilder {
         Self { has_mrope: context.map(Context::has_mrope), ..Self::default() }
     }
 
-    /// Records that it was emptied.
+    /// Works on the shadow of the batch at an address.
+    pub fn at<T>(address: usize, work: impl FnOnce(&mut Self) -> T) -> T {
+        work(SHADOWS.lock().entry(address).or_default())
+    }
+
+    /// Drops the shadow of a batch that is freed.
+    pub fn forget(address: usize) {
+        SHADOWS.lock().remove(&address);
+    }
+
+    /// Records a call that we do not know, if there is a batch at this address.
+    pub(crate) fn see_unknown_call(address: usize, name: &'static str) {
+        if let Some(shadow) = SHADOWS.lock().get_mut(&address) {
+            shadow.batch.unknown_call = Some(name);
+        }
+    }
+
+    /// Records that it was emptied. What an unknown call did may outlast that.
     pub fn clear(&mut self) {
-        *self = Self { has_mrope: self.has_mrope, ..Self::default() };
+        let batch = Batch { unknown_call: self.batch.unknown_call, ..Batch::default() };
+        *self = Self { batch, also_in: Vec::new(), has_mrope: self.has_mrope };
     }
 
     /// Records an attempt to add a token, or with `None` an entry that awaits an embedding.

@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
+use kvkeep_compat::layouts::{CellRanges, MicroBatch, SlotInfo, Vector, Writer, is_pointer};
+
 use super::{Context, Position, SeqId};
-use crate::sys::layouts::{CellRanges, MicroBatch, SlotInfo, Vector, Writer, is_pointer};
 use crate::sys::private;
 use crate::watch::{StreamCells, Watch};
 
@@ -16,9 +17,17 @@ const ALL: i32 = -1;
 #[derive(Clone, Copy)]
 pub struct CellTable {
     context: Context,
-    address: usize,
+    found: FoundTable,
     /// How much of [`Record::extra`] this version keeps for this model.
     extra_words: usize,
+}
+
+/// A table that llama.cpp was seen to enter a micro-batch into.
+#[derive(Clone, Copy)]
+pub struct FoundTable {
+    address: usize,
+    /// See [`MicroBatch::arrays`].
+    other_inputs: usize,
 }
 
 /// What the table says of a used cell.
@@ -51,29 +60,30 @@ impl Entering {
         Self { table: table.expose_provenance(), cells: cells.cast(), batch: batch.cast() }
     }
 
-    /// The table's address, if the arguments read as tokens 0 of one sequence from `start` on. No
+    /// The table, if the arguments read as tokens 0 of one sequence from `start` on. No
     /// pointer is followed before all that is beside it has the expected values.
-    pub(crate) fn table_if_it_reads_as(self, seq: SeqId, start: Position) -> Option<usize> {
+    pub(crate) fn table_if_it_reads_as(self, seq: SeqId, start: Position) -> Option<FoundTable> {
         // SAFETY: both objects are live, and have been no smaller in any version.
         let (slots, batch) = unsafe { (&*self.cells, &*self.batch) };
         let count = batch.token_count as usize;
-        let arrays = [batch.tokens, batch.positions, batch.sequence_counts];
+        let (other_inputs, [positions, sequence_counts, sequences]) = batch.split_arrays()?;
+        let arrays = [batch.tokens, positions, sequence_counts];
+        let sequences = sequences.cast::<*const i32>();
         let is_plausible = slots.first_stream == slots.last_stream
             && batch.tokens_per_set.checked_mul(batch.sets) == Some(batch.token_count)
             && batch.distinct_sequences == 1
-            && batch.embeddings.is_null()
             && arrays.into_iter().all(is_pointer)
-            && is_pointer(batch.sequences);
+            && is_pointer(sequences);
         // SAFETY: each step rests on the checks before it, which a changed layout does not pass.
         let is_as_expected = is_plausible
             && unsafe {
                 slots.streams.elements(1)? == [slots.first_stream]
                     && slots.cells.elements(1)?[0].elements(count)?.len() == count
                     && arrays.map(|array| *array) == [0, start.0, 1]
-                    && is_pointer(*batch.sequences)
-                    && **batch.sequences == seq.0
+                    && is_pointer(*sequences)
+                    && **sequences == seq.0
             };
-        is_as_expected.then_some(self.table)
+        is_as_expected.then_some(FoundTable { address: self.table, other_inputs })
     }
 }
 
@@ -93,11 +103,11 @@ impl UsedCells {
 }
 
 impl CellTable {
-    /// The table at an address that [`Entering`] has given for this context, unless its records
+    /// The table that [`Entering`] has found for this context, unless its records
     /// are not understood or leave something out.
-    pub(crate) fn at(context: Context, address: usize) -> Option<Self> {
+    pub(crate) fn of(context: Context, found: FoundTable) -> Option<Self> {
         private::table_methods_are_exported().then_some(())?;
-        let table = Self { context, address, extra_words: 0 };
+        let table = Self { context, found, extra_words: 0 };
         let (stream, used) = table.used()?.pop()?;
         let first = used.first()?.start;
         let words = table.words(stream, &[[first, first + 1]]);
@@ -114,7 +124,7 @@ impl CellTable {
     pub(crate) fn used(self) -> Option<Vec<StreamCells>> {
         // SAFETY: the table lives as long as its context, and the writer outlasts the call.
         let write =
-            || unsafe { private::state_write(self.raw(), Writer::new().as_mut_ptr(), ALL, 0) };
+            || unsafe { private::state_write(self.raw(), Writer::default().as_mut_ptr(), ALL, 0) };
         Watch::of_used_cells().during(write).1.used_cells?.into_iter().collect()
     }
 
@@ -172,10 +182,10 @@ impl CellTable {
             distinct_sequences: 0,
             axes: if self.extra_words > 0 { 4 } else { 1 },
             tokens: tokens.as_ptr(),
-            embeddings: ptr::null(),
-            positions: positions.as_ptr(),
-            sequence_counts: sequence_counts.as_ptr(),
-            sequences: sequences.as_ptr(),
+            arrays: MicroBatch::join_arrays(
+                self.found.other_inputs,
+                [positions.as_ptr(), sequence_counts.as_ptr(), sequences.as_ptr().cast()],
+            ),
         };
         let batch = Padded(batch, [0; 32]);
         let cells = Vec::from_iter(entered.iter().map(|record| record.cell));
@@ -202,7 +212,7 @@ impl CellTable {
     fn words(self, stream: usize, cells: &[[u32; 2]]) -> Vec<i32> {
         let ranges =
             Padded(CellRanges { stream: stream as u32, ranges: Vector::of(cells) }, [0; 32]);
-        let mut writer = Writer::new();
+        let mut writer = Writer::default();
         // SAFETY: the table is live, and has just listed these cells in an object of this layout.
         unsafe {
             private::state_write_meta(
@@ -216,7 +226,7 @@ impl CellTable {
     }
 
     fn raw(self) -> *mut c_void {
-        ptr::with_exposed_provenance_mut(self.address)
+        ptr::with_exposed_provenance_mut(self.found.address)
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
-use super::{class_of, text};
+use super::text;
 use crate::sys::bindings::{
     LLAMA_POOLING_TYPE_NONE, LLAMA_ROPE_TYPE_IMROPE, LLAMA_ROPE_TYPE_MROPE, llama_context,
 };
@@ -88,11 +88,10 @@ impl Context {
         unsafe { real::llama_get_memory(self.0.as_ptr()) }.addr()
     }
 
-    /// The name of its memory's C++ class, such as `llama_kv_cache_iswa`. The C API has no way to
-    /// tell one kind from another that does not assume that we know them all.
-    pub(crate) fn memory_class(self) -> Option<&'static str> {
-        // SAFETY: the context is live, and its memory is an object with virtual methods.
-        unsafe { class_of(real::llama_get_memory(self.0.as_ptr()).cast()) }
+    /// Whether it is a draft head that reads another context.
+    pub(crate) fn reads_another(self) -> bool {
+        // SAFETY: the context is live.
+        !unsafe { real::llama_get_ctx_other(self.0.as_ptr()) }.is_null()
     }
 
     pub(crate) fn has_encoder(self) -> bool {
@@ -202,6 +201,24 @@ impl Context {
         }
     }
 
+    /// The token that begins a text, if its model has one.
+    pub(crate) fn first_token(self) -> Option<i32> {
+        // SAFETY: the context is live, and so is its model.
+        let token = unsafe {
+            let model = real::llama_get_model(self.0.as_ptr());
+            real::llama_vocab_bos(real::llama_model_get_vocab(model))
+        };
+        (0..self.words()).contains(&token).then_some(token)
+    }
+
+    /// The number of positions that its model was trained on.
+    pub(crate) fn trained_positions(self) -> usize {
+        // SAFETY: the context is live, and so is its model.
+        let count =
+            unsafe { real::llama_model_n_ctx_train(real::llama_get_model(self.0.as_ptr())) };
+        usize::try_from(count).unwrap_or(0)
+    }
+
     /// A copy of the logits at an index of the last batch, if it has any there.
     pub(crate) fn logits(self, index: i32) -> Option<Vec<f32>> {
         // SAFETY: the context is live, and its logits have a value for each word.
@@ -219,41 +236,21 @@ impl Context {
 
     /// Removes a sequence's cells from a position on.
     pub(crate) fn remove_from(self, seq: SeqId, position: Position) {
+        self.remove(seq, Positions(position.0, -1));
+    }
+
+    /// Removes some of a sequence's cells.
+    pub(crate) fn remove(self, seq: SeqId, Positions(from, to): Positions) {
         // SAFETY: the context is live.
         unsafe {
             let memory = real::llama_get_memory(self.0.as_ptr());
-            real::llama_memory_seq_rm(memory, seq.0, position.0, -1);
+            real::llama_memory_seq_rm(memory, seq.0, from, to);
         }
     }
 
     pub(crate) fn set_causal(self, causal: bool) {
         // SAFETY: the context is live.
         unsafe { real::llama_set_causal_attn(self.0.as_ptr(), causal) }
-    }
-
-    pub(crate) fn can_set_loras() -> bool {
-        real::address_of("llama_set_adapters_lora").is_some()
-    }
-
-    /// Replaces its LoRA adapters by those at these addresses, with these scales.
-    ///
-    /// # Safety
-    ///
-    /// The adapters are loaded.
-    pub(crate) unsafe fn set_loras(self, loras: impl Iterator<Item = (usize, f32)>) {
-        let (mut adapters, mut scales): (Vec<_>, Vec<_>) = loras
-            .map(|(address, scale)| (ptr::with_exposed_provenance_mut(address), scale))
-            .unzip();
-        let (context, count) = (self.0.as_ptr(), adapters.len());
-        // SAFETY: the context is live, and both arrays have that many elements.
-        unsafe {
-            real::llama_set_adapters_lora(
-                context,
-                adapters.as_mut_ptr(),
-                count,
-                scales.as_mut_ptr(),
-            )
-        };
     }
 
     /// Waits until all that was decoded is computed.

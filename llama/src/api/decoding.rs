@@ -9,23 +9,34 @@ use crate::sys::{private, real};
 /// The status of a decode whose batch is not valid.
 const INVALID: i32 = -1;
 
+fn has_process() -> bool {
+    crate::symbol!("llama_process").address().is_some()
+}
+
 impl Context {
     /// A real decode, and its status.
     pub(crate) fn decode(self, entries: &[Entry]) -> i32 {
-        // Only the newer call takes tokens and embeddings together.
-        if entries.iter().any(Entry::is_embedding) && real::address_of("llama_process").is_some() {
+        if has_process() {
             return self.process(entries);
         }
         // SAFETY: the context is live, and so are the batch's arrays.
         self.with_batch(entries, |batch| unsafe { real::llama_decode(self.0.as_ptr(), batch) })
     }
 
-    /// The private method behind `llama_decode`, which would log the end of a booking as an error.
+    /// The same without `llama_decode`, which would log the end of a booking as an error.
     pub(crate) fn decode_quietly(self, entries: &[Entry]) -> i32 {
+        if has_process() {
+            return self.process(entries);
+        }
         // SAFETY: the context is live, and so are the batch's arrays.
         self.with_batch(entries, |batch| unsafe {
             private::decode(self.0.as_ptr(), &raw const batch)
         })
+    }
+
+    /// Whether this llama.cpp has all the calls that a booking needs.
+    pub(crate) fn may_book() -> bool {
+        private::booking_methods_are_exported() && (has_process() || private::can_decode())
     }
 
     /// Has the next decode defragment the cache, if this is one of the older versions that can.

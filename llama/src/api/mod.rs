@@ -1,12 +1,15 @@
 //! Safe wrappers around llama.cpp's objects. No code above this layer follows a raw pointer.
 
+mod adapters;
 mod batch;
 mod batch_builder;
 mod cell_table;
 mod context;
 mod decoding;
+mod element_type;
 mod graph;
 mod placement;
+mod scheduler;
 mod states;
 mod tensor_calls;
 
@@ -15,10 +18,12 @@ use std::path::PathBuf;
 
 pub use batch::{Batch, EMBEDDED, Embedding, Entry};
 pub use batch_builder::BatchBuilder;
-pub use cell_table::{CellTable, Entering, Record, UsedCells};
+pub use cell_table::{CellTable, Entering, FoundTable, Record, UsedCells};
 pub use context::{Context, Position, Positions, SeqId};
+pub use element_type::ElementType;
 pub use graph::{Graph, Tensor, TensorId};
 pub use placement::Placement;
+pub use scheduler::Scheduler;
 pub use tensor_calls::TensorCalls;
 
 use crate::sys::{self, real};

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::mem;
 use std::ptr::NonNull;
 
+use kvkeep_compat::names::PLACEMENT_CLASS;
 use kvkeep_engine::kernels::Cell;
 
 use super::class_of;
@@ -34,7 +35,7 @@ impl Placement {
         let object = NonNull::new(mem::take(owner))?;
         // SAFETY: it has virtual methods. One of another class can neither be used nor deleted,
         // and is leaked: that happens once, when a context is attached.
-        if unsafe { class_of(object.as_ptr()) } != Some("llama_kv_cache_context") {
+        if unsafe { class_of(object.as_ptr()) } != Some(PLACEMENT_CLASS) {
             return None;
         }
         // SAFETY: the object is of the method's class.

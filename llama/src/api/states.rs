@@ -20,6 +20,15 @@ impl Context {
         }
     }
 
+    /// Replaces a sequence by such a state.
+    pub(crate) fn set_state(self, seq: SeqId, state: &[u8]) -> Option<()> {
+        // SAFETY: the context is live, and the buffer has the size that is passed.
+        let size = unsafe {
+            real::llama_state_seq_set_data(self.0.as_ptr(), state.as_ptr(), state.len(), seq.0)
+        };
+        (size > 0 && size == state.len()).then_some(())
+    }
+
     /// Replaces the content of `state` by the part of a sequence that cannot be paged.
     pub(crate) fn partial_state(self, seq: SeqId, state: &mut Vec<u8>) -> Option<()> {
         let context = self.0.as_ptr();

@@ -1,95 +1,124 @@
-//! Reads a context's planes, and what it computes, from one of its graphs.
+//! Reads a context's planes from one of its graphs.
 
-use kvkeep_engine::Key;
-use kvkeep_engine::kernels::{Element, Layout, Plane};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::rope::{self, Ropes};
-use super::{Streams, signature};
-use crate::api::{Graph, Tensor, TensorId};
-use crate::watch::{is_cache_write, placements};
+use kvkeep_engine::Token;
+use kvkeep_engine::kernels::{Element, Layout, Plane, Rope};
+use kvkeep_engine::segments::Side;
 
-/// What a graph shows of its context.
+use super::Streams;
+use crate::api::{ElementType, Graph, Tensor, TensorId};
+use crate::watch::{KnownTensors, indices};
+
+pub const UNKNOWN_LAYOUT: &str = "the KV cache has an unknown layout";
+
+/// The tensors that llama.cpp's states hold, in their order there.
+pub struct Held {
+    pub whole: Vec<TensorId>,
+    /// Those that a partial state holds too. They cannot be paged.
+    pub partial: Vec<TensorId>,
+}
+
+/// The tensors of a context's memory.
+#[derive(Clone)]
 pub struct Anatomy {
     /// All layers' keys, then all layers' values: the order of a page, and of llama.cpp's states.
     pub planes: Vec<CacheTensor>,
     /// The planes of a sliding window, in the same order. They are not paged.
     pub window: Vec<CacheTensor>,
+    /// The tensors that are not written by cell.
+    pub recurrent: Vec<TensorId>,
+    /// Those of the paged planes, or else of the window.
     pub streams: Streams,
-    pub signature: Key,
-    /// Whether RoPE scales keys as it turns them, as YaRN does. A context shift turns every key of
-    /// every sequence, if only by nothing, and so scales them all once more.
-    pub shift_scales_keys: bool,
-    /// How keys depend on their position, or why that is more than a turn.
-    pub ropes: Result<Ropes, String>,
+    /// The name of the input that holds the cells of the first plane.
+    pub cells_input: String,
+    /// The names of the buffers that its graphs work in, which tell its devices.
+    pub buffers: BTreeSet<String>,
+    embeddings: Option<TensorId>,
 }
 
 /// One layer's keys or values.
+#[derive(Clone)]
 pub struct CacheTensor {
     pub tensor: TensorId,
     pub name: String,
-    pub element_type: &'static str,
+    pub side: Side,
+    pub element_type: ElementType,
     pub row_bytes: usize,
     pub layout: Layout,
+    pub streams: Streams,
     pub address: usize,
     pub bytes: usize,
     pub buffer: String,
     pub in_host_memory: bool,
+    /// How its rows depend on their position, once that is known.
+    pub rope: Option<Arc<Rope>>,
 }
 
-const UNKNOWN_LAYOUT: &str = "the KV cache has an unknown layout";
-
 impl Anatomy {
-    pub fn of(graph: Graph<'_>, unpaged: &[TensorId]) -> Result<Self, &'static str> {
-        let mut writes: Vec<_> = graph.nodes().filter(|n| is_cache_write(*n, "cache_")).collect();
-        writes.sort_by_key(|write| kind_and_layer(write.owner().name()));
-        writes.dedup_by_key(|write| write.owner().id());
-        match writes.first().map(|&first| is_causal(graph, first, streams_of(first))) {
-            Some(Some(false)) => return Err("attention is not causal"),
-            Some(None) => return Err("the graph's inputs cannot be read"),
-            None if unpaged.is_empty() => return Err(UNKNOWN_LAYOUT),
-            _ => {}
+    /// Reads the graph of a sequence's first tokens, which begin with `first_token`.
+    pub fn of(graph: Graph<'_>, held: &Held, first_token: Token) -> Result<Self, &'static str> {
+        let writes = Vec::from_iter(graph.nodes().filter(|node| node.operation() == "SET_ROWS"));
+        let (mut paged, mut window, mut recurrent) = (Vec::new(), Vec::new(), Vec::new());
+        for &tensor in &held.whole {
+            let mut own = writes.iter().copied().filter(|write| write.owner().id() == tensor);
+            match (own.next(), own.next(), held.partial.contains(&tensor)) {
+                (Some(write), None, false) => paged.push(write),
+                (Some(write), None, true) => window.push(write),
+                (None, _, true) => recurrent.push(tensor),
+                _ => return Err(UNKNOWN_LAYOUT),
+            }
         }
-        let (window, paged): (Vec<_>, Vec<_>) =
-            writes.iter().partition(|write| unpaged.contains(&write.owner().id()));
-        let planes_of = |writes: &[Tensor<'_>]| {
-            let planes = writes.iter().map(|write| CacheTensor::of(*write, streams_of(writes[0])));
-            planes.collect::<Option<_>>().ok_or(UNKNOWN_LAYOUT)
-        };
-        let first = paged.first().or(window.first());
+        let cells = paged.first().or(window.first()).and_then(|write| write.source(1));
+        if let Some(cells) = cells {
+            check_causal(graph, cells.extents()[0])?;
+        }
+        let planes = planes_of(&paged).ok_or(UNKNOWN_LAYOUT)?;
+        let window = planes_of(&window).ok_or(UNKNOWN_LAYOUT)?;
+        let first = planes.first().or(window.first());
+        let buffers = BTreeSet::from_iter(graph.nodes().map(|node| node.owner().buffer_name()));
         Ok(Self {
-            planes: planes_of(&paged)?,
-            window: planes_of(&window)?,
-            streams: first.map_or(Streams { count: 1, cells: 0 }, |first| streams_of(*first)),
-            signature: signature::of(graph),
-            shift_scales_keys: graph.nodes().any(is_scaling_rope),
-            ropes: rope::of(graph),
+            streams: first.map_or(Streams { count: 1, cells: 0 }, |first| first.streams),
+            planes,
+            window,
+            recurrent,
+            cells_input: cells.map_or("", Tensor::name).into(),
+            buffers: buffers.into_iter().map(String::from).collect(),
+            embeddings: embeddings(graph, first_token),
         })
     }
 
-    /// One of its tensors for a back end that knows it by `address`, at an offset in a payload.
-    pub fn plane(&self, tensor: &CacheTensor, address: usize, offset: usize) -> Plane {
-        let cells = self.streams.count * self.streams.cells;
-        Plane {
-            element: Element::named(tensor.element_type),
-            rope: self.ropes.as_ref().ok().and_then(|ropes| ropes.get(&tensor.tensor).cloned()),
-            ..Plane::opaque(address, cells, tensor.row_bytes, offset, tensor.layout)
+    /// The paged planes, and then the window's.
+    pub fn all_planes(&self) -> impl Iterator<Item = &CacheTensor> {
+        self.planes.iter().chain(&self.window)
+    }
+
+    /// Whether a part of the memory cannot be paged.
+    pub fn has_unpaged(&self) -> bool {
+        !self.window.is_empty() || !self.recurrent.is_empty()
+    }
+
+    pub fn known(&self) -> KnownTensors {
+        KnownTensors {
+            embeddings: self.embeddings,
+            paged: self.planes.first().map(|plane| plane.tensor),
+            window: self.window.first().map(|plane| plane.tensor),
+            is_recurrent: !self.recurrent.is_empty(),
         }
     }
 }
 
 impl CacheTensor {
-    fn of(write: Tensor<'_>, streams: Streams) -> Option<Self> {
+    fn of(write: Tensor<'_>, side: Side) -> Option<Self> {
         let tensor = write.owner();
-        kind_and_layer(tensor.name())?;
         let [width, cells, count, 1] = tensor.extents() else { return None };
         let [element_bytes, row_stride, stream_bytes, _] = tensor.strides();
-        if (cells, count) != (streams.cells, streams.count) || stream_bytes != cells * row_stride {
-            return None;
-        }
+        (stream_bytes == cells * row_stride).then_some(())?;
         // Transposed values are written one element at a time, and padded to the widest layer.
         let (row_bytes, layout) = if write.extents()[0] == width {
             (row_stride, Layout::Rows)
-        } else if matches!(element_bytes, 2 | 4) {
+        } else if matches!(element_bytes, 1 | 2 | 4) {
             let values = write.source(0)?.owner();
             let width =
                 if values.operation() == "PAD" { values.source(0)?.extents()[0] } else { width };
@@ -101,48 +130,62 @@ impl CacheTensor {
         Some(Self {
             tensor: tensor.id(),
             name: tensor.name().into(),
+            side,
             element_type: tensor.element_type(),
             row_bytes,
             layout,
+            streams: Streams { count, cells },
             address: tensor.address(),
             bytes: tensor.bytes(),
             buffer: tensor.buffer_name().into(),
             in_host_memory: tensor.in_host_memory(),
+            rope: None,
         })
+    }
+
+    /// It as a plane for a back end that knows it by `address`, at an offset in a payload.
+    pub fn plane(&self, address: usize, offset: usize) -> Plane {
+        let cells = self.streams.count * self.streams.cells;
+        Plane {
+            element: Element::named(self.element_type.name()),
+            rope: self.rope.clone(),
+            ..Plane::opaque(address, cells, self.row_bytes, offset, self.layout)
+        }
     }
 }
 
-fn streams_of(write: Tensor<'_>) -> Streams {
-    let [_, cells, count, _] = write.owner().extents();
-    Streams { count, cells }
+/// The planes of one cache, given the nodes that write them. Its keys come first and share an input
+/// of cells. So do its values.
+fn planes_of(writes: &[Tensor<'_>]) -> Option<Vec<CacheTensor>> {
+    let cells_of = |write: &Tensor<'_>| write.source(1).map(Tensor::id);
+    let mut sides = writes.chunk_by(|a, b| cells_of(a) == cells_of(b));
+    let mut planes = Vec::new();
+    for side in [Side::Keys, Side::Values] {
+        for &write in sides.next().unwrap_or_default() {
+            indices(write, "i64")?;
+            planes.push(CacheTensor::of(write, side)?);
+        }
+    }
+    let is_one_cache = planes.iter().all(|plane| plane.streams == planes[0].streams);
+    (is_one_cache && sides.next().is_none()).then_some(planes)
 }
 
-fn is_scaling_rope(node: Tensor<'_>) -> bool {
-    let float = |index: usize| f32::from_bits(node.parameters()[index].cast_unsigned());
-    let (extrapolation, magnitude) = (float(7), float(8));
-    node.operation() == "ROPE" && (extrapolation != 0.0 || magnitude != 1.0)
+/// The weight that a graph looks its tokens up in.
+fn embeddings(graph: Graph<'_>, first_token: Token) -> Option<TensorId> {
+    let looks_up_tokens = |node: &Tensor<'_>| {
+        node.operation() == "GET_ROWS"
+            && indices(*node, "i32").is_some_and(|it| it.starts_with(&first_token.to_ne_bytes()))
+    };
+    let mut tables = graph.nodes().filter(looks_up_tokens).filter_map(|node| node.source(0));
+    tables.find(|table| table.operation() == "NONE").map(Tensor::id)
 }
 
-/// `cache_v_l12` is `("v", 12)`.
-pub(super) fn kind_and_layer(name: &str) -> Option<(&str, u32)> {
-    let (kind, layer) = name.strip_prefix("cache_")?.split_once("_l")?;
-    Some((kind, layer.parse().ok()?)).filter(|_| matches!(kind, "k" | "v"))
-}
-
-/// Whether the mask hides the graph's second token from its first.
-fn is_causal(graph: Graph<'_>, write: Tensor<'_>, streams: Streams) -> Option<bool> {
-    // With one token at a time, none can see a later one.
-    let Some((_, second)) = placements(graph, write)?.nth(1) else { return Some(true) };
-    let (mask, bytes) = graph.input(graph.nodes().find_map(signature::attention_mask)?)?;
-    let masked = masked_value(mask)?;
-    Some(bytes.chunks_exact(masked.len()).nth(second.index() % streams.cells)? == masked)
-}
-
-/// What a mask has for a cell that a token does not see: minus infinity.
-pub fn masked_value(mask: Tensor<'_>) -> Option<&'static [u8]> {
-    match mask.element_type() {
-        "f32" => Some(&const { f32::NEG_INFINITY.to_ne_bytes() }),
-        "f16" => Some(&const { 0xfc00_u16.to_ne_bytes() }),
-        _ => None,
+/// The first token of a sequence has to see just itself.
+fn check_causal(graph: Graph<'_>, tokens: usize) -> Result<(), &'static str> {
+    let masks = graph.nodes().filter_map(Tensor::attention_mask);
+    match masks.filter_map(|mask| mask.cells_seen_by(0, tokens)).max() {
+        Some(1) => Ok(()),
+        Some(_) => Err("attention is not causal"),
+        None => Err("the graph's inputs cannot be read"),
     }
 }

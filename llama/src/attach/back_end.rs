@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use kvkeep_compat::names;
 use kvkeep_engine::kernels::{self, KernelError, Kernels, Layout, Place, Plane};
 use kvkeep_engine::{KvCache, PlaneGroup};
 
@@ -26,7 +27,7 @@ enum BackEnd {
 pub fn fastest(anatomy: &Anatomy) -> Result<Route, KernelError> {
     route(anatomy, |plane| {
         // The driver is only asked if llama.cpp has loaded it. Layers may lie on several devices.
-        let on_cuda = plane.buffer.strip_prefix("CUDA").is_some_and(|n| n.parse::<u32>().is_ok());
+        let on_cuda = names::is_cuda_buffer(&plane.buffer);
         match on_cuda.then(|| kvkeep_cuda::device_of(plane.address, plane.bytes)).flatten() {
             Some(device) => BackEnd::Cuda(device),
             None if plane.in_host_memory => BackEnd::Host,
@@ -37,8 +38,7 @@ pub fn fastest(anatomy: &Anatomy) -> Result<Route, KernelError> {
 
 /// ggml's tensor calls for every plane.
 pub fn through_ggml(anatomy: &Anatomy) -> Result<Route, KernelError> {
-    // With `-sm tensor`, ggml aborts on any access but whole rows of a tensor with one stream.
-    let is_split = |plane: &CacheTensor| plane.buffer.starts_with("Meta");
+    let is_split = |plane: &CacheTensor| names::is_split_buffer(&plane.buffer);
     let is_plain = |plane: &CacheTensor| anatomy.streams.count == 1 && plane.layout == Layout::Rows;
     if anatomy.planes.iter().any(|plane| is_split(plane) && !is_plain(plane)) {
         let problem = "a KV cache that is split by tensor needs --kv-unified and flash attention";
@@ -56,7 +56,7 @@ fn route(
     for tensor in &anatomy.planes {
         let back_end = choose(tensor);
         let address = if back_end == BackEnd::Ggml { tensor.tensor.0 } else { tensor.address };
-        planes.entry(back_end).or_default().push(anatomy.plane(tensor, address, offset));
+        planes.entry(back_end).or_default().push(tensor.plane(address, offset));
         offset += tensor.row_bytes;
     }
     let calls_ggml = planes.contains_key(&BackEnd::Ggml);

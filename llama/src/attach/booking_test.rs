@@ -2,26 +2,24 @@
 
 use kvkeep_engine::Token;
 
-use super::{PROBE_START, Probe};
-use crate::api::Entry;
+use super::probe::{PROBE_START, Probe};
+use crate::api::{Context, Entry};
 use crate::reserve::Request;
-use crate::sys::private;
 
 /// They differ, since newer versions keep a cell's token. Every vocabulary has them.
 const TOKENS: [Token; 5] = [1, 0, 2, 0, 1];
 
 /// Whether both ways give the same cells and the same state. It empties the probe's sequence.
 pub(super) fn passes(probe: &Probe) -> bool {
-    let &Probe { context, seq } = probe;
+    let &Probe { context, seq, known, .. } = probe;
     let tokens = &TOKENS[..TOKENS.len().min(context.batch_size())];
-    let request =
-        Request { context, entries: &Entry::silent(seq, PROBE_START, tokens), unpaged: &[] };
+    let request = Request { context, entries: &Entry::silent(seq, PROBE_START, tokens), known };
     let outcome = |reserve: &dyn Fn() -> Option<Vec<_>>| {
         probe.clear();
         let cells = reserve().filter(|cells| !cells.is_empty())?;
         Some((cells, context.state_of(seq)))
     };
-    private::are_exported()
+    Context::may_book()
         && outcome(&|| request.ghost().ok())
             .is_some_and(|ghosted| outcome(&|| request.book()) == Some(ghosted))
 }

@@ -3,33 +3,29 @@
 use kvkeep_engine::KvCache;
 use kvkeep_engine::kernels::Cell;
 
-use super::{PROBE_START, PROBE_TOKENS, Probe, Streams};
-use crate::api::{CellTable, Record, TensorId};
+use super::Streams;
+use super::probe::{PROBE_START, PROBE_TOKENS, Probe};
+use crate::api::{CellTable, Record};
 use crate::defrag::Step;
-use crate::watch::{Purpose, Watch};
+use crate::watch::Purpose;
 
 /// The tokens that follow the first ones, if there is room.
 const MORE_TOKENS: usize = 6;
 
 /// The table of the paged cells, if they can be moved. It empties the probe's sequence.
-pub(super) fn table(
-    probe: &Probe,
-    cache: &KvCache,
-    streams: Streams,
-    unpaged: &[TensorId],
-) -> Option<CellTable> {
-    let &Probe { context, seq } = probe;
+pub(super) fn table(probe: &Probe, cache: &KvCache, streams: Streams) -> Option<CellTable> {
+    let &Probe { context, seq, .. } = probe;
     probe.clear();
-    let (mut address, mut cells) = (None, Vec::new());
+    let (mut found, mut cells) = (None, Vec::new());
     for count in [PROBE_TOKENS, MORE_TOKENS] {
         let start = context.next_position(seq).max(PROBE_START);
-        let watch = Watch::new(Purpose::Ghost).ignoring(unpaged).finding_table(seq, start);
-        let (_, seen) = probe.ghost(start, count, watch);
-        address = address.or(seen.table);
+        let watch = probe.watch(Purpose::Ghost).finding_table(seq, start);
+        let seen = probe.ghost(start, &vec![0; count], watch).unwrap_or_default();
+        found = found.or(seen.table);
         cells.extend(seen.placed.iter().map(|(_, cell)| *cell));
     }
     context.synchronize();
-    let table = CellTable::at(context, address?)?;
+    let table = CellTable::of(context, found?)?;
     cells.sort_unstable();
 
     let mut original = vec![0; cache.shape(cells.len()).bytes()];
@@ -49,7 +45,7 @@ fn moves_unseen(
     streams: Streams,
     cells: &[Cell],
 ) -> Option<()> {
-    let &Probe { context, seq } = probe;
+    let &Probe { context, seq, .. } = probe;
     let stream = cells.first()?.index() / streams.cells;
     let cells_here = Vec::from_iter(cells.iter().map(|cell| cell.0 % streams.cells as u32));
     let ranges = |cells: &[u32]| Vec::from_iter(cells.iter().map(|&cell| cell..cell + 1));

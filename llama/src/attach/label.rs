@@ -20,9 +20,9 @@ pub fn write(
     let (folder, file) = (process.store.folder(), model.first_file());
     let Ok(identity) = file.identity(folder) else { return };
     let mut types = Vec::new();
-    for plane in anatomy.planes.iter().chain(&anatomy.window) {
-        if !types.contains(&plane.element_type) {
-            types.push(plane.element_type);
+    for name in anatomy.all_planes().map(|plane| plane.element_type.name()) {
+        if !types.contains(&name) {
+            types.push(name);
         }
     }
     let label = Label {

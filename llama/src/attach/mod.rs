@@ -3,41 +3,41 @@
 mod anatomy;
 mod back_end;
 mod booking_test;
+mod computation;
 mod defrag_test;
 mod label;
 mod medium;
+mod probe;
 mod root;
 mod rope;
+mod route_test;
+mod sample;
 mod self_test;
 mod shift_test;
 mod signature;
+mod survey;
 mod unpaged_test;
+mod verdict;
 
 use std::env;
 use std::path::Path;
 use std::sync::Arc;
 
 use kvkeep_engine::config::{Reuse, StoreType};
-use kvkeep_engine::kernels::Cell;
-use kvkeep_engine::{Key, KvCache, MemoryKind, memory_kind};
+use kvkeep_engine::{Key, KvCache};
 
-pub use self::anatomy::{Anatomy, masked_value};
+use self::anatomy::Anatomy;
 use self::back_end::Route;
-pub use self::signature::attention_mask;
-use crate::api::{CellTable, Context, Entry, Position, SeqId, TensorId};
+use self::computation::Computation;
+use self::probe::Probe;
+use self::sample::Memory;
+use crate::adapters::Adapters;
+use crate::api::{CellTable, Context, TensorId};
 use crate::model::{self, Model};
 use crate::process::Process;
-use crate::reserve::FULL;
 use crate::session::Shifting;
 use crate::unpaged::Unpaged;
-use crate::watch::{Purpose, Watch};
-
-/// The tokens in the graph that is examined. Its signature depends on their number.
-const PROBE_TOKENS: usize = 2;
-/// Their first position. Settings such as an attention temperature only show far into a prompt.
-const PROBE_START: Position = Position(1_000_003);
-/// The tokens that the self-test adds, so that kernels meet whole tiles and a remainder.
-const SELF_TEST_TOKENS: usize = 35;
+use crate::watch::KnownTensors;
 
 /// All that a session needs to know of its context.
 pub struct Attachment {
@@ -58,7 +58,7 @@ pub struct Attachment {
     /// The table of the paged cells, if those can be moved.
     pub table: Option<CellTable>,
     pub streams: Streams,
-    /// See [`Anatomy::shift_scales_keys`].
+    /// See [`Computation::shift_scales_keys`].
     pub shift_scales_keys: bool,
     /// Why its rows cannot be moved to another position. Otherwise the planes of `cache` have
     /// their RoPE.
@@ -70,6 +70,9 @@ pub struct Attachment {
     pub first_plane: Option<(TensorId, usize)>,
     /// The rest of its memory, if that is not a plain KV cache. It is kept in checkpoints.
     pub unpaged: Option<Arc<Unpaged>>,
+    pub known: KnownTensors,
+    /// How many tokens were computed to test it.
+    tested_tokens: usize,
     anatomy: Anatomy,
 }
 
@@ -88,7 +91,9 @@ impl Attachment {
                 planes => format!("{planes} planes stored as q8_0, which is lossy"),
             });
         let shifting = self.shifting.map(|_| "moved text is shifted, which is approximate".into());
-        Vec::from_iter([rows, checkpoints, codec, shifting].into_iter().flatten()).join("; ")
+        let tested = Some(format!("tested with {} tokens", self.tested_tokens));
+        Vec::from_iter([rows, checkpoints, codec, shifting, tested].into_iter().flatten())
+            .join("; ")
     }
 
     /// An error says why it must not be cached any more.
@@ -106,15 +111,11 @@ impl Attachment {
     pub fn has_window(&self) -> bool {
         self.unpaged.as_ref().is_some_and(|unpaged| unpaged.window.is_some())
     }
-
-    pub fn unpaged_tensors(&self) -> &[TensorId] {
-        self.unpaged.as_ref().map_or(&[], |unpaged| &unpaged.tensors)
-    }
 }
 
 /// How a KV cache's cells are divided. A unified cache is one stream; otherwise sequence `n` has
 /// stream `n` to itself.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Streams {
     pub count: usize,
     pub cells: usize,
@@ -135,51 +136,55 @@ impl<T: Into<String>> From<T> for Refusal {
 }
 
 /// Probes a context. It is left as it was found, but for the outputs of its last decode.
-pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal> {
-    if measures_perplexity() {
-        return Err("the program measures perplexity".into());
-    }
-    let has_unpaged = check_kind(context)?.has_checkpoints;
+pub fn attach(
+    context: Context,
+    adapters: &Adapters,
+    process: &Process,
+) -> Result<Attachment, Refusal> {
+    check_kind(context)?;
     let model = model::find(context.model())
         .ok_or("the model was not loaded from files that could be identified")?;
-    let is_free = |seq: &SeqId| context.next_position(*seq) == Position::FIRST;
-    // In a window's cache, the probe would take the cells of other sequences' older rows.
-    let has_window = has_unpaged && context.window_tokens().is_some();
-    if has_window && !context.sequences().all(|seq| is_free(&seq)) {
-        return Err(Refusal::NotYet);
-    }
-    // The last sequence shows whether we understand streams.
-    let free = context.sequences().rev().find(is_free);
-    let probe = Probe { context, seq: free.ok_or(Refusal::NotYet)? };
+    let mut probe = Probe::borrow(context)?;
+    let _suspension = adapters.suspend(context);
 
-    let tensors = if has_unpaged { unpaged_test::tensors(&probe)? } else { Vec::new() };
-    let (mut anatomy, cells) = probe.reserve(&tensors)?;
-    let is_shifted = process.config.reuse == Reuse::Shifted;
-    let is_unturned = is_shifted && shift_test::leave_unturned(&mut anatomy);
+    let mut anatomy = survey::anatomy(&probe)?;
+    probe.known = anatomy.known();
+    let examine = || unpaged_test::examine(&probe, &anatomy);
+    let unpaged = anatomy.has_unpaged().then(examine).transpose()?;
+    let (computation, cells) = Computation::of(&probe, &anatomy)?;
+    for plane in &mut anatomy.planes {
+        plane.rope = computation.ropes.as_ref().ok().and_then(|it| it.get(&plane.tensor).cloned());
+    }
     let store_type = process.config.store_type;
     let Route { cache, calls_ggml } =
-        self_test::choose_route(&probe, &anatomy, cells, has_unpaged, store_type)?;
-    let examine = || unpaged_test::examine(&probe, &anatomy, tensors, cache.token_bytes());
-    let unpaged = has_unpaged.then(examine).transpose()?;
-    let table = (!anatomy.planes.is_empty()).then(|| {
-        let unpaged = unpaged.as_ref().map_or(&[][..], |unpaged| &unpaged.tensors);
-        defrag_test::table(&probe, &cache, anatomy.streams, unpaged)
-    });
-    if matches!(table, Some(None)) && process.config.defrag_thold >= 0.0 {
+        route_test::choose_route(&probe, &anatomy, cells, store_type)?;
+    // The hooks of a booking are on the methods of the plain KV cache.
+    let can_book = unpaged.is_none() && booking_test::passes(&probe);
+
+    // Checkpoints were spaced by native rows, so the store's type does not change what hits.
+    let stored = cache.stored_as(store_type);
+    let signature = computation.signature;
+    let root =
+        root::key(process, &model, &anatomy, signature, unpaged.as_ref(), stored.is_lossy())?;
+    let memory = Memory { anatomy: &anatomy, cache: &cache, unpaged: unpaged.as_ref(), can_book };
+    verdict::check(&probe, memory, root, process.store.folder())?;
+    let root = process.store.claim_root(root, sample::fingerprint(&probe, memory)?)?;
+    label::write(root, process, context, &model, &anatomy, stored.is_lossy());
+
+    if !can_book && unpaged.is_none() {
+        log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
+    }
+    let has_planes = !anatomy.planes.is_empty();
+    let table = has_planes.then(|| defrag_test::table(&probe, &cache, anatomy.streams)).flatten();
+    if has_planes && table.is_none() && process.config.defrag_thold >= 0.0 {
         log::info!("moving cells failed its self-test, so the KV cache is not defragmented");
     }
-    let mut shifts = shift_test::by_graph(&anatomy, has_unpaged);
-    if is_shifted && !is_unturned {
-        shifts = shifts.and_then(|()| shift_test::by_trial(&probe, &anatomy, &cache));
-    }
-    // Checkpoints were spaced by native rows, so the store's type does not change what hits.
-    let cache = cache.stored_as(store_type);
-    let root = root::key(process, &model, &anatomy, unpaged.as_ref(), cache.is_lossy())?;
-    label::write(root, process, context, &model, &anatomy, cache.is_lossy());
-    // The hooks of a booking are on the methods of the plain KV cache.
-    let can_book = !has_unpaged && booking_test::passes(&probe);
-    if !can_book && !has_unpaged {
-        log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
+    let mut cannot_shift = shift_test::by_graph(&anatomy, &computation).err();
+    if process.config.reuse == Reuse::Shifted && cannot_shift.is_none() {
+        match shift_test::by_trial(&probe, &anatomy, &cache) {
+            Err(Refusal::Never(reason)) => cannot_shift = Some(reason),
+            outcome => outcome?,
+        }
     }
     let first_plane = anatomy.planes.first().map(|plane| (plane.tensor, plane.row_bytes));
     Ok(Attachment {
@@ -187,17 +192,19 @@ pub fn attach(context: Context, process: &Process) -> Result<Attachment, Refusal
         model,
         root,
         public_root: None,
-        cache,
+        cache: stored,
         store_type,
         calls_ggml,
         can_book,
-        table: table.flatten(),
+        table,
         streams: anatomy.streams,
-        shift_scales_keys: anatomy.shift_scales_keys,
-        cannot_shift: shifts.err(),
+        shift_scales_keys: computation.shift_scales_keys,
+        cannot_shift,
         shifting: None,
         first_plane,
         unpaged: unpaged.map(Arc::new),
+        known: probe.known,
+        tested_tokens: probe.computed.get(),
         anatomy,
     })
 }
@@ -211,8 +218,11 @@ fn measures_perplexity() -> bool {
         || arguments.next().is_some_and(|command| command == "perplexity")
 }
 
-/// Refuses all that is not a decoder with a kind of memory that has tests.
-fn check_kind(context: Context) -> Result<MemoryKind, String> {
+/// Refuses all that is not a decoder which predicts tokens from tokens.
+fn check_kind(context: Context) -> Result<(), String> {
+    if measures_perplexity() {
+        return Err("the program measures perplexity".into());
+    }
     if let Some(name) = crate::sys::real::first_missing() {
         return Err(format!("this llama.cpp has no function {name}"));
     }
@@ -225,58 +235,8 @@ fn check_kind(context: Context) -> Result<MemoryKind, String> {
     if context.keeps_past_states() {
         return Err("the context keeps past recurrent states for a draft head".into());
     }
-    memory_kind(context.memory_class().ok_or("this llama.cpp was built without RTTI")?)
-}
-
-/// A free sequence, borrowed for a few ghost tokens.
-struct Probe {
-    context: Context,
-    seq: SeqId,
-}
-
-impl Probe {
-    /// Reserves some cells, and returns them by position with what the graph showed.
-    fn reserve(&self, unpaged: &[TensorId]) -> Result<(Anatomy, Vec<Cell>), Refusal> {
-        let watch = || Watch::new(Purpose::Probe).ignoring(unpaged);
-        let moves_cells = self.context.ask_for_own_defrag();
-        let first = self.first_ghost(watch())?;
-        let anatomy =
-            first.anatomy.ok_or("the graphs of this llama.cpp cannot be seen or read")??;
-        let (_, more) = self.ghost(self.context.next_position(self.seq), SELF_TEST_TOKENS, watch());
-        if first.has_eval_callback || more.has_eval_callback {
-            return Err("the program inspects graphs as they run".into());
-        }
-        let has_one_stream = !anatomy.planes.is_empty() && anatomy.streams.count == 1;
-        if moves_cells && has_one_stream && !first.stopped_defrag {
-            return Err("this llama.cpp moves cells by itself, out of our sight".into());
-        }
-        if first.fetched_results {
-            return Err("the context computes embeddings or hidden states".into());
-        }
-        self.context.synchronize();
-        Ok((anatomy, first.placed.iter().chain(&more.placed).map(|(_, cell)| *cell).collect()))
+    if context.reads_another() {
+        return Err("the context is a draft head".into());
     }
-
-    fn first_ghost(&self, watch: Watch) -> Result<Watch, Refusal> {
-        match self.ghost(PROBE_START, PROBE_TOKENS, watch) {
-            (0, seen) => Ok(seen),
-            (FULL, _) => Err(Refusal::NotYet),
-            (status, _) => Err(format!("a trial decode failed with code {status}").into()),
-        }
-    }
-
-    fn ghost(&self, start: Position, count: usize, watch: Watch) -> (i32, Watch) {
-        let tokens = vec![0; count.min(self.context.batch_size())];
-        watch.during(|| self.context.decode(&Entry::silent(self.seq, start, &tokens)))
-    }
-
-    fn clear(&self) {
-        self.context.remove_from(self.seq, Position::FIRST);
-    }
-}
-
-impl Drop for Probe {
-    fn drop(&mut self) {
-        self.clear();
-    }
+    Ok(())
 }

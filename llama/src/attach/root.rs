@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 
+use kvkeep_compat::retired::{self, Evidence};
 use kvkeep_engine::folder::Folder;
 use kvkeep_engine::{Key, KeyBuilder, WatchedFile};
 
@@ -13,12 +14,14 @@ use super::Anatomy;
 use crate::api;
 use crate::model::Model;
 use crate::process::Process;
+use crate::sys::private;
 use crate::unpaged::Unpaged;
 
 pub fn key(
     process: &Process,
     model: &Model,
     anatomy: &Anatomy,
+    signature: Key,
     unpaged: Option<&Unpaged>,
     is_lossy: bool,
 ) -> Result<Key, String> {
@@ -27,10 +30,10 @@ pub fn key(
     let build = build(folder).map_err(|e| format!("cannot identify this llama.cpp: {e}"))?;
 
     let mut key = KeyBuilder::new("rows");
-    key.bytes(&process.config.namespace).bytes(model.0).bytes(build).bytes(anatomy.signature.0);
+    key.bytes(&process.config.namespace).bytes(model.0).bytes(build).bytes(signature.0);
     key.number(anatomy.planes.len() as i64);
-    for plane in anatomy.planes.iter().chain(&anatomy.window) {
-        key.bytes(&plane.name).bytes(plane.element_type).number(plane.row_bytes as i64);
+    for plane in anatomy.all_planes() {
+        key.bytes(&plane.name).bytes(plane.element_type.name()).number(plane.row_bytes as i64);
     }
     if let Some(window) = unpaged.and_then(|unpaged| unpaged.window.as_ref()) {
         key.number(window.tokens as i64);
@@ -38,9 +41,16 @@ pub fn key(
     for value in metadata_overrides(env::args_os()) {
         key.bytes(value.as_bytes());
     }
+    let evidence = Evidence {
+        cells_input: &anatomy.cells_input,
+        has_rotation_input: private::has_rotation_input(),
+        has_window: !anatomy.window.is_empty(),
+        is_quantized: anatomy.all_planes().any(|plane| plane.element_type.is_quantized()),
+    };
+    let root = retired::replace(key.finish(), evidence);
     // All that is computed on top of lossy rows hangs from this root too: rows, checkpoints and
     // receipts. Which planes are quantized follows from their types and sizes.
-    Ok(if is_lossy { KeyBuilder::new("q8_0").bytes(key.finish().0).finish() } else { key.finish() })
+    Ok(if is_lossy { KeyBuilder::new("q8_0").bytes(root.0).finish() } else { root })
 }
 
 /// llama.cpp's commit, or the content of its library if it was built from anything else.

@@ -8,10 +8,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use kvkeep_engine::kernels::{Pairing, Rope, Sections, Spectrum, Yarn};
+use kvkeep_engine::segments::Side;
 
-use super::{PROBE_START, attention_mask};
+use super::Anatomy;
+use super::probe::PROBE_START;
 use crate::api::{Graph, Tensor, TensorId};
-use crate::watch::is_cache_write;
 
 /// The RoPE of each cache tensor that has one.
 pub type Ropes = HashMap<TensorId, Arc<Rope>>;
@@ -36,48 +37,33 @@ struct Turned<'a> {
 type Trail<'a> = Result<Turned<'a>, &'static str>;
 
 /// The trails of the nodes so far.
-#[derive(Default)]
-struct Trails<'a> {
-    by_id: HashMap<TensorId, Trail<'a>>,
-    /// A copy on another device has only its original's name and size, which later nodes may reuse.
-    by_name: HashMap<(&'a str, [usize; 4]), Option<Trail<'a>>>,
-}
-
-impl<'a> Trails<'a> {
-    fn of(&self, tensor: Tensor<'a>) -> Option<Trail<'a>> {
-        match tensor.original_name().filter(|_| tensor.operation() == "NONE") {
-            Some(name) => *self.by_name.get(&(name, tensor.extents()))?,
-            None => self.by_id.get(&tensor.id()).copied(),
-        }
-    }
-
-    fn record(&mut self, node: Tensor<'a>, trail: Option<Trail<'a>>) {
-        self.by_id.extend(trail.map(|trail| (node.id(), trail)));
-        self.by_name.insert((node.name(), node.extents()), trail);
-    }
-}
+type Trails<'a> = HashMap<TensorId, Trail<'a>>;
 
 /// Reads a probe's graph. An error says why its rows cannot be moved to another position.
-pub fn of(graph: Graph<'_>) -> Result<Ropes, String> {
-    let (mut trails, mut ropes) = (Trails::default(), Ropes::new());
+pub fn of(graph: Graph<'_>, anatomy: &Anatomy) -> Result<Ropes, String> {
+    let sides = HashMap::<_, _>::from_iter(anatomy.all_planes().map(|it| (it.tensor, it.side)));
+    let (mut trails, mut ropes) = (Trails::new(), Ropes::new());
     for node in graph.nodes() {
-        check_use_of_positions(graph, node)?;
-        if !is_cache_write(node, "cache_") {
-            trails.record(node, follow(graph, node, &trails));
-        } else if let Some(trail) = node.source(0).and_then(|rows| trails.of(rows)) {
-            if !is_cache_write(node, "cache_k") {
+        check_use_of_positions(node)?;
+        let owner = node.owner().id();
+        let Some(&side) = sides.get(&owner).filter(|_| node.writes_rows_of(owner)) else {
+            trails.extend(follow(node, &trails).map(|trail| (node.id(), trail)));
+            continue;
+        };
+        if let Some(trail) = node.source(0).and_then(|rows| trails.get(&rows.id())) {
+            if side == Side::Values {
                 return Err("its values depend on their position".into());
             }
             let turned = trail.map_err(|step| format!("its keys go through {step} after RoPE"))?;
-            ropes.insert(node.owner().id(), Arc::new(turned.describe(graph)?));
+            ropes.insert(owner, Arc::new(turned.describe()?));
         }
     }
     Ok(ropes)
 }
 
-fn check_use_of_positions<'a>(graph: Graph<'a>, node: Tensor<'a>) -> Result<(), &'static str> {
+fn check_use_of_positions<'a>(node: Tensor<'a>) -> Result<(), &'static str> {
     let input = |source: Tensor<'a>, element_type| {
-        (source.element_type() == element_type).then(|| graph.input(source)).flatten()
+        (source.element_type().name() == element_type).then(|| source.input()).flatten()
     };
     let is_positions = |source| {
         input(source, "i32")
@@ -94,11 +80,12 @@ fn check_use_of_positions<'a>(graph: Graph<'a>, node: Tensor<'a>) -> Result<(), 
 }
 
 /// `None` for a node that does not depend on where its tokens are.
-fn follow<'a>(graph: Graph<'a>, node: Tensor<'a>, trails: &Trails<'a>) -> Option<Trail<'a>> {
-    if attention_mask(node).is_some() {
+fn follow<'a>(node: Tensor<'a>, trails: &Trails<'a>) -> Option<Trail<'a>> {
+    if node.attention_mask().is_some() {
         return None;
     }
-    let on_trail = |(index, source)| Some((index, source, trails.of(source)?));
+    let on_trail =
+        |(index, source): (usize, Tensor<'a>)| Some((index, source, *trails.get(&source.id())?));
     match Vec::from_iter(node.sources().enumerate().filter_map(on_trail))[..] {
         [] if node.operation() == "ROPE" => {
             let offset = node.parameters()[15] as usize;
@@ -106,9 +93,7 @@ fn follow<'a>(graph: Graph<'a>, node: Tensor<'a>, trails: &Trails<'a>) -> Option
         }
         [] => None,
         [(index, source, trail)] => {
-            Some(trail.and_then(|turned| {
-                turned.after(graph, node, index, source).ok_or(node.operation())
-            }))
+            Some(trail.and_then(|turned| turned.after(node, index, source).ok_or(node.operation())))
         }
         _ => Some(Err(node.operation())),
     }
@@ -117,13 +102,7 @@ fn follow<'a>(graph: Graph<'a>, node: Tensor<'a>, trails: &Trails<'a>) -> Option
 impl<'a> Turned<'a> {
     /// What a node makes of these heads, which are its source of that index, if a turn is still
     /// all that another position would change.
-    fn after(
-        self,
-        graph: Graph<'a>,
-        node: Tensor<'a>,
-        index: usize,
-        source: Tensor<'a>,
-    ) -> Option<Self> {
+    fn after(self, node: Tensor<'a>, index: usize, source: Tensor<'a>) -> Option<Self> {
         let elements = |tensor: Tensor<'_>| tensor.extents().iter().product::<usize>();
         let (width, is_plain) = (node.extents()[0], self.hadamard.is_none());
         let has_head_rows = source.extents()[0] == self.head;
@@ -140,19 +119,19 @@ impl<'a> Turned<'a> {
                 let before = if index == 0 { 0 } else { width - self.head };
                 Some(Self { head: width, offset: before + self.offset, ..self })
             }
-            ("MUL_MAT", 1) if is_plain && is_hadamard(graph.input(node.source(0)?)?.1, width) => {
+            ("MUL_MAT", 1) if is_plain && is_hadamard(node.source(0)?, width) => {
                 Some(Self { hadamard: Some(width), ..self })
             }
             _ => None,
         }
     }
 
-    fn describe(self, graph: Graph<'a>) -> Result<Rope, String> {
+    fn describe(self) -> Result<Rope, String> {
         let Self { rope, head, offset, hadamard } = self;
         let parameters = rope.parameters();
         let float = |index: usize| f32::from_bits(parameters[index].cast_unsigned());
         let factors = match rope.source(2) {
-            Some(factors) => graph.floats(factors).ok_or("its RoPE factors cannot be read")?,
+            Some(factors) => factors.floats().ok_or("its RoPE factors cannot be read")?,
             None => Vec::new(),
         };
         let yarn = (float(7) != 0.0).then(|| Yarn {
@@ -177,13 +156,12 @@ impl<'a> Turned<'a> {
     }
 }
 
-/// Whether these f32 are the orthonormal Walsh-Hadamard matrix of a size.
-fn is_hadamard(matrix: &[u8], size: usize) -> bool {
-    let is_right = |(index, bytes): (usize, &[u8; 4])| {
+/// Whether a tensor is the orthonormal Walsh-Hadamard matrix of a size.
+fn is_hadamard(matrix: Tensor<'_>, size: usize) -> bool {
+    let is_right = |(index, value): (usize, f32)| {
         let is_negative = ((index / size) & (index % size)).count_ones() % 2 == 1;
-        let scaled = f32::from_ne_bytes(*bytes) * (size as f32).sqrt();
-        (scaled - if is_negative { -1.0 } else { 1.0 }).abs() < 1e-5
+        (value * (size as f32).sqrt() - if is_negative { -1.0 } else { 1.0 }).abs() < 1e-5
     };
-    matrix.len() == size * size * size_of::<f32>()
-        && matrix.as_chunks().0.iter().enumerate().all(is_right)
+    matrix.extents() == [size, size, 1, 1]
+        && matrix.floats().is_some_and(|values| values.into_iter().enumerate().all(is_right))
 }

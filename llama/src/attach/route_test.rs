@@ -1,17 +1,17 @@
 //! Checks our way of moving rows against llama.cpp's own state API, on a probe's cells.
 
+use kvkeep_compat::state_format::{PLANE_HEADER_BYTES, positions_in_state};
 use kvkeep_engine::KvCache;
 use kvkeep_engine::config::StoreType;
 use kvkeep_engine::kernels::{Cell, KernelError, Layout};
 
+use super::Anatomy;
 use super::back_end::{self, Route};
-use super::{Anatomy, PROBE_START, Probe};
-use crate::session::positions_in_state;
+use super::probe::{PROBE_START, Probe};
 
-/// The most that a state holds beside its rows: once, for each cell, and before each plane.
+/// The most that a state holds beside its rows: once, and for each cell.
 const STATE_HEADER_BYTES: usize = 2048;
 const CELL_HEADER_BYTES: usize = 64;
-const PLANE_HEADER_BYTES: usize = 32;
 
 /// The fastest route that moves rows as llama.cpp does, and converts them to `store_type` as the
 /// reference does. Its payloads are native. `cells` are the probe's, by position.
@@ -19,20 +19,19 @@ pub(super) fn choose_route(
     probe: &Probe,
     anatomy: &Anatomy,
     cells: Vec<Cell>,
-    has_unpaged: bool,
     store_type: StoreType,
 ) -> Result<Route, String> {
     if anatomy.planes.is_empty() {
         return Ok(Route { cache: KvCache::without_planes(), calls_ggml: false });
     }
     let mut unpaged = Vec::new();
-    if has_unpaged {
+    if anatomy.has_unpaged() {
         probe.context.partial_state(probe.seq, &mut unpaged);
     }
     let mut placed = Vec::from_iter(cells.into_iter().zip(PROBE_START.0..));
     placed.sort_unstable();
     let (cells, positions): (Vec<Cell>, Vec<i32>) = placed.into_iter().unzip();
-    let test = SelfTest { probe, anatomy, cells: &cells, store_type };
+    let test = RouteTest { probe, anatomy, cells: &cells, store_type };
 
     let ggml = back_end::through_ggml(anatomy).map_err(|error| error.0)?;
     let failed = |error| format!("the self-test failed: {error}");
@@ -52,7 +51,7 @@ pub(super) fn choose_route(
     }))
 }
 
-struct SelfTest<'a> {
+struct RouteTest<'a> {
     probe: &'a Probe,
     anatomy: &'a Anatomy,
     /// In ascending order, as a state lists them.
@@ -60,7 +59,7 @@ struct SelfTest<'a> {
     store_type: StoreType,
 }
 
-impl SelfTest<'_> {
+impl RouteTest<'_> {
     /// Before anything is written: the sequence's state is these cells' rows, its unpaged part,
     /// and nothing else.
     fn check_state(
@@ -75,7 +74,7 @@ impl SelfTest<'_> {
         let paged_bytes = state.len().saturating_sub(unpaged_bytes);
         let is_sized = rows > 0 && (rows..=rows + headers).contains(&paged_bytes);
         ensure(is_sized, "llama.cpp's state is not the size of the rows")?;
-        let listed = positions_in_state(&state, self.anatomy.streams, positions.len());
+        let listed = positions_in_state(&state, self.anatomy.streams.count, positions.len());
         ensure(listed.is_none_or(|listed| listed == positions), "tokens are in other cells")
     }
 

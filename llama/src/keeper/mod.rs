@@ -44,18 +44,22 @@ pub enum Mode {
     NonCausal,
     /// Hidden states are exported, for a draft head.
     HiddenStates,
+    /// So are the inputs of some layers.
+    LayerInputs,
     /// The weights are being trained.
     Training,
+    /// The host has called a function that we do not know.
+    Unknown,
 }
 
 impl Mode {
     /// What the log says while it is on.
     fn reason(self) -> Option<&'static str> {
         Some(match self {
-            Self::Warmup => return None,
+            Self::Warmup | Self::Unknown => return None,
             Self::Embeddings => "the context computes embeddings",
             Self::NonCausal => "attention is not causal",
-            Self::HiddenStates => "the context exports hidden states",
+            Self::HiddenStates | Self::LayerInputs => "the context exports hidden states",
             Self::Training => "the model is being trained",
         })
     }
@@ -120,6 +124,22 @@ impl Keeper {
         }
         if mode == Mode::Training {
             model::forget(self.context.model());
+        }
+    }
+
+    /// The host calls a function that may change anything. So the context gets all that it would
+    /// have without us, and is left alone from then on.
+    pub fn leave(&mut self, function: &str) {
+        if self.modes.contains(&Mode::Unknown) {
+            return;
+        }
+        self.prepare_to_save_all();
+        self.modes.insert(Mode::Unknown);
+        if !self.is_passing() {
+            self.phase = Phase::Passing;
+            self.log_once(&format!(
+                "the program calls {function}, which this kvkeep does not know"
+            ));
         }
     }
 
@@ -208,9 +228,10 @@ impl Keeper {
         let begun = self.with_session(|session| Ok(session.begin(batch, setting)));
         let Some(mut decode) = begun else { return real() };
         let restored = self.with_session(|session| {
-            session.restore(&mut decode).map(|()| (decode.rest(), decode.skipped()))
+            session.restore(&mut decode)?;
+            Ok((decode.rest(), decode.skipped(), session.known_tensors()))
         });
-        let Some((rest, skipped)) = restored else {
+        let Some((rest, skipped, known)) = restored else {
             return if self.take_back(decode) { real() } else { FATAL };
         };
         if decode.lost_rows() {
@@ -218,10 +239,9 @@ impl Keeper {
             return FATAL;
         }
 
-        let unpaged = self.debts.unpaged().map_or(&[][..], |unpaged| &unpaged.tensors);
         let watch = Watch::new(Purpose::Observe).checking(sight.unwrap_or_default());
         // Outside `contain`: a C++ exception must reach the host as it would without us.
-        let (status, seen) = watch.ignoring(unpaged).during(|| match rest.as_deref() {
+        let (status, seen) = watch.knowing(known).during(|| match rest.as_deref() {
             None => real(),
             Some([]) => 0,
             Some(rest) => self.context.decode(rest),
@@ -264,6 +284,9 @@ impl Keeper {
     fn examine(&mut self, batch: impl FnOnce() -> Batch) -> Option<(Batch, Option<Setting>)> {
         let prepared = contain(|| {
             let batch = batch();
+            if let Some(function) = batch.unknown_call {
+                self.leave(function);
+            }
             let setting = self.setting_for(&batch);
             let is_causal = setting.is_some_and(|setting| setting.causal);
             if is_causal && matches!(self.phase, Phase::Waiting) && !batch.entries.is_empty() {
@@ -307,7 +330,8 @@ impl Keeper {
 
     fn attach(&mut self, process: &Process) {
         self.defrag_thold = process.config.defrag_thold;
-        let started = attach::attach(self.context, process).and_then(|mut attachment| {
+        let started = attach::attach(self.context, &self.adapters, process);
+        let started = started.and_then(|mut attachment| {
             if self.control != Control::Automatic {
                 attachment.public_root = Some(attachment.root);
                 attachment.root = session::unclaimed_root(attachment.root);

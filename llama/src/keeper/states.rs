@@ -7,8 +7,7 @@
 //! aborts when it has loaded that.
 
 use super::Keeper;
-use crate::adapters;
-use crate::api::{Context, SeqId};
+use crate::api::SeqId;
 use crate::session::{Edit, State, Text};
 
 const UNKNOWN_STATE: &str = "a sequence that was loaded from a state of unknown origin";
@@ -35,10 +34,7 @@ impl Keeper {
         real: impl FnOnce() -> (usize, Option<State<'a>>),
     ) -> usize {
         let is_partial = self.is_partial(scope);
-        // A voucher may come back under other adapters, and we have to bring back its own then.
-        let takes_voucher = is_partial
-            && self.owed(seq).is_some()
-            && (Context::can_set_loras() || !adapters::any_lora());
+        let takes_voucher = is_partial && self.owed(seq).is_some();
         // Whoever loads the file may roll it back, and asks how far it can only of a ring.
         let needs_all_rows =
             scope == Scope::File && self.debts.unpaged().is_some_and(|u| u.has_all_cells);

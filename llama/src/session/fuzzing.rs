@@ -1,13 +1,13 @@
 //! This crate's parsers for the fuzzer, and an input for each. True means that one was accepted.
 
+use kvkeep_compat::state_format::positions_in_state;
+use kvkeep_compat::window::{Window, WindowPlane};
 use kvkeep_engine::{Key, Token};
 
+use super::Text;
 use super::receipts::Receipt;
 use super::sequence::Sequence;
-use super::{Text, positions_in_state};
 use crate::api::{EMBEDDED, Embedding, Entry, Position, SeqId};
-use crate::attach::Streams;
-use crate::unpaged::{Window, WindowPlane};
 
 const ROOT: Key = Key([1; 32]);
 const ADAPTERS: Option<Key> = Some(Key([2; 32]));
@@ -50,7 +50,7 @@ pub fn read_receipt(note: &[u8]) -> bool {
 
 /// Reads the positions in one of llama.cpp's states.
 pub fn read_state(state: &[u8], streams: usize, cells: usize) -> bool {
-    let positions = positions_in_state(state, Streams { count: streams, cells }, cells);
+    let positions = positions_in_state(state, streams, cells);
     positions.inspect(|positions| assert_eq!(positions.len(), cells)).is_some()
 }
 

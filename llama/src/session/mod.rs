@@ -29,7 +29,6 @@ mod saver;
 mod sequence;
 mod shifting;
 mod sources;
-mod state_format;
 mod tail;
 mod tally;
 mod text;
@@ -59,12 +58,12 @@ pub use self::requests::Prefetch;
 pub use self::resume::Full;
 pub use self::sequence::{MAX_DRAFT_TOKENS, MIN_TOKENS, is_prompt_like};
 pub use self::shifting::{Shifting, Step};
-pub use self::state_format::positions_in_state;
 pub use self::tally::Work;
 pub use self::text::{Piece, Text};
 pub use self::tracker::Edit;
 use self::tracker::Tracker;
 use crate::attach::Attachment;
+use crate::watch::KnownTensors;
 
 /// The host's side of a cached context. Dropping it ends all access to the context at once.
 pub struct Session {
@@ -113,6 +112,10 @@ impl Session {
     /// Whether a back end has failed for good, so that rows can no longer be moved.
     pub fn is_off(&self) -> bool {
         self.shared.attachment.cache.is_off()
+    }
+
+    pub fn known_tensors(&self) -> KnownTensors {
+        self.shared.attachment.known
     }
 
     /// Whether it reuses text that has moved.

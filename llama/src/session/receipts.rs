@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use kvkeep_compat::state_format::{header_bytes, positions_in_state};
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Checksum, Key, KeyBuilder, Mark, Prefix, Token, checksum, checksum_file};
 
@@ -18,7 +19,6 @@ use super::Session;
 use super::footing::{Footing, Standing};
 use super::origins::{Origins, Setting};
 use super::sequence::{MAX_DOUBTED, Sequence};
-use super::state_format::{header_bytes, positions_in_state};
 use crate::api::{Entry, Position, Positions, SeqId};
 use crate::session::Edit;
 use crate::watch::Watch;
@@ -254,13 +254,13 @@ impl Session {
         let filled: Vec<Cell> = written.iter().flat_map(rows).map(|row| Cell(row as u32)).collect();
         let positions = match state {
             State::Bytes(bytes) | State::OnDevice(bytes) => {
-                positions_in_state(bytes, attachment.streams, filled.len())?
+                positions_in_state(bytes, attachment.streams.count, filled.len())?
             }
             State::File(path, tokens) => {
-                let mut header = vec![0; header_bytes(attachment.streams, filled.len())];
+                let mut header = vec![0; header_bytes(attachment.streams.count, filled.len())];
                 let offset = FILE_HEADER_BYTES + size_of_val(tokens);
                 File::open(path).ok()?.read_at(&mut header, offset as u64).ok()?;
-                positions_in_state(&header, attachment.streams, filled.len())?
+                positions_in_state(&header, attachment.streams.count, filled.len())?
             }
         };
         receipt.redeem(positions.into_iter().zip(filled).collect())

@@ -200,11 +200,7 @@ impl Session {
         // A booking has no graph, and only a graph shows whether the context still just predicts
         // tokens. So the first token of each hit is left to a ghost.
         let goes_on = self.shared.tracker.lock().hits.contains_key(&seq);
-        let request = Request {
-            context,
-            entries: &run.entries[..count],
-            unpaged: attachment.unpaged_tensors(),
-        };
+        let request = Request { context, entries: &run.entries[..count], known: attachment.known };
         let cells =
             request.reserve(if attachment.can_book { usize::from(!goes_on) } else { count })?;
         // A device may still be computing, or shifting keys in the very cells that we are to fill.

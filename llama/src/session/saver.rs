@@ -2,13 +2,13 @@
 //! It also tends the pools.
 
 use std::mem::{self, MaybeUninit};
-use std::sync::{Arc, Once, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use kvkeep_engine::folder::Counters;
 use kvkeep_engine::tier::Tier;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, Once};
 
 use super::Shared;
 use super::offer::Offer;

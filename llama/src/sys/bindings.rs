@@ -56,109 +56,110 @@ pub const GGML_TYPE_MXFP4: ggml_type = 39;
 pub const GGML_TYPE_NVFP4: ggml_type = 40;
 pub const GGML_TYPE_Q1_0: ggml_type = 41;
 pub const GGML_TYPE_Q2_0: ggml_type = 42;
-pub const GGML_TYPE_COUNT: ggml_type = 43;
+pub const GGML_TYPE_F8_E4M3: ggml_type = 43;
+pub const GGML_TYPE_COUNT: ggml_type = 44;
 pub type ggml_type = ::std::os::raw::c_uint;
 pub const GGML_OP_NONE: ggml_op = 0;
 pub const GGML_OP_DUP: ggml_op = 1;
 pub const GGML_OP_ADD: ggml_op = 2;
 pub const GGML_OP_ADD_ID: ggml_op = 3;
-pub const GGML_OP_ADD1: ggml_op = 4;
-pub const GGML_OP_ACC: ggml_op = 5;
-pub const GGML_OP_SUB: ggml_op = 6;
-pub const GGML_OP_MUL: ggml_op = 7;
-pub const GGML_OP_DIV: ggml_op = 8;
-pub const GGML_OP_SQR: ggml_op = 9;
-pub const GGML_OP_SQRT: ggml_op = 10;
-pub const GGML_OP_LOG: ggml_op = 11;
-pub const GGML_OP_SIN: ggml_op = 12;
-pub const GGML_OP_COS: ggml_op = 13;
-pub const GGML_OP_SUM: ggml_op = 14;
-pub const GGML_OP_SUM_ROWS: ggml_op = 15;
-pub const GGML_OP_CUMSUM: ggml_op = 16;
-pub const GGML_OP_MEAN: ggml_op = 17;
-pub const GGML_OP_ARGMAX: ggml_op = 18;
-pub const GGML_OP_COUNT_EQUAL: ggml_op = 19;
-pub const GGML_OP_REPEAT: ggml_op = 20;
-pub const GGML_OP_REPEAT_BACK: ggml_op = 21;
-pub const GGML_OP_CONCAT: ggml_op = 22;
-pub const GGML_OP_SILU_BACK: ggml_op = 23;
-pub const GGML_OP_NORM: ggml_op = 24;
-pub const GGML_OP_RMS_NORM: ggml_op = 25;
-pub const GGML_OP_RMS_NORM_BACK: ggml_op = 26;
-pub const GGML_OP_GROUP_NORM: ggml_op = 27;
-pub const GGML_OP_L2_NORM: ggml_op = 28;
-pub const GGML_OP_MUL_MAT: ggml_op = 29;
-pub const GGML_OP_MUL_MAT_ID: ggml_op = 30;
-pub const GGML_OP_OUT_PROD: ggml_op = 31;
-pub const GGML_OP_SCALE: ggml_op = 32;
-pub const GGML_OP_SET: ggml_op = 33;
-pub const GGML_OP_CPY: ggml_op = 34;
-pub const GGML_OP_CONT: ggml_op = 35;
-pub const GGML_OP_RESHAPE: ggml_op = 36;
-pub const GGML_OP_VIEW: ggml_op = 37;
-pub const GGML_OP_PERMUTE: ggml_op = 38;
-pub const GGML_OP_TRANSPOSE: ggml_op = 39;
-pub const GGML_OP_GET_ROWS: ggml_op = 40;
-pub const GGML_OP_GET_ROWS_BACK: ggml_op = 41;
-pub const GGML_OP_SET_ROWS: ggml_op = 42;
-pub const GGML_OP_DIAG: ggml_op = 43;
-pub const GGML_OP_DIAG_MASK_INF: ggml_op = 44;
-pub const GGML_OP_DIAG_MASK_ZERO: ggml_op = 45;
-pub const GGML_OP_SOFT_MAX: ggml_op = 46;
-pub const GGML_OP_SOFT_MAX_BACK: ggml_op = 47;
-pub const GGML_OP_ROPE: ggml_op = 48;
-pub const GGML_OP_ROPE_BACK: ggml_op = 49;
-pub const GGML_OP_CLAMP: ggml_op = 50;
-pub const GGML_OP_CONV_TRANSPOSE_1D: ggml_op = 51;
-pub const GGML_OP_IM2COL: ggml_op = 52;
-pub const GGML_OP_IM2COL_BACK: ggml_op = 53;
-pub const GGML_OP_IM2COL_3D: ggml_op = 54;
-pub const GGML_OP_COL2IM_1D: ggml_op = 55;
-pub const GGML_OP_CONV_2D: ggml_op = 56;
-pub const GGML_OP_CONV_3D: ggml_op = 57;
-pub const GGML_OP_CONV_2D_DW: ggml_op = 58;
-pub const GGML_OP_CONV_TRANSPOSE_2D: ggml_op = 59;
-pub const GGML_OP_POOL_1D: ggml_op = 60;
-pub const GGML_OP_POOL_2D: ggml_op = 61;
-pub const GGML_OP_POOL_2D_BACK: ggml_op = 62;
-pub const GGML_OP_UPSCALE: ggml_op = 63;
-pub const GGML_OP_PAD: ggml_op = 64;
-pub const GGML_OP_PAD_REFLECT_1D: ggml_op = 65;
-pub const GGML_OP_ROLL: ggml_op = 66;
-pub const GGML_OP_ARANGE: ggml_op = 67;
-pub const GGML_OP_TIMESTEP_EMBEDDING: ggml_op = 68;
-pub const GGML_OP_ARGSORT: ggml_op = 69;
-pub const GGML_OP_TOP_K: ggml_op = 70;
-pub const GGML_OP_LEAKY_RELU: ggml_op = 71;
-pub const GGML_OP_TRI: ggml_op = 72;
-pub const GGML_OP_FILL: ggml_op = 73;
-pub const GGML_OP_FLASH_ATTN_EXT: ggml_op = 74;
-pub const GGML_OP_FLASH_ATTN_BACK: ggml_op = 75;
-pub const GGML_OP_SSM_CONV: ggml_op = 76;
-pub const GGML_OP_SSM_SCAN: ggml_op = 77;
-pub const GGML_OP_WIN_PART: ggml_op = 78;
-pub const GGML_OP_WIN_UNPART: ggml_op = 79;
-pub const GGML_OP_GET_REL_POS: ggml_op = 80;
-pub const GGML_OP_ADD_REL_POS: ggml_op = 81;
-pub const GGML_OP_RWKV_WKV6: ggml_op = 82;
-pub const GGML_OP_GATED_LINEAR_ATTN: ggml_op = 83;
-pub const GGML_OP_RWKV_WKV7: ggml_op = 84;
-pub const GGML_OP_SOLVE_TRI: ggml_op = 85;
-pub const GGML_OP_GATED_DELTA_NET: ggml_op = 86;
-pub const GGML_OP_LIGHTNING_INDEXER: ggml_op = 87;
-pub const GGML_OP_DSV4_HC_COMB: ggml_op = 88;
-pub const GGML_OP_DSV4_HC_PRE: ggml_op = 89;
-pub const GGML_OP_DSV4_HC_POST: ggml_op = 90;
-pub const GGML_OP_UNARY: ggml_op = 91;
-pub const GGML_OP_MAP_CUSTOM1: ggml_op = 92;
-pub const GGML_OP_MAP_CUSTOM2: ggml_op = 93;
-pub const GGML_OP_MAP_CUSTOM3: ggml_op = 94;
-pub const GGML_OP_CUSTOM: ggml_op = 95;
-pub const GGML_OP_CROSS_ENTROPY_LOSS: ggml_op = 96;
-pub const GGML_OP_CROSS_ENTROPY_LOSS_BACK: ggml_op = 97;
-pub const GGML_OP_OPT_STEP_ADAMW: ggml_op = 98;
-pub const GGML_OP_OPT_STEP_SGD: ggml_op = 99;
-pub const GGML_OP_GLU: ggml_op = 100;
+pub const GGML_OP_ACC: ggml_op = 4;
+pub const GGML_OP_SUB: ggml_op = 5;
+pub const GGML_OP_MUL: ggml_op = 6;
+pub const GGML_OP_DIV: ggml_op = 7;
+pub const GGML_OP_SQR: ggml_op = 8;
+pub const GGML_OP_SQRT: ggml_op = 9;
+pub const GGML_OP_LOG: ggml_op = 10;
+pub const GGML_OP_SIN: ggml_op = 11;
+pub const GGML_OP_COS: ggml_op = 12;
+pub const GGML_OP_SUM: ggml_op = 13;
+pub const GGML_OP_SUM_ROWS: ggml_op = 14;
+pub const GGML_OP_CUMSUM: ggml_op = 15;
+pub const GGML_OP_MEAN: ggml_op = 16;
+pub const GGML_OP_ARGMAX: ggml_op = 17;
+pub const GGML_OP_COUNT_EQUAL: ggml_op = 18;
+pub const GGML_OP_REPEAT: ggml_op = 19;
+pub const GGML_OP_REPEAT_BACK: ggml_op = 20;
+pub const GGML_OP_CONCAT: ggml_op = 21;
+pub const GGML_OP_SILU_BACK: ggml_op = 22;
+pub const GGML_OP_NORM: ggml_op = 23;
+pub const GGML_OP_RMS_NORM: ggml_op = 24;
+pub const GGML_OP_RMS_NORM_BACK: ggml_op = 25;
+pub const GGML_OP_GROUP_NORM: ggml_op = 26;
+pub const GGML_OP_L2_NORM: ggml_op = 27;
+pub const GGML_OP_MUL_MAT: ggml_op = 28;
+pub const GGML_OP_MUL_MAT_ID: ggml_op = 29;
+pub const GGML_OP_OUT_PROD: ggml_op = 30;
+pub const GGML_OP_SCALE: ggml_op = 31;
+pub const GGML_OP_SET: ggml_op = 32;
+pub const GGML_OP_CPY: ggml_op = 33;
+pub const GGML_OP_CONT: ggml_op = 34;
+pub const GGML_OP_RESHAPE: ggml_op = 35;
+pub const GGML_OP_VIEW: ggml_op = 36;
+pub const GGML_OP_PERMUTE: ggml_op = 37;
+pub const GGML_OP_TRANSPOSE: ggml_op = 38;
+pub const GGML_OP_GET_ROWS: ggml_op = 39;
+pub const GGML_OP_GET_ROWS_BACK: ggml_op = 40;
+pub const GGML_OP_SET_ROWS: ggml_op = 41;
+pub const GGML_OP_DIAG: ggml_op = 42;
+pub const GGML_OP_SOFT_MAX: ggml_op = 43;
+pub const GGML_OP_SOFT_MAX_BACK: ggml_op = 44;
+pub const GGML_OP_ROPE: ggml_op = 45;
+pub const GGML_OP_ROPE_BACK: ggml_op = 46;
+pub const GGML_OP_CLAMP: ggml_op = 47;
+pub const GGML_OP_CONV_TRANSPOSE_1D: ggml_op = 48;
+pub const GGML_OP_IM2COL: ggml_op = 49;
+pub const GGML_OP_IM2COL_BACK: ggml_op = 50;
+pub const GGML_OP_IM2COL_3D: ggml_op = 51;
+pub const GGML_OP_COL2IM_1D: ggml_op = 52;
+pub const GGML_OP_CONV_2D: ggml_op = 53;
+pub const GGML_OP_CONV_3D: ggml_op = 54;
+pub const GGML_OP_CONV_2D_DW: ggml_op = 55;
+pub const GGML_OP_CONV_TRANSPOSE_2D: ggml_op = 56;
+pub const GGML_OP_POOL_1D: ggml_op = 57;
+pub const GGML_OP_POOL_2D: ggml_op = 58;
+pub const GGML_OP_POOL_2D_BACK: ggml_op = 59;
+pub const GGML_OP_UPSCALE: ggml_op = 60;
+pub const GGML_OP_PAD: ggml_op = 61;
+pub const GGML_OP_PAD_REFLECT_1D: ggml_op = 62;
+pub const GGML_OP_ROLL: ggml_op = 63;
+pub const GGML_OP_ARANGE: ggml_op = 64;
+pub const GGML_OP_TIMESTEP_EMBEDDING: ggml_op = 65;
+pub const GGML_OP_ARGSORT: ggml_op = 66;
+pub const GGML_OP_TOP_K: ggml_op = 67;
+pub const GGML_OP_LEAKY_RELU: ggml_op = 68;
+pub const GGML_OP_TRI: ggml_op = 69;
+pub const GGML_OP_FILL: ggml_op = 70;
+pub const GGML_OP_FLASH_ATTN_EXT: ggml_op = 71;
+pub const GGML_OP_FLASH_ATTN_BACK: ggml_op = 72;
+pub const GGML_OP_SSM_CONV: ggml_op = 73;
+pub const GGML_OP_SSM_SCAN: ggml_op = 74;
+pub const GGML_OP_WIN_PART: ggml_op = 75;
+pub const GGML_OP_WIN_UNPART: ggml_op = 76;
+pub const GGML_OP_GET_REL_POS: ggml_op = 77;
+pub const GGML_OP_ADD_REL_POS: ggml_op = 78;
+pub const GGML_OP_RWKV_WKV6: ggml_op = 79;
+pub const GGML_OP_GATED_LINEAR_ATTN: ggml_op = 80;
+pub const GGML_OP_RWKV_WKV7: ggml_op = 81;
+pub const GGML_OP_SOLVE_TRI: ggml_op = 82;
+pub const GGML_OP_GATED_DELTA_NET: ggml_op = 83;
+pub const GGML_OP_LIGHTNING_INDEXER: ggml_op = 84;
+pub const GGML_OP_DSV4_HC_COMB: ggml_op = 85;
+pub const GGML_OP_DSV4_HC_PRE: ggml_op = 86;
+pub const GGML_OP_DSV4_HC_POST: ggml_op = 87;
+pub const GGML_OP_TOP_K_MASK: ggml_op = 88;
+pub const GGML_OP_UNARY: ggml_op = 89;
+pub const GGML_OP_MAP_CUSTOM1: ggml_op = 90;
+pub const GGML_OP_MAP_CUSTOM2: ggml_op = 91;
+pub const GGML_OP_MAP_CUSTOM3: ggml_op = 92;
+pub const GGML_OP_CUSTOM: ggml_op = 93;
+pub const GGML_OP_CROSS_ENTROPY_LOSS: ggml_op = 94;
+pub const GGML_OP_CROSS_ENTROPY_LOSS_BACK: ggml_op = 95;
+pub const GGML_OP_OPT_STEP_ADAMW: ggml_op = 96;
+pub const GGML_OP_OPT_STEP_SGD: ggml_op = 97;
+pub const GGML_OP_GLU: ggml_op = 98;
+pub const GGML_OP_SLEEP: ggml_op = 99;
+pub const GGML_OP_SIGMOID_BACK: ggml_op = 100;
 pub const GGML_OP_COUNT: ggml_op = 101;
 pub type ggml_op = ::std::os::raw::c_uint;
 pub const GGML_TENSOR_FLAG_INPUT: ggml_tensor_flag = 1;
@@ -184,6 +185,25 @@ pub struct ggml_tensor {
     pub name: [::std::os::raw::c_char; 64usize],
     pub extra: *mut ::std::os::raw::c_void,
     pub padding: [::std::os::raw::c_char; 8usize],
+}
+pub type ggml_abort_callback =
+    ::std::option::Option<unsafe extern "C-unwind" fn(data: *mut ::std::os::raw::c_void) -> bool>;
+pub type ggml_to_float_t = ::std::option::Option<
+    unsafe extern "C-unwind" fn(x: *const ::std::os::raw::c_void, y: *mut f32, k: i64),
+>;
+pub type ggml_from_float_t = ::std::option::Option<
+    unsafe extern "C-unwind" fn(x: *const f32, y: *mut ::std::os::raw::c_void, k: i64),
+>;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ggml_type_traits {
+    pub type_name: *const ::std::os::raw::c_char,
+    pub blck_size: i64,
+    pub blck_size_interleave: i64,
+    pub type_size: usize,
+    pub is_quantized: bool,
+    pub to_float: ggml_to_float_t,
+    pub from_float_ref: ggml_from_float_t,
 }
 #[repr(C)]
 #[derive(Debug)]
@@ -276,6 +296,13 @@ pub const LLAMA_ROPE_TYPE_MROPE: llama_rope_type = 8;
 pub const LLAMA_ROPE_TYPE_IMROPE: llama_rope_type = 40;
 pub const LLAMA_ROPE_TYPE_VISION: llama_rope_type = 24;
 pub type llama_rope_type = ::std::os::raw::c_int;
+pub const LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED: llama_rope_scaling_type = -1;
+pub const LLAMA_ROPE_SCALING_TYPE_NONE: llama_rope_scaling_type = 0;
+pub const LLAMA_ROPE_SCALING_TYPE_LINEAR: llama_rope_scaling_type = 1;
+pub const LLAMA_ROPE_SCALING_TYPE_YARN: llama_rope_scaling_type = 2;
+pub const LLAMA_ROPE_SCALING_TYPE_LONGROPE: llama_rope_scaling_type = 3;
+pub const LLAMA_ROPE_SCALING_TYPE_MAX_VALUE: llama_rope_scaling_type = 3;
+pub type llama_rope_scaling_type = ::std::os::raw::c_int;
 pub const LLAMA_POOLING_TYPE_UNSPECIFIED: llama_pooling_type = -1;
 pub const LLAMA_POOLING_TYPE_NONE: llama_pooling_type = 0;
 pub const LLAMA_POOLING_TYPE_MEAN: llama_pooling_type = 1;
@@ -283,6 +310,14 @@ pub const LLAMA_POOLING_TYPE_CLS: llama_pooling_type = 2;
 pub const LLAMA_POOLING_TYPE_LAST: llama_pooling_type = 3;
 pub const LLAMA_POOLING_TYPE_RANK: llama_pooling_type = 4;
 pub type llama_pooling_type = ::std::os::raw::c_int;
+pub const LLAMA_ATTENTION_TYPE_UNSPECIFIED: llama_attention_type = -1;
+pub const LLAMA_ATTENTION_TYPE_CAUSAL: llama_attention_type = 0;
+pub const LLAMA_ATTENTION_TYPE_NON_CAUSAL: llama_attention_type = 1;
+pub type llama_attention_type = ::std::os::raw::c_int;
+pub const LLAMA_FLASH_ATTN_TYPE_AUTO: llama_flash_attn_type = -1;
+pub const LLAMA_FLASH_ATTN_TYPE_DISABLED: llama_flash_attn_type = 0;
+pub const LLAMA_FLASH_ATTN_TYPE_ENABLED: llama_flash_attn_type = 1;
+pub type llama_flash_attn_type = ::std::os::raw::c_int;
 pub const LLAMA_SPLIT_MODE_NONE: llama_split_mode = 0;
 pub const LLAMA_SPLIT_MODE_LAYER: llama_split_mode = 1;
 pub const LLAMA_SPLIT_MODE_ROW: llama_split_mode = 2;
@@ -299,6 +334,9 @@ pub const LLAMA_LAZY_MODE_OFF: llama_lazy_mode = 0;
 pub const LLAMA_LAZY_MODE_AUTO: llama_lazy_mode = 1;
 pub const LLAMA_LAZY_MODE_ON: llama_lazy_mode = 2;
 pub type llama_lazy_mode = ::std::os::raw::c_uint;
+pub const LLAMA_CONTEXT_TYPE_DEFAULT: llama_context_type = 0;
+pub const LLAMA_CONTEXT_TYPE_MTP: llama_context_type = 1;
+pub type llama_context_type = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct llama_token_data {
@@ -377,6 +415,54 @@ pub struct llama_model_params {
     pub no_host: bool,
     pub no_alloc: bool,
     pub load_mtp: bool,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct llama_sampler_seq_config {
+    pub seq_id: llama_seq_id,
+    pub sampler: *mut llama_sampler,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct llama_context_params {
+    pub n_ctx: u32,
+    pub n_batch: u32,
+    pub n_ubatch: u32,
+    pub n_seq_max: u32,
+    pub n_rs_seq: u32,
+    pub n_outputs_max: u32,
+    pub n_outputs_max_per_seq: u32,
+    pub n_threads: i32,
+    pub n_threads_batch: i32,
+    pub ctx_type: llama_context_type,
+    pub rope_scaling_type: llama_rope_scaling_type,
+    pub pooling_type: llama_pooling_type,
+    pub attention_type: llama_attention_type,
+    pub flash_attn_type: llama_flash_attn_type,
+    pub rope_freq_base: f32,
+    pub rope_freq_scale: f32,
+    pub yarn_ext_factor: f32,
+    pub yarn_attn_factor: f32,
+    pub yarn_beta_fast: f32,
+    pub yarn_beta_slow: f32,
+    pub yarn_orig_ctx: u32,
+    pub cb_eval: ggml_backend_sched_eval_callback,
+    pub cb_eval_user_data: *mut ::std::os::raw::c_void,
+    pub type_k: ggml_type,
+    pub type_v: ggml_type,
+    pub moe_cache_size: usize,
+    pub moe_cache_cpu_share: f32,
+    pub abort_callback: ggml_abort_callback,
+    pub abort_callback_data: *mut ::std::os::raw::c_void,
+    pub embeddings: bool,
+    pub offload_kqv: bool,
+    pub no_perf: bool,
+    pub op_offload: bool,
+    pub swa_full: bool,
+    pub kv_unified: bool,
+    pub samplers: *mut llama_sampler_seq_config,
+    pub n_samplers: usize,
+    pub ctx_other: *mut llama_context,
 }
 #[repr(C)]
 #[derive(Debug)]
@@ -491,10 +577,7 @@ unsafe extern "C-unwind" {
     pub fn ggml_op_name(op: ggml_op) -> *const ::std::os::raw::c_char;
     pub fn ggml_graph_node(cgraph: *mut ggml_cgraph, i: ::std::os::raw::c_int) -> *mut ggml_tensor;
     pub fn ggml_graph_n_nodes(cgraph: *mut ggml_cgraph) -> ::std::os::raw::c_int;
-    pub fn ggml_graph_get_tensor(
-        cgraph: *const ggml_cgraph,
-        name: *const ::std::os::raw::c_char,
-    ) -> *mut ggml_tensor;
+    pub fn ggml_get_type_traits(type_: ggml_type) -> *const ggml_type_traits;
     pub fn ggml_backend_buffer_name(buffer: ggml_backend_buffer_t)
     -> *const ::std::os::raw::c_char;
     pub fn ggml_backend_buffer_free(buffer: ggml_backend_buffer_t);
@@ -536,6 +619,19 @@ unsafe extern "C-unwind" {
         stride_tensor: usize,
         stride_data: usize,
     );
+    pub fn ggml_backend_tensor_set_n(
+        tensors: *const *mut ggml_tensor,
+        data: *const ::std::os::raw::c_void,
+        offsets: *const usize,
+        sizes: *const usize,
+        data_offsets: *const usize,
+        n_tensors: usize,
+    );
+    pub fn ggml_backend_sched_free(sched: ggml_backend_sched_t);
+    pub fn ggml_backend_sched_alloc_graph(
+        sched: ggml_backend_sched_t,
+        graph: *mut ggml_cgraph,
+    ) -> bool;
     pub fn ggml_backend_sched_graph_compute_async(
         sched: ggml_backend_sched_t,
         graph: *mut ggml_cgraph,
@@ -549,10 +645,6 @@ unsafe extern "C-unwind" {
         ptr: *mut ::std::os::raw::c_void,
         size: usize,
     ) -> ggml_backend_buffer_t;
-    pub fn llama_load_model_from_file(
-        path_model: *const ::std::os::raw::c_char,
-        params: llama_model_params,
-    ) -> *mut llama_model;
     pub fn llama_model_load_from_file(
         path_model: *const ::std::os::raw::c_char,
         params: llama_model_params,
@@ -562,8 +654,11 @@ unsafe extern "C-unwind" {
         n_paths: usize,
         params: llama_model_params,
     ) -> *mut llama_model;
-    pub fn llama_free_model(model: *mut llama_model);
     pub fn llama_model_free(model: *mut llama_model);
+    pub fn llama_init_from_model(
+        model: *mut llama_model,
+        params: llama_context_params,
+    ) -> *mut llama_context;
     pub fn llama_free(ctx: *mut llama_context);
     pub fn llama_n_ctx(ctx: *const llama_context) -> u32;
     pub fn llama_n_batch(ctx: *const llama_context) -> u32;
@@ -575,6 +670,7 @@ unsafe extern "C-unwind" {
     pub fn llama_pooling_type(ctx: *const llama_context) -> llama_pooling_type;
     pub fn llama_model_get_vocab(model: *const llama_model) -> *const llama_vocab;
     pub fn llama_model_rope_type(model: *const llama_model) -> llama_rope_type;
+    pub fn llama_model_n_ctx_train(model: *const llama_model) -> i32;
     pub fn llama_model_n_embd_inp(model: *const llama_model) -> i32;
     pub fn llama_model_n_swa(model: *const llama_model) -> i32;
     pub fn llama_vocab_n_tokens(vocab: *const llama_vocab) -> i32;
@@ -640,11 +736,8 @@ unsafe extern "C-unwind" {
     pub fn llama_memory_seq_pos_min(mem: llama_memory_t, seq_id: llama_seq_id) -> llama_pos;
     pub fn llama_memory_seq_pos_max(mem: llama_memory_t, seq_id: llama_seq_id) -> llama_pos;
     pub fn llama_state_get_size(ctx: *mut llama_context) -> usize;
-    pub fn llama_get_state_size(ctx: *mut llama_context) -> usize;
     pub fn llama_state_get_data(ctx: *mut llama_context, dst: *mut u8, size: usize) -> usize;
-    pub fn llama_copy_state_data(ctx: *mut llama_context, dst: *mut u8) -> usize;
     pub fn llama_state_set_data(ctx: *mut llama_context, src: *const u8, size: usize) -> usize;
-    pub fn llama_set_state_data(ctx: *mut llama_context, src: *const u8) -> usize;
     pub fn llama_state_load_file(
         ctx: *mut llama_context,
         path_session: *const ::std::os::raw::c_char,
@@ -652,20 +745,7 @@ unsafe extern "C-unwind" {
         n_token_capacity: usize,
         n_token_count_out: *mut usize,
     ) -> bool;
-    pub fn llama_load_session_file(
-        ctx: *mut llama_context,
-        path_session: *const ::std::os::raw::c_char,
-        tokens_out: *mut llama_token,
-        n_token_capacity: usize,
-        n_token_count_out: *mut usize,
-    ) -> bool;
     pub fn llama_state_save_file(
-        ctx: *mut llama_context,
-        path_session: *const ::std::os::raw::c_char,
-        tokens: *const llama_token,
-        n_token_count: usize,
-    ) -> bool;
-    pub fn llama_save_session_file(
         ctx: *mut llama_context,
         path_session: *const ::std::os::raw::c_char,
         tokens: *const llama_token,
@@ -749,6 +829,16 @@ unsafe extern "C-unwind" {
         idx: i32,
         embd: llama_embd,
     ) -> bool;
+    pub fn llama_batch_ext_add_embd_row(
+        batch: *mut llama_batch_ext,
+        seq_id: llama_seq_id,
+        row: i32,
+    ) -> i32;
+    pub fn llama_batch_ext_set_embd_state_row(
+        batch: *mut llama_batch_ext,
+        idx: i32,
+        row: i32,
+    ) -> bool;
     pub fn llama_batch_ext_set_output_embd(
         batch: *mut llama_batch_ext,
         idx: i32,
@@ -771,11 +861,14 @@ unsafe extern "C-unwind" {
     ) -> i32;
     pub fn llama_set_embeddings(ctx: *mut llama_context, embeddings: bool);
     pub fn llama_set_causal_attn(ctx: *mut llama_context, causal_attn: bool);
-    pub fn llama_set_warmup(ctx: *mut llama_context, warmup: bool);
     pub fn llama_synchronize(ctx: *mut llama_context);
     pub fn llama_get_logits(ctx: *mut llama_context) -> *mut f32;
     pub fn llama_get_logits_ith(ctx: *mut llama_context, i: i32) -> *mut f32;
     pub fn llama_get_embeddings_ith(ctx: *mut llama_context, i: i32) -> *mut f32;
+    pub fn llama_set_embeddings_nextn(ctx: *mut llama_context, value: bool, masked: bool);
+    pub fn llama_get_embeddings_nextn_ith(ctx: *mut llama_context, i: i32) -> *mut f32;
+    pub fn llama_set_embeddings_layer_inp(ctx: *mut llama_context, lid: u32, value: bool);
+    pub fn llama_get_ctx_other(ctx: *mut llama_context) -> *mut llama_context;
     pub fn llama_get_sampled_token_ith(ctx: *mut llama_context, i: i32) -> llama_token;
     pub fn llama_get_sampled_probs_ith(ctx: *mut llama_context, i: i32) -> *mut f32;
     pub fn llama_get_sampled_probs_count_ith(ctx: *mut llama_context, i: i32) -> u32;
@@ -783,6 +876,7 @@ unsafe extern "C-unwind" {
     pub fn llama_get_sampled_logits_count_ith(ctx: *mut llama_context, i: i32) -> u32;
     pub fn llama_get_sampled_candidates_ith(ctx: *mut llama_context, i: i32) -> *mut llama_token;
     pub fn llama_get_sampled_candidates_count_ith(ctx: *mut llama_context, i: i32) -> u32;
+    pub fn llama_vocab_bos(vocab: *const llama_vocab) -> llama_token;
     pub fn llama_sampler_sample(
         smpl: *mut llama_sampler,
         ctx: *mut llama_context,

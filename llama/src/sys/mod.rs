@@ -5,11 +5,11 @@
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals)]
 pub mod bindings;
 pub(crate) mod build;
-pub(crate) mod layouts;
 mod loader;
 pub(crate) mod private;
 pub(crate) mod real;
 mod symbol;
 
+pub(crate) use loader::build_ids;
 pub use loader::{DLSYM_VERSION, routing};
 pub use symbol::{Symbol, c_name};

@@ -1,15 +1,16 @@
-//! The private C++ methods that we call. A mangled name fixes the types of the arguments. A booking
-//! assumes no layout, and those for the table of cells are in [`super::layouts`].
+//! The private C++ methods that we call. [`kvkeep_compat`] has their names and their types' layouts.
 
 use std::ffi::c_void;
+
+use kvkeep_compat::private_symbol;
 
 use super::bindings::{ggml_tensor, llama_batch, llama_context};
 
 macro_rules! methods {
-    ($exported:ident: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $mangled:literal;)*) => {
+    ($exported:ident: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
         /// Whether this llama.cpp exports them all.
         pub fn $exported() -> bool {
-            [$(crate::symbol!($mangled)),*].iter().all(|name| name.address().is_some())
+            [$(crate::symbol!(private_symbol!($name))),*].iter().all(|name| name.address().is_some())
         }
         $(
             /// # Safety
@@ -17,45 +18,45 @@ macro_rules! methods {
             /// That of the C++ method, whose object is the first argument.
             pub unsafe fn $name($($argument: $type),*) $(-> $result)? {
                 // SAFETY: the caller vouches for the arguments.
-                unsafe { crate::call_real!($mangled, ($($argument: $type),*) $(-> $result)?) }
+                unsafe { crate::call_real!(private_symbol!($name), ($($argument: $type),*) $(-> $result)?) }
             }
         )*
     };
 }
 
-methods! { are_exported:
-    fn decode(context: *mut llama_context, batch: *const llama_batch) -> i32
-        = "_ZN13llama_context6decodeERK11llama_batch";
-    fn get_status(placement: *const c_void) -> i32
-        = "_ZNK22llama_kv_cache_context10get_statusEv";
-    fn get_ubatch(placement: *const c_void) -> *const c_void
-        = "_ZNK22llama_kv_cache_context10get_ubatchEv";
-    fn set_input_k_idxs(placement: *const c_void, cells: *mut ggml_tensor, ubatch: *const c_void)
-        = "_ZNK22llama_kv_cache_context16set_input_k_idxsEP11ggml_tensorPK12llama_ubatch";
-    fn apply(placement: *mut c_void) -> bool = "_ZN22llama_kv_cache_context5applyEv";
-    fn delete(placement: *mut c_void) = "_ZN22llama_kv_cache_contextD0Ev";
+methods! { can_decode:
+    fn decode(context: *mut llama_context, batch: *const llama_batch) -> i32;
+}
+
+methods! { booking_methods_are_exported:
+    fn get_status(placement: *const c_void) -> i32;
+    fn get_ubatch(placement: *const c_void) -> *const c_void;
+    fn set_input_k_idxs(placement: *const c_void, cells: *mut ggml_tensor, ubatch: *const c_void);
+    fn apply(placement: *mut c_void) -> bool;
+    fn delete(placement: *mut c_void);
 }
 
 methods! { table_methods_are_exported:
-    fn state_write(table: *mut c_void, writer: *mut c_void, seq: i32, flags: u32)
-        = "_ZNK14llama_kv_cache11state_writeER16llama_io_write_iij";
-    fn state_write_meta(table: *mut c_void, writer: *mut c_void, cells: *const c_void, seq: i32)
-        = "_ZNK14llama_kv_cache16state_write_metaER16llama_io_write_iRKNS_13cell_ranges_tEi";
-    fn apply_ubatch(table: *mut c_void, cells: *const c_void, ubatch: *const c_void)
-        = "_ZN14llama_kv_cache12apply_ubatchERKNS_9slot_infoERK12llama_ubatch";
-    fn seq_rm(table: *mut c_void, seq: i32, from: i32, to: i32) -> bool
-        = "_ZN14llama_kv_cache6seq_rmEiii";
-    fn seq_pos_max(table: *mut c_void, seq: i32) -> i32 = "_ZNK14llama_kv_cache11seq_pos_maxEi";
-    fn get_has_shift(table: *mut c_void) -> bool = "_ZNK14llama_kv_cache13get_has_shiftEv";
-    fn get_n_stream(table: *mut c_void) -> u32 = "_ZNK14llama_kv_cache12get_n_streamEv";
-    fn max_parallel_sequences() -> usize = "llama_max_parallel_sequences";
+    fn state_write(table: *mut c_void, writer: *mut c_void, seq: i32, flags: u32);
+    fn state_write_meta(table: *mut c_void, writer: *mut c_void, cells: *const c_void, seq: i32);
+    fn apply_ubatch(table: *mut c_void, cells: *const c_void, ubatch: *const c_void);
+    fn seq_rm(table: *mut c_void, seq: i32, from: i32, to: i32) -> bool;
+    fn seq_pos_max(table: *mut c_void, seq: i32) -> i32;
+    fn get_has_shift(table: *mut c_void) -> bool;
+    fn get_n_stream(table: *mut c_void) -> u32;
+    fn max_parallel_sequences() -> usize;
 }
 
 methods! { can_schedule_defrag:
-    fn schedule_defrag(context: *mut llama_context) = "llama_kv_self_defrag";
+    fn schedule_defrag(context: *mut llama_context);
 }
 
 /// Whether this is one of the few versions that lost that call, and still defragment.
 pub fn plans_defrag() -> bool {
-    crate::symbol!("_ZNK14llama_kv_cache14defrag_prepareEi").address().is_some()
+    crate::symbol!(private_symbol!(defrag_prepare)).address().is_some()
+}
+
+/// Whether this version gives its graphs the Hadamard matrix as an input.
+pub fn has_rotation_input() -> bool {
+    crate::symbol!(private_symbol!(set_input_k_rot)).address().is_some()
 }

@@ -26,7 +26,6 @@ macro_rules! declared {
 }
 
 declared!(REQUIRED {
-    fn llama_decode(ctx: *mut llama_context, batch: llama_batch) -> i32;
     fn llama_synchronize(ctx: *mut llama_context);
     fn llama_set_causal_attn(ctx: *mut llama_context, causal: bool);
     fn llama_get_model(ctx: *const llama_context) -> *const llama_model;
@@ -39,6 +38,8 @@ declared!(REQUIRED {
     fn llama_model_rope_type(model: *const llama_model) -> llama_rope_type;
     fn llama_model_has_encoder(model: *const llama_model) -> bool;
     fn llama_model_get_vocab(model: *const llama_model) -> *const llama_vocab;
+    fn llama_model_n_ctx_train(model: *const llama_model) -> i32;
+    fn llama_vocab_bos(vocab: *const llama_vocab) -> llama_token;
     fn llama_vocab_n_tokens(vocab: *const llama_vocab) -> i32;
     fn llama_model_meta_val_str(
         model: *const llama_model, key: *const c_char, value: *mut c_char, size: usize,
@@ -53,11 +54,14 @@ declared!(REQUIRED {
     fn llama_state_seq_get_data(
         ctx: *mut llama_context, state: *mut u8, size: usize, seq: llama_seq_id,
     ) -> usize;
+    fn llama_state_seq_set_data(
+        ctx: *mut llama_context, state: *const u8, size: usize, seq: llama_seq_id,
+    ) -> usize;
     fn ggml_graph_n_nodes(graph: *mut ggml_cgraph) -> c_int;
     fn ggml_graph_node(graph: *mut ggml_cgraph, index: c_int) -> *mut ggml_tensor;
-    fn ggml_graph_get_tensor(graph: *const ggml_cgraph, name: *const c_char) -> *mut ggml_tensor;
     fn ggml_op_name(op: ggml_op) -> *const c_char;
     fn ggml_type_name(kind: ggml_type) -> *const c_char;
+    fn ggml_get_type_traits(kind: ggml_type) -> *const ggml_type_traits;
     fn ggml_nbytes(tensor: *const ggml_tensor) -> usize;
     fn ggml_backend_buffer_name(buffer: ggml_backend_buffer_t) -> *const c_char;
     fn ggml_backend_buffer_is_host(buffer: ggml_backend_buffer_t) -> bool;
@@ -72,6 +76,11 @@ declared!(REQUIRED {
 });
 
 declared!(OPTIONAL {
+    fn llama_decode(ctx: *mut llama_context, batch: llama_batch) -> i32;
+    fn llama_get_ctx_other(ctx: *mut llama_context) -> *mut llama_context;
+    fn llama_set_adapter_cvec(
+        ctx: *mut llama_context, data: *const f32, len: usize, width: i32, first: i32, last: i32,
+    ) -> i32;
     fn llama_model_n_embd_inp(model: *const llama_model) -> i32;
     fn llama_model_n_swa(model: *const llama_model) -> i32;
     fn llama_set_adapters_lora(
@@ -113,5 +122,7 @@ pub fn address_of(name: &str) -> Option<NonNull<c_void>> {
 
 /// The first function that we need and this llama.cpp lacks.
 pub fn first_missing() -> Option<&'static str> {
-    REQUIRED.iter().find(|(_, find)| find().is_none()).map(|(name, _)| *name)
+    let missing = REQUIRED.iter().find(|(_, find)| find().is_none()).map(|(name, _)| *name);
+    let can_decode = address_of("llama_process").or_else(|| address_of("llama_decode")).is_some();
+    missing.or((!can_decode).then_some("llama_process"))
 }

@@ -3,24 +3,21 @@
 //! It goes through llama.cpp's calls for partial states, which work on every back end.
 
 mod sight;
-mod window;
 
 use std::mem;
 
+use kvkeep_compat::window::Window;
 use kvkeep_engine::Spacing;
 use parking_lot::Mutex;
 
 pub use self::sight::Sight;
-pub use self::window::{Window, WindowPlane};
-use crate::api::{Batch, Context, SeqId, TensorId};
+use crate::api::{Batch, Context, SeqId};
 
 /// A larger buffer for converting windows is not kept between uses.
 const MAX_SCRATCH_BYTES: usize = 256 << 20;
 
 pub struct Unpaged {
     context: Context,
-    /// All tensors that hold it.
-    pub tensors: Vec<TensorId>,
     /// Whether it has recurrent state, which cannot be rolled back at all.
     pub is_recurrent: bool,
     pub window: Option<Window>,
@@ -38,7 +35,6 @@ impl Unpaged {
     /// window's cells in all streams, and `token_bytes` the size of a token's paged rows.
     pub fn new(
         context: Context,
-        tensors: Vec<TensorId>,
         recurrent_bytes: Option<usize>,
         window: Option<Window>,
         window_cells: usize,
@@ -48,7 +44,7 @@ impl Unpaged {
         let (is_recurrent, spacing) = (recurrent_bytes.is_some(), Spacing::new(bytes, token_bytes));
         let has_all_cells = !is_recurrent && window_cells >= context.cells();
         let scratch = Mutex::default();
-        Self { context, tensors, is_recurrent, window, has_all_cells, bytes, spacing, scratch }
+        Self { context, is_recurrent, window, has_all_cells, bytes, spacing, scratch }
     }
 
     /// Replaces the content of `state` by a sequence's, in the form that is stored. A window that

@@ -5,10 +5,9 @@
 //! needs. What is computed then is wrong, and must not outlive the request. Since it is a
 //! sequence's oldest rows that go, its first token shows the loss, in its line of the mask.
 
-use super::Window;
+use kvkeep_compat::window::Window;
+
 use crate::api::{Batch, Graph, Position, Tensor, TensorId};
-use crate::attach::{attention_mask, masked_value};
-use crate::watch::is_cache_write;
 
 /// The first tokens of a batch's sequences.
 #[derive(Default)]
@@ -35,28 +34,21 @@ impl Sight {
         self.impaired.contains(&position)
     }
 
-    /// Looks at one of the batch's graphs, in a context whose window is among `unpaged`.
-    pub fn check(&mut self, graph: Graph<'_>, unpaged: &[TensorId]) -> Option<()> {
+    /// Looks at one of the batch's graphs, in a context whose window has this plane.
+    pub fn check(&mut self, graph: Graph<'_>, window: TensorId) -> Option<()> {
         self.needs.first()?;
-        let writes_window = |node: &Tensor<'_>| {
-            is_cache_write(*node, "cache_") && unpaged.contains(&node.owner().id())
-        };
-        let mask = graph.nodes().skip_while(|node| !writes_window(node)).find_map(attention_mask);
-        let (mask, lines) = graph.input(mask?)?;
+        let mut behind_write = graph.nodes().skip_while(|node| !node.writes_rows_of(window));
+        let mask = behind_write.find_map(Tensor::attention_mask)?;
         let rope = graph.nodes().find(|node| node.operation() == "ROPE")?;
-        let (_, positions) = graph.input(rope.source(1)?)?;
+        let (_, positions) = rope.source(1)?.input()?;
 
-        let (masked, [_, line_bytes, _, stream_bytes]) = (masked_value(mask)?, mask.strides());
-        let (tokens, streams) = (rope.extents()[2], mask.extents()[3]);
-        let per_stream = tokens.checked_div(streams).filter(|count| *count > 0)?;
+        let tokens = rope.extents()[2];
         for (token, position) in positions.as_chunks().0.iter().take(tokens).enumerate() {
             let position = Position(i32::from_ne_bytes(*position));
-            if let Some(&(_, need)) = self.needs.iter().find(|(at, _)| *at == position) {
-                let start = token / per_stream * stream_bytes + token % per_stream * line_bytes;
-                let line = lines.get(start..start + line_bytes)?.chunks_exact(masked.len());
-                if line.filter(|value| *value != masked).count() < need {
-                    self.impaired.push(position);
-                }
+            if let Some(&(_, need)) = self.needs.iter().find(|(at, _)| *at == position)
+                && mask.cells_seen_by(token, tokens)? < need
+            {
+                self.impaired.push(position);
             }
         }
         Some(())

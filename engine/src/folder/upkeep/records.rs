@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::Key;
 use crate::folder::damage::Unusable;
 use crate::folder::layout::Layout;
-use crate::folder::{labels, ledger, notes, pins};
+use crate::folder::{labels, ledger, notes, pins, roots};
 
 /// One of them, read and verified.
 pub(super) struct Record {
@@ -16,7 +16,7 @@ pub(super) struct Record {
 
 /// What a sound one is for.
 pub(super) enum Purpose {
-    /// It labels or pins this root's blocks.
+    /// It describes or pins this root's blocks.
     Root(Key),
     /// It is another kind of note.
     Note,
@@ -25,8 +25,8 @@ pub(super) enum Purpose {
 
 pub(super) fn read_all(layout: &Layout) -> io::Result<Vec<Record>> {
     let notes = notes::list(layout)?.into_iter().map(|note| {
-        let purpose =
-            if note.kind == labels::KIND { Purpose::Root(note.key) } else { Purpose::Note };
+        let is_roots = [labels::KIND, roots::FINGERPRINT].contains(&note.kind);
+        let purpose = if is_roots { Purpose::Root(note.key) } else { Purpose::Note };
         Record { verdict: note.read().map(|_| purpose), path: note.path }
     });
     let pins = layout.list_pins()?.into_iter().map(|key| Record {

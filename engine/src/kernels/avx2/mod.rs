@@ -110,6 +110,7 @@ impl Moves for Avx2 {
         // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
         unsafe {
             match extent.element_bytes {
+                1 => paged_copy::transpose::<16>(to, from, extent),
                 2 => paged_copy::transpose::<8>(to, from, extent),
                 _ => paged_copy::transpose::<4>(to, from, extent),
             }

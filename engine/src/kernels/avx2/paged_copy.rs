@@ -89,6 +89,8 @@ unsafe fn transpose_patch<const N: usize>(to: Matrix, from: Matrix) {
         rows = array::from_fn(|row| {
             let (upper, lower) = (rows[row / 2], rows[row / 2 + N / 2]);
             match (N, row % 2) {
+                (16, 0) => _mm256_unpacklo_epi8(upper, lower),
+                (16, _) => _mm256_unpackhi_epi8(upper, lower),
                 (8, 0) => _mm256_unpacklo_epi16(upper, lower),
                 (8, _) => _mm256_unpackhi_epi16(upper, lower),
                 (_, 0) => _mm256_unpacklo_epi32(upper, lower),

@@ -70,6 +70,9 @@ impl Remote {
         positions: RangeInclusive<usize>,
         patience: &Patience,
     ) -> io::Result<Option<BlockId>> {
+        if !self.admits(prefix.root(), patience)? {
+            return Ok(None);
+        }
         let mut positions = positions.rev().filter(|&position| position > 0);
         for count in ROUNDS {
             let ids = positions.by_ref().take(count).map(|position| prefix.checkpoint_at(position));

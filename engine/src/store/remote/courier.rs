@@ -116,7 +116,10 @@ impl Courier<'_> {
                         sent.get_or_insert(rows.clone()).end = rows.end;
                     }
                     // Another host has just taken the name.
-                    Some(false) => stretch = self.confirm(prefix, stretch.positions)?.remove(0),
+                    Some(false) => match self.confirm(prefix, stretch.positions)?.pop() {
+                        Some(confirmed) => stretch = confirmed,
+                        None => return Ok(()),
+                    },
                     None => break,
                 }
                 if stretch.reach() <= start {
@@ -152,6 +155,9 @@ impl Courier<'_> {
 
     fn send_checkpoint(&self, prefix: &Prefix, carried: Option<&[u8]>) -> io::Result<()> {
         let (Remote { tier, queue, .. }, id) = (self.remote, prefix.checkpoint_at(prefix.len()));
+        if !self.remote.admits(prefix.root(), &queue.patience())? {
+            return Ok(());
+        }
         let (is_known, visit) =
             (tier.tokens_of_all(&[id], &queue.patience())?, Visit::at(SystemTime::now()));
         if is_known != [None] && tier.touch_all(&[id], &visit, &queue.patience())? == [true] {

@@ -115,6 +115,9 @@ impl Remote {
         purpose: Purpose,
         patience: &Patience,
     ) -> io::Result<Vec<Stretch>> {
+        if !self.admits(prefix.root(), patience)? {
+            return Ok(Vec::new());
+        }
         let recall = |positions: Range<usize>| {
             let known = self.memo.lock().get(prefix, positions.end, purpose).cloned();
             known.unwrap_or(Stretch { positions, pieces: Vec::new(), is_settled: false })

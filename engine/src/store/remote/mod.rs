@@ -1,12 +1,14 @@
 //! The tier that hosts share, as a store uses it. It may be any [`Tier`] that is slow to ask and
 //! that may fail, so it is not walked like the others:
 //!
+//! - [`claims`] checks that other hosts compute the same rows;
 //! - [`lookup`] finds a prefix's blocks in three round trips;
 //! - [`gauge`] tells whether fetching them is faster than computing them;
 //! - [`queue`] and [`courier`] keep all writes away from the callers;
 //! - [`texts`] leads shifted reuse to what other hosts have computed.
 
 mod checkpoints;
+mod claims;
 mod courier;
 mod fetch;
 mod gauge;
@@ -22,6 +24,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub(super) use self::checkpoints::RemoteCheckpoint;
+use self::claims::Claims;
 pub(super) use self::fetch::bytes_of;
 use self::gauge::Link;
 pub(super) use self::gauge::Prefill;
@@ -36,6 +39,7 @@ use crate::valkey::Valkey;
 
 pub(super) struct Remote {
     pub tier: Box<dyn Tier>,
+    pub claims: Claims,
     deadline: Duration,
     memo: Mutex<Memo>,
     link: Mutex<Link>,
@@ -51,8 +55,14 @@ impl Owner {
         let open = |settings| {
             let tier = Box::new(Valkey::open(settings, config.expire)?);
             let (deadline, memo, link) = (settings.deadline, Mutex::default(), Mutex::default());
-            let remote =
-                Arc::new(Remote { tier, deadline, memo, link, queue: Queue::new(deadline) });
+            let remote = Arc::new(Remote {
+                tier,
+                claims: Claims::default(),
+                deadline,
+                memo,
+                link,
+                queue: Queue::new(deadline),
+            });
             let (ours, common) = (Arc::clone(&remote), common.clone());
             live::spawn("kvkeep-courier", move || courier::run(&ours, &common))?;
             io::Result::Ok(Self(remote))

@@ -6,6 +6,14 @@
 mod object;
 pub mod routing;
 mod slot;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod stubs;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod stubs {
+    pub fn stub_for(_name: &str, _function: usize) -> Option<usize> {
+        None
+    }
+}
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::ControlFlow;
@@ -61,6 +69,16 @@ fn any_object(test: impl Fn(Object<'_>) -> bool) -> bool {
     let passes = |info: &dl_phdr_info| test(unsafe { Object::new(info) });
     visit(|info| if passes(info) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         .is_some()
+}
+
+/// The notes of all loaded files, which hold their build IDs, in an order of their own.
+pub fn build_ids() -> Vec<Vec<u8>> {
+    let notes = |loaded: &Loaded<'_>| {
+        Vec::from_iter(loaded.0.iter().flat_map(|object| object.notes()).map(<[u8]>::to_vec))
+    };
+    let mut notes = Loaded::with(notes).unwrap_or_default();
+    notes.sort_unstable();
+    notes
 }
 
 /// Whether an address lies in the same file as this code.

@@ -67,13 +67,16 @@ impl<'a> Object<'a> {
         loads.any(|(load, memory)| load.p_flags & libc::PF_W != 0 && memory.contains(&address))
     }
 
+    /// Its segments of notes.
+    pub(super) fn notes(self) -> impl Iterator<Item = &'a [u8]> {
+        let loaded = self.memory(PT_NOTE).filter(move |notes| self.holds(notes.start));
+        // SAFETY: the segment is loaded.
+        loaded.map(|notes| unsafe { slice::from_raw_parts(notes.start as *const u8, notes.len()) })
+    }
+
     /// Whether these bytes are among its notes.
     pub(super) fn has_note(self, note: &[u8]) -> bool {
-        self.memory(PT_NOTE).filter(|notes| self.holds(notes.start)).any(|notes| {
-            // SAFETY: the segment is loaded.
-            let notes = unsafe { slice::from_raw_parts(notes.start as *const u8, notes.len()) };
-            notes.windows(note.len()).any(|bytes| bytes == note)
-        })
+        self.notes().any(|notes| notes.windows(note.len()).any(|bytes| bytes == note))
     }
 
     /// The names of the libraries that it depends on directly.

@@ -3,16 +3,18 @@
 //! The loader gives every caller the first function of a name. That is right for a preload and one
 //! llama.cpp. It misses the hooks when kvkeep is linked behind llama.cpp, and it hands them the
 //! calls of a second ggml, which they would forward to the first. Both are put right here, in the
-//! callers' tables of addresses. No code is changed.
+//! callers' tables of addresses. No code is changed. The same tables lead the calls that we do not
+//! know through [stubs](super::stubs).
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use kvkeep_compat::exports;
 use parking_lot::Mutex;
 
 use super::slot::Slot;
-use super::{Global, IN_GGML, IN_LLAMA, Loaded, any_object, history, is_libkvkeep};
+use super::{Global, IN_GGML, IN_LLAMA, Loaded, any_object, history, is_libkvkeep, stubs};
 use crate::process;
 use crate::sys::symbol;
 
@@ -108,6 +110,22 @@ pub fn answer(hook: &Hook, found: usize, caller: usize) -> Option<usize> {
     })?
 }
 
+/// The stub to give a program that asks `dlsym` for a name without a hook, if that needs one.
+/// `find` returns what it would get otherwise.
+pub fn stub_for(symbol: &CStr, find: impl FnOnce() -> usize) -> Option<usize> {
+    let name = needs_a_hook(symbol).filter(|_| IS_ACTIVE.load(Ordering::Relaxed))?;
+    let found = find();
+    let own = Loaded::with(|loaded| loaded.0[loaded.llama()?].exports(symbol))??;
+    (own == found).then(|| stubs::stub_for(name, found))?
+}
+
+fn needs_a_hook(symbol: &CStr) -> Option<&str> {
+    // This runs for every symbol of every library.
+    let may_be_llamas =
+        matches!(symbol.to_bytes(), [b'l', b'l', ..] | [b'_', b'Z', b'0'..=b'9', ..]);
+    exports::needs_a_hook(may_be_llamas.then(|| symbol.to_str().ok())??)
+}
+
 impl Loaded<'_> {
     fn route(&self, names: &BTreeMap<&CStr, (&Hook, Global)>, unloads: u64) {
         let mut progress = PROGRESS.lock();
@@ -124,14 +142,20 @@ impl Loaded<'_> {
             if caches && Some(index) > self.llama() && object.exports(IN_LLAMA).is_some() {
                 warn(format_args!("{:?} is a second llama.cpp, and runs uncached", object.path));
             }
-            for slot in Slot::all(object, |name| names.contains_key(name)) {
-                let (hook, global) = names[slot.name];
-                let Some(function) = self.correction(index, &slot, hook, global, caches) else {
-                    continue;
+            let is_wanted = |name: &CStr| names.contains_key(name) || needs_a_hook(name).is_some();
+            for slot in Slot::all(object, is_wanted) {
+                let function = match names.get(slot.name) {
+                    Some(&(hook, global)) => {
+                        self.correction(index, &slot, hook, global, caches).map(Some)
+                    }
+                    None if caches => self.unknown(index, &slot),
+                    None => None,
                 };
-                // SAFETY: it is a hook, which is never unloaded, or what the loader would choose
-                // without us. We are inside `Loaded::with`.
-                if !unsafe { slot.point_to(function) } && !progress.has_failed {
+                let Some(function) = function else { continue };
+                // SAFETY: it is a hook or a stub, which are never unloaded, or what the loader
+                // would choose without us. We are inside `Loaded::with`.
+                let is_routed = function.is_some_and(|function| unsafe { slot.point_to(function) });
+                if !is_routed && !progress.has_failed {
                     warn(format_args!(
                         "cannot hook the calls of {:?}; running uncached",
                         object.path
@@ -142,6 +166,16 @@ impl Loaded<'_> {
         }
         // Once a context may be tracked, the hooks must go on seeing its calls.
         IS_ACTIVE.fetch_or(caches && !progress.has_failed, Ordering::Relaxed);
+    }
+
+    /// If a slot of the file at `index` leads to an unknown function of our llama.cpp, a stub for
+    /// that, unless there is none left. llama.cpp's own calls come from inside our hooks.
+    fn unknown(&self, index: usize, slot: &Slot<'_>) -> Option<Option<usize>> {
+        let llama = self.llama().filter(|llama| *llama != index)?;
+        let function = self.0[llama].exports(slot.name)?;
+        let target = slot.target().or_else(|| self.own(index, slot.name)).unwrap_or(function);
+        let name = needs_a_hook(slot.name).filter(|_| target == function)?;
+        Some(stubs::stub_for(name, function))
     }
 
     /// Where a slot of the file at `index` has to point, if not where it does.

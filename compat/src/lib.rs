@@ -1,0 +1,25 @@
+//! All that depends on llama.cpp's version. A new release of llama.cpp should change this crate
+//! and no other.
+//!
+//! Nothing here is taken on trust. `kvkeep-llama` proves each assumption when it attaches to a
+//! context, with the test in its `attach` folder that this table names.
+//!
+//! | Assumption | Proven by | If that fails |
+//! |---|---|---|
+//! | [`exports`]: which calls change a batch or a memory | Any other call is watched | The context leaves the cache |
+//! | [`private_symbol!`]: a booking's methods | `booking_test` | Long restores are slower |
+//! | [`private_symbol!`] and [`layouts`]: the table of cells | `defrag_test` | No defragmentation |
+//! | [`state_format`]: positions in a state | `route_test` | The context passes through |
+//! | [`window`]: a window's state | `unpaged_test`, `self_test` | The context passes through |
+//! | [`names`] | `route_test`, and the root's fingerprint | ggml moves the rows; a miss |
+//!
+//! [`memory_class`] is only `kvkeep doctor`'s forecast, and [`retired`] only changes keys.
+
+pub mod exports;
+pub mod layouts;
+pub mod memory_class;
+pub mod names;
+pub mod retired;
+pub mod state_format;
+mod symbols;
+pub mod window;

@@ -1,0 +1,25 @@
+//! The few things that nothing but a name tells. Tensors are otherwise known by identity.
+
+/// Whether a buffer of this name may be memory of a CUDA device. The driver has the last word.
+pub fn is_cuda_buffer(name: &str) -> bool {
+    name.strip_prefix("CUDA").is_some_and(|device| device.parse::<u32>().is_ok())
+}
+
+/// Whether a buffer of this name is split by tensor, as with `-sm tensor`. ggml aborts on any
+/// access to it but whole rows of a tensor with one stream.
+pub fn is_split_buffer(name: &str) -> bool {
+    name.starts_with("Meta")
+}
+
+/// Whether a tensor of this name comes from the model's file.
+pub fn is_weight(name: &str) -> bool {
+    name.ends_with(".weight") || name.ends_with(".bias")
+}
+
+/// Whether this architecture's window moves a whole window at a time.
+pub fn has_chunked_window(architecture: &str) -> bool {
+    architecture == "llama4"
+}
+
+/// The class of the cells that a plain KV cache has chosen for a batch.
+pub const PLACEMENT_CLASS: &str = "llama_kv_cache_context";

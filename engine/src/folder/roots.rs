@@ -1,0 +1,51 @@
+//! The notes that belong to a root. A process writes those of its own roots again if they are lost.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use super::{Folder, Notes};
+use crate::{Fingerprint, Key};
+
+pub(super) const FINGERPRINT: &str = "fingerprint";
+pub(super) const VERDICT: &str = "verdict";
+
+/// The notes for the roots of this process, by kind.
+pub(super) type OwnNotes = Mutex<BTreeMap<(Key, &'static str), Vec<u8>>>;
+
+impl Folder {
+    /// What self-tests have found, each under the key of all that it depends on.
+    pub fn verdicts(&self) -> Notes<'_> {
+        self.notes(VERDICT)
+    }
+
+    /// Whether a root's rows are those of a process with this fingerprint. A root that has none
+    /// gets this one.
+    pub(crate) fn admits(&self, root: Key, fingerprint: &Fingerprint) -> bool {
+        let noted = self.notes(FINGERPRINT).get(root);
+        let own = || self.own_notes.lock().get(&(root, FINGERPRINT)).cloned();
+        let note = noted.or_else(own).unwrap_or_else(|| fingerprint.to_note());
+        let agrees = fingerprint.agrees_with(&note);
+        if agrees {
+            self.keep_note(FINGERPRINT, root, note);
+        }
+        agrees
+    }
+
+    pub(super) fn keep_note(&self, kind: &'static str, root: Key, note: Vec<u8>) {
+        let notes = self.notes(kind);
+        if notes.get(root).as_ref() != Some(&note) {
+            notes.put(root, &note);
+        }
+        self.own_notes.lock().insert((root, kind), note);
+    }
+
+    /// Writes our notes for this root again if they are lost, or those for all roots.
+    pub(super) fn restore_notes(&self, only: Option<Key>) {
+        for (&(root, kind), note) in self.own_notes.lock().iter() {
+            if only.is_none_or(|only| only == root) && self.notes(kind).get(root).is_none() {
+                self.notes(kind).put(root, note);
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A free sequence, borrowed for the few tokens that examine and test a context.
+
+use std::cell::Cell as Slot;
+use std::rc::Rc;
+
+use kvkeep_engine::Token;
+use kvkeep_engine::kernels::Cell;
+
+use super::Refusal;
+use crate::api::{Context, Entry, Graph, Position, SeqId};
+use crate::reserve::FULL;
+use crate::watch::{KnownTensors, Purpose, Watch};
+
+/// The tokens in a graph that is examined. Its signature depends on their number.
+pub const PROBE_TOKENS: usize = 2;
+/// Their first position. Settings such as an attention temperature only show far into a prompt.
+pub const PROBE_START: Position = Position(1_000_003);
+
+/// Dropping it empties the sequence.
+pub struct Probe {
+    pub context: Context,
+    pub seq: SeqId,
+    pub known: KnownTensors,
+    /// How many tokens it has really had computed.
+    pub computed: Slot<usize>,
+}
+
+impl Probe {
+    pub fn on(context: Context, seq: SeqId, known: KnownTensors) -> Self {
+        Self { context, seq, known, computed: Slot::new(0) }
+    }
+
+    /// Borrows the last free sequence, which shows whether we understand streams.
+    pub fn borrow(context: Context) -> Result<Self, Refusal> {
+        let is_free = |seq: &SeqId| context.next_position(*seq) == Position::FIRST;
+        // In a window's cache, it would take the cells of other sequences' older rows.
+        if context.window_tokens().is_some() && !context.sequences().all(|seq| is_free(&seq)) {
+            return Err(Refusal::NotYet);
+        }
+        let seq = context.sequences().rev().find(is_free).ok_or(Refusal::NotYet)?;
+        Ok(Self::on(context, seq, KnownTensors::default()))
+    }
+
+    /// Borrows a second sequence, if one is free.
+    pub fn another(&self) -> Option<Self> {
+        let is_free = |seq: &SeqId| self.context.next_position(*seq) == Position::FIRST;
+        let seq = self.context.sequences().filter(|seq| *seq != self.seq).find(is_free)?;
+        Some(Self::on(self.context, seq, self.known))
+    }
+
+    pub fn watch(&self, purpose: Purpose) -> Watch {
+        Watch::new(purpose).knowing(self.known)
+    }
+
+    /// Ordinary words: those at either end of a vocabulary are often special, or never trained.
+    pub fn words(&self, seed: usize, count: usize) -> Vec<Token> {
+        let all = self.context.words().max(2) as usize;
+        let word = |index: usize| all / 4 + (seed * 101 + index * 37) % (all / 2);
+        (0..count).map(|index| word(index) as Token).collect()
+    }
+
+    /// The same as a text begins.
+    pub fn prompt(&self, seed: usize, count: usize) -> Vec<Token> {
+        self.context.first_token().into_iter().chain(self.words(seed, count)).take(count).collect()
+    }
+
+    /// Decodes one batch, and returns what was seen.
+    pub fn decode(&self, entries: &[Entry], watch: Watch) -> Result<Watch, Refusal> {
+        if !watch.is_ghost() {
+            self.computed.set(self.computed.get() + entries.len());
+        }
+        match watch.during(|| self.context.decode(entries)) {
+            (0, seen) => Ok(seen),
+            (FULL, _) => Err(Refusal::NotYet),
+            (status, _) => Err(format!("a trial decode failed with code {status}").into()),
+        }
+    }
+
+    /// Decodes as many of some tokens as one batch takes.
+    pub fn ghost(&self, start: Position, tokens: &[Token], watch: Watch) -> Result<Watch, Refusal> {
+        let tokens = &tokens[..tokens.len().min(self.context.batch_size())];
+        self.decode(&Entry::silent(self.seq, start, tokens), watch)
+    }
+
+    /// Also returns what `examine` makes of the ghost's first graph.
+    pub fn examine<T: 'static>(
+        &self,
+        start: Position,
+        tokens: &[Token],
+        examine: impl FnOnce(Graph<'_>) -> T + 'static,
+    ) -> Result<(T, Watch), Refusal> {
+        let (watch, found) = examining(self.watch(Purpose::Probe), examine);
+        let seen = self.ghost(start, tokens, watch)?;
+        Ok((found.take().ok_or("the graphs of this llama.cpp cannot be seen")?, seen))
+    }
+
+    /// Gives an empty sequence this many cells, without computing them.
+    pub fn fill(&self, count: usize) -> Result<(), Refusal> {
+        let entries = Entry::silent(self.seq, Position::FIRST, &vec![0; count]);
+        for batch in entries.chunks(self.context.batch_size()) {
+            self.decode(batch, self.watch(Purpose::Ghost))?;
+        }
+        Ok(())
+    }
+
+    /// Computes tokens, and returns their paged cells.
+    pub fn compute(&self, start: Position, tokens: &[Token]) -> Result<Vec<Cell>, Refusal> {
+        let mut cells = Vec::new();
+        for batch in Entry::silent(self.seq, start, tokens).chunks(self.context.batch_size()) {
+            let seen = self.decode(batch, self.watch(Purpose::Test))?;
+            cells.extend(seen.placed.iter().map(|(_, cell)| *cell));
+        }
+        self.context.synchronize();
+        Ok(cells)
+    }
+
+    pub fn clear(&self) {
+        self.context.remove_from(self.seq, Position::FIRST);
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+/// Has a watch examine its first graph, and returns it with the place for the result.
+pub fn examining<T: 'static>(
+    watch: Watch,
+    examine: impl FnOnce(Graph<'_>) -> T + 'static,
+) -> (Watch, Rc<Slot<Option<T>>>) {
+    let found = Rc::new(Slot::new(None));
+    let place = Rc::clone(&found);
+    (watch.examining(move |graph| place.set(Some(examine(graph)))), found)
+}

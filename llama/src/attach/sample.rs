@@ -1,0 +1,96 @@
+//! A short prompt that a probe has computed, and saved as a session would.
+
+use kvkeep_engine::{Fingerprint, KvCache, Token};
+
+use super::anatomy::CacheTensor;
+use super::probe::Probe;
+use super::{Anatomy, Refusal};
+use crate::api::{Position, Positions};
+use crate::unpaged::Unpaged;
+
+/// Where a fingerprint's prompt begins, so that another RoPE shows in it. Part of the format.
+const FINGERPRINT_START: usize = 1000;
+
+/// A context's memory, as a session is going to reach it.
+#[derive(Clone, Copy)]
+pub(super) struct Memory<'a> {
+    pub anatomy: &'a Anatomy,
+    /// Its payloads are native.
+    pub cache: &'a KvCache,
+    pub unpaged: Option<&'a Unpaged>,
+    pub can_book: bool,
+}
+
+pub(super) struct Sample {
+    pub start: Position,
+    pub tokens: Vec<Token>,
+    /// The payload of its paged rows.
+    pub rows: Vec<u8>,
+    /// Its checkpoint's state, or nothing.
+    pub state: Vec<u8>,
+}
+
+impl Sample {
+    /// Computes tokens in the probe's sequence, which is then left with just those.
+    pub fn take(
+        probe: &Probe,
+        memory: Memory<'_>,
+        start: Position,
+        tokens: Vec<Token>,
+    ) -> Result<Self, Refusal> {
+        let cells = probe.compute(start, &tokens)?;
+        if probe.context.window_tokens().is_some() && start > Position::FIRST {
+            probe.context.remove(probe.seq, Positions(0, start.0));
+        }
+        let mut rows = vec![0; memory.cache.shape(tokens.len()).bytes()];
+        if !rows.is_empty() {
+            let gathered = memory.cache.gather(&cells, &mut rows);
+            gathered.map_err(|error| format!("the self-test cannot save rows: {error}"))?;
+        }
+        let mut state = Vec::new();
+        if let Some(unpaged) = memory.unpaged {
+            let read = unpaged.read_as_it_is(probe.seq, &mut state);
+            read.ok_or("the self-test cannot save a checkpoint")?;
+        }
+        Ok(Self { start, tokens, rows, state })
+    }
+}
+
+/// What this context makes of a fixed prompt. It empties the probe's sequence.
+pub(super) fn fingerprint(probe: &Probe, memory: Memory<'_>) -> Result<Fingerprint, Refusal> {
+    let count = Fingerprint::TOKENS;
+    let start = FINGERPRINT_START.min(probe.context.trained_positions().saturating_sub(count));
+    probe.clear();
+    let sample = Sample::take(probe, memory, Position::of_row(start), probe.prompt(0, count))?;
+    probe.clear();
+    Ok(read_fingerprint(&sample, memory).ok_or("the rows of its KV cache cannot be read")?)
+}
+
+fn read_fingerprint(sample: &Sample, memory: Memory<'_>) -> Option<Fingerprint> {
+    let Memory { anatomy, unpaged, .. } = memory;
+    // So few rows are one page, which has all rows of a plane side by side.
+    let mut rest = &sample.rows[..];
+    let rows_of = |plane: &CacheTensor| rest.split_off(..sample.tokens.len() * plane.row_bytes);
+    let paged = anatomy.planes.iter().map(rows_of).collect::<Option<Vec<_>>>()?;
+    let (window, recurrent) = match unpaged.and_then(|unpaged| unpaged.window.as_ref()) {
+        Some(window) => window.contents(&sample.state)?,
+        None => (Vec::new(), &sample.state[..]),
+    };
+
+    let mut fingerprint = Fingerprint::default();
+    for (planes, rows) in [(&anatomy.planes, paged), (&anatomy.window, window)] {
+        let planes = Vec::from_iter(planes.iter().zip(rows));
+        for side in planes.chunk_by(|(a, _), (b, _)| a.side == b.side) {
+            let spread = [0, side.len() / 2, side.len() - 1].map(|layer| side[layer]);
+            let values = spread.map(|(plane, rows)| plane.element_type.values(rows));
+            fingerprint.add_planes(&values.into_iter().collect::<Option<Vec<_>>>()?);
+        }
+    }
+    if !anatomy.recurrent.is_empty() {
+        fingerprint.add_state(&bytemuck::pod_collect_to_vec(recurrent));
+    }
+    if anatomy.all_planes().any(|plane| plane.element_type.is_coarse()) {
+        fingerprint.allow_for_coarse_rows();
+    }
+    Some(fingerprint)
+}
