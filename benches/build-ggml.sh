@@ -5,12 +5,12 @@
 set -eu
 
 cd "$(dirname "$0")/.."
-version=$(sed -n 's/^LLAMA_CRATE_VERSION := //p' scripts/llama-next.mk)
-source=.deps/llama-cpp-sys-2-$version
+version=$(sed -n 's/^LLAMA_VERSION := //p' scripts/llama.mk)
+source=.deps/llama.cpp-$version
 library=$PWD/.deps/ggml-avx2/$version-$(cksum <benches/build-ggml.sh | cut -d ' ' -f 1).so
 
 if [ ! -f "$library" ]; then
-    scripts/llama-source.sh "$version" "$source"
+    make "$source" >&2
     echo "Building ggml for AVX2 into $library" >&2
     mkdir -p "$(dirname "$library")"
     scratch=$(mktemp -d "$library.XXXXXX")

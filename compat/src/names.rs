@@ -16,6 +16,12 @@ pub fn is_weight(name: &str) -> bool {
     name.ends_with(".weight") || name.ends_with(".bias")
 }
 
+/// Whether a graph has given a tensor of the memory another name, as Kimi Linear's does. What
+/// reads it then counts in the signature. That only adds to the key, and stored caches have it so.
+pub fn is_renamed(name: &str) -> bool {
+    !name.starts_with("cache_")
+}
+
 /// Whether this architecture's window moves a whole window at a time.
 pub fn has_chunked_window(architecture: &str) -> bool {
     architecture == "llama4"

@@ -12,7 +12,7 @@ use libloading::Library;
 /// ggml-cpu, through which the functions of ggml-base are found too.
 static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
     // SAFETY: loading ggml has no preconditions.
-    unsafe { Library::new(dependency("llama-next/lib/libggml-cpu.so")) }.unwrap()
+    unsafe { Library::new(dependency("llama/lib/libggml-cpu.so")) }.unwrap()
 });
 
 type Handle = *mut c_void;

@@ -1,14 +1,12 @@
 // A preload that notes how far attention runs, below kvkeep and on any back end. For each graph
 // that is computed, ATTENDED_FILE gets a line with its tokens and the cells that they attend over.
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ggml-backend.h"
-
-#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+#include "next.h"
 
 enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t sched,
                                                         struct ggml_cgraph *graph) {

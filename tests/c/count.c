@@ -34,7 +34,8 @@ static void count(int64_t tokens) {
     close(file);
 }
 
-enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *plan) {
+// Inlined, so that NEXT knows who has called.
+static inline __attribute__((always_inline)) void count_tokens(struct ggml_cgraph *graph) {
     __typeof__(&ggml_graph_node) node_at = NEXT(ggml_graph_node);
     int nodes = NEXT(ggml_graph_n_nodes)(graph), flags = 0;
     for (int i = 0; i < nodes; i++) flags |= node_at(graph, i)->flags;
@@ -47,5 +48,9 @@ enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan
             count(node->ne[1]);
         }
     }
+}
+
+enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *plan) {
+    count_tokens(graph);
     return REAL(graph, plan);
 }

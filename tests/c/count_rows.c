@@ -1,14 +1,12 @@
 // As count.c, but it counts the rows that the second layer's keys get, so also those of images.
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "ggml-cpu.h"
-
-#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+#include "next.h"
 
 static void count(int64_t rows) {
     int file = open(getenv("COUNT_FILE"), O_WRONLY | O_CLOEXEC);

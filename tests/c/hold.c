@@ -1,12 +1,12 @@
 // A preload that holds a server inside a decode, for as long as HOLD_FILE exists and is no longer
 // than COUNT_FILE. It goes behind count.c, so the tokens that are held have been counted.
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "ggml-cpu.h"
+#include "next.h"
 
 static bool is_held(void) {
     struct stat hold, count;
@@ -16,5 +16,5 @@ static bool is_held(void) {
 
 enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *plan) {
     while (is_held()) usleep(2000);
-    return ((__typeof__(&ggml_graph_compute))dlsym(RTLD_NEXT, __func__))(graph, plan);
+    return NEXT(ggml_graph_compute)(graph, plan);
 }

@@ -1,13 +1,11 @@
 // A preload under which RoPE turns keys by other angles than its node's parameters say.
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <string.h>
 
 #include "ggml-cpu.h"
+#include "next.h"
 
 enum { FREQUENCY_SCALE = 6 };
-
-#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
 static void scale_angles(struct ggml_cgraph *graph, float factor) {
     for (int i = 0; i < NEXT(ggml_graph_n_nodes)(graph); i++) {

@@ -1,12 +1,10 @@
 // A preload that computes other tokens than it was given, below kvkeep, which therefore stores wrong
 // rows and states behind valid checksums.
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <string.h>
 
 #include "ggml-cpu.h"
-
-#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+#include "next.h"
 
 enum ggml_status ggml_graph_compute(struct ggml_cgraph *graph, struct ggml_cplan *plan) {
     for (int i = 0; i < NEXT(ggml_graph_n_nodes)(graph); i++) {

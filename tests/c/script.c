@@ -2,7 +2,7 @@
 // input lists, and prints the status of each decode and some logits of each output.
 //
 //     script MODEL CELLS SEQUENCES [unified] [process] [callback] [embeddings] [non-causal]
-//         [mrope] [ring] [temperature=SCALE]
+//         [mrope] [ring] [flash] [sampler] [temperature=SCALE]
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -206,6 +206,16 @@ static bool look(struct ggml_tensor *tensor, bool ask, void *data) {
     return !ask;
 }
 
+// Sequence 0 draws its tokens inside the graph, and `sampled` prints the last.
+static void add_sampler(struct llama_context_params *params) {
+    static struct llama_sampler_seq_config config;
+    config.sampler = llama_sampler_chain_init(llama_sampler_chain_default_params());
+    llama_sampler_chain_add(config.sampler, llama_sampler_init_top_k(100));
+    llama_sampler_chain_add(config.sampler, llama_sampler_init_dist(1));
+    params->samplers = &config;
+    params->n_samplers = 1;
+}
+
 static void quiet(enum ggml_log_level level, const char *text, void *data) {
     (void)level, (void)text, (void)data;
 }
@@ -239,6 +249,8 @@ int main(int argc, char **argv) {
         use_mrope |= !strcmp(argv[i], "mrope");
         params.swa_full &= strcmp(argv[i], "ring") != 0;
         use_process |= !strcmp(argv[i], "process");
+        if (!strcmp(argv[i], "flash")) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+        if (!strcmp(argv[i], "sampler")) add_sampler(&params);
         if (!strcmp(argv[i], "callback")) params.cb_eval = look;
         if (!strcmp(argv[i], "non-causal")) params.attention_type = LLAMA_ATTENTION_TYPE_NON_CAUSAL;
     }
@@ -257,6 +269,7 @@ int main(int argc, char **argv) {
         else if (!strcmp(call, "load-part")) load_part();
         else if (!strcmp(call, "quiet")) reads_outputs = false;
         else if (!strcmp(call, "again")) look_again();
+        else if (!strcmp(call, "sampled")) printf("0 %d\n", llama_get_sampled_token_ith(ctx, -1));
         else if (!strcmp(call, "fork")) go_on_in_a_child();
         else if (!strcmp(call, "exit")) exit(0);
 #ifdef MORE_CALLS

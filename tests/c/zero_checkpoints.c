@@ -1,12 +1,10 @@
 // A preload below kvkeep, under which every partial state is read with zeros for its tensors. The
 // checkpoints that kvkeep then stores are wrong, and have valid checksums.
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <string.h>
 
 #include "llama.h"
-
-#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+#include "next.h"
 
 static _Thread_local bool is_partial;
 

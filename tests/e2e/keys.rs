@@ -109,7 +109,7 @@ fn a_renamed_copy_hits_and_one_changed_bit_misses() {
 #[test]
 fn a_change_to_any_file_of_a_split_model_is_noticed() {
     let cache = Cache::default();
-    let mut split = Command::new(dependency("llama/bin/llama-gguf-split"));
+    let mut split = Command::new(dependency("llama-9222/bin/llama-gguf-split"));
     split.args(["--split-max-tensors", "20"]).arg(model("plain")).arg(cache.scratch().join("m"));
     assert!(split.output().unwrap().status.success());
     let launch = Launch::new("plain").model(&cache.scratch().join("m-00001-of-00002.gguf"));

@@ -66,7 +66,7 @@ fn reranking() {
 
 #[test]
 fn perplexity() {
-    let (cache, program) = (Cache::default(), dependency("llama/bin/llama-perplexity"));
+    let (cache, program) = (Cache::default(), dependency("llama-9222/bin/llama-perplexity"));
     let [text, logits] = ["text", "logits"].map(|name| cache.scratch().join(name));
     fs::write(&text, "Some text. ".repeat(150)).unwrap();
     // With small batches, a chunk's first ones want no output.

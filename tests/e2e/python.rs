@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use kvkeep_tests::{
-    Cache, Token, compile, dependency, model, our_lines, preload, root, then, words,
+    Cache, Token, compile, dependency, model, our_lines, preload, root, tested_tokens, then, words,
 };
 
 const LOADER: &str = "llama_model_load_from_file";
@@ -33,7 +33,7 @@ fn run(cache: Option<&Cache>, loader: &str, other: Option<&Path>, prompts: &[&[T
     let stdout = String::from_utf8(output.stdout).unwrap();
     Outcome {
         log_probabilities: stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect(),
-        computed: fs::metadata(count).unwrap().len(),
+        computed: fs::metadata(count).unwrap().len() - tested_tokens(&our_lines(&log)) as u64,
         lines: our_lines(&log),
     }
 }
@@ -65,10 +65,10 @@ fn it_does_so_with_the_deprecated_loader() {
 
 #[test]
 fn a_second_llama_cpp_in_the_process_runs_uncached_and_says_so() {
-    let libraries = dependency("llama-next/lib").display().to_string();
+    let libraries = dependency("llama/lib").display().to_string();
     let flags = format!("-shared -fPIC -L{libraries} -Wl,-rpath,{libraries} -lllama -lm");
     let flags = Vec::from_iter(flags.split(' ').map(String::from));
-    let other = compile("script", "script-beside-python.so", "llama-next", &flags);
+    let other = compile("script", "script-beside-python.so", "llama", &flags);
     let lines = assert_hits_after_a_restart(LOADER, Some(&other)).lines;
     assert_eq!(
         lines.iter().filter(|line| line.contains("second llama.cpp")).count(),

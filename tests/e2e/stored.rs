@@ -16,6 +16,8 @@ const TAIL: usize = 6;
 
 /// One server's share of the cache.
 struct Case {
+    llama: &'static str,
+    arguments: &'static str,
     model: &'static str,
     has_adapter: bool,
     options: &'static str,
@@ -25,8 +27,15 @@ struct Case {
     prompts: &'static [&'static [(Token, usize)]],
 }
 
-const PLAIN: Case =
-    Case { model: "plain", has_adapter: false, options: "", unstored: 0, prompts: &[&[(300, 10)]] };
+const PLAIN: Case = Case {
+    llama: "llama-9222",
+    arguments: "",
+    model: "plain",
+    has_adapter: false,
+    options: "",
+    unstored: 0,
+    prompts: &[&[(300, 10)]],
+};
 const CASES: [Case; 5] = [
     Case {
         options: "--block-size 16 --pin 12",
@@ -39,6 +48,18 @@ const CASES: [Case; 5] = [
     Case { model: "swa", unstored: 4, ..PLAIN },
 ];
 
+/// The same release wrote these on llama.cpp 1.0.0, where it may have spoiled the last two.
+const ON_1_0_0: [Case; 5] = {
+    let plain = Case { llama: "llama", ..PLAIN };
+    [
+        Case { ..plain },
+        Case { has_adapter: true, ..plain },
+        Case { model: "hybrid", unstored: 4, ..plain },
+        Case { model: "swa", unstored: 10, ..plain },
+        Case { arguments: "-fa on -ctk q8_0", unstored: 10, ..plain },
+    ]
+};
+
 impl Case {
     /// Models are loaded from a temporary folder, since their paths end up in the cache.
     fn launch(&self, cache: &Cache) -> Launch {
@@ -47,7 +68,8 @@ impl Case {
             let _ = std::os::unix::fs::symlink(model(&format!("lasting-{name}")), &path);
             path
         };
-        let launch = Launch::new("plain").model(&local(self.model)).args("-np 1");
+        let launch = Launch::new("plain").llama(self.llama).model(&local(self.model));
+        let launch = launch.args("-np 1").args(self.arguments);
         let launch = launch.preload(&preload("fixed_version"));
         let launch = launch.path("--slot-save-path", cache.scratch());
         if self.has_adapter { launch.path("--lora", &local("plain-lora")) } else { launch }
@@ -131,4 +153,31 @@ fn the_cache_of_format_1_is_verified_listed_and_restored() {
     slot_file(&server, "restore", "slot");
     server.complete(&CASES[0].prompts().last().unwrap());
     assert_eq!(server.logged("passing through"), 0, "the slot file's receipt is not read");
+}
+
+#[test]
+fn of_a_cache_from_llama_cpp_1_0_0_only_windows_and_quantized_rows_are_retired() {
+    let stored = Path::new(STORED).with_file_name("v1-llama-1.0.0");
+    let cache = Cache::default();
+    if let Some(release) = env::var_os("WRITE_STORED_CACHE_WITH") {
+        for case in &ON_1_0_0 {
+            let server = case.launch(&cache).start(|server| {
+                let mut command = Command::new(&release);
+                command.args(["run", "--dir"]).arg(cache.dir()).arg("--").arg(server);
+                command
+            });
+            server.complete_with(&case.prompts().next().unwrap(), json!({"n_predict": 1}));
+            server.stop();
+        }
+        copy(&cache.dir(), &stored);
+    }
+    copy(&stored, &cache.dir());
+    assert_eq!(cache.report("verify --dry-run")["problems"], json!([]));
+    assert_eq!(cache.report("ls")["entries"].as_array().unwrap().len(), 4);
+    for (index, case) in ON_1_0_0.iter().enumerate() {
+        let prompt = [case.prompts().next().unwrap(), vec![500; TAIL]].concat();
+        let reply = case.start(&cache).complete(&prompt);
+        assert_eq!(reply.computed, case.unstored + TAIL, "case {index}");
+        reply.assert_close_to(&case.launch(&cache).stock().complete(&prompt));
+    }
 }

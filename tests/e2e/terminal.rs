@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use kvkeep_tests::{Cache, dependency, model, preload};
+use kvkeep_tests::{Cache, dependency, model, our_lines, preload, tested_tokens};
 
 const GENERATED: usize = 16;
 const CLI: (&str, &str) = ("llama-cli", "--single-turn --no-show-timings");
@@ -23,12 +23,13 @@ fn answer(mut command: Command, options: &str, name: &str) -> (String, usize) {
     let text = String::from_utf8_lossy(&output.stdout);
     // Before the prompt stands a spinner, which turns for as long as loading takes.
     let (_, reply) = text.split_once(&prompt[..100]).expect("the prompt is not shown");
-    (reply.into(), fs::metadata(count.path()).unwrap().len() as usize)
+    let tested = tested_tokens(&our_lines(&String::from_utf8_lossy(&output.stderr)));
+    (reply.into(), fs::metadata(count.path()).unwrap().len() as usize - tested)
 }
 
 #[track_caller]
 fn assert_second_run_hits((program, options): (&str, &str), name: &str) {
-    let (cache, program) = (Cache::default(), dependency(&format!("llama/bin/{program}")));
+    let (cache, program) = (Cache::default(), dependency(&format!("llama-9222/bin/{program}")));
     let stock = answer(Command::new(&program), options, name);
     assert!(stock.1 > 500, "the control");
     let [cold, computed] = [(); 2].map(|()| {
@@ -67,7 +68,7 @@ fn a_second_llama_completion_hits_on_models_with_checkpoints() {
 /// It loads a state before its first decode, and aborts unless the cells are as it left them.
 #[test]
 fn llama_save_load_state_succeeds_on_a_sliding_window_cold_and_warm() {
-    let (cache, program) = (Cache::default(), dependency("llama/bin/llama-save-load-state"));
+    let (cache, program) = (Cache::default(), dependency("llama-9222/bin/llama-save-load-state"));
     for _ in 0..2 {
         let mut command = cache.run("", &program);
         command.args("-c 2048 -t 1 -fa off -n 8".split(' ')).arg("-m").arg(model("swa"));

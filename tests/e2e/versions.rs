@@ -11,8 +11,27 @@ fn old_launch(llama: &'static str) -> Launch {
 }
 
 #[test]
-fn b8606_restores() {
-    assert_restores_like_a_warm_slot(&Launch::new("plain").llama("llama-8606"), 700);
+fn b9222_restores() {
+    assert_restores_like_a_warm_slot(&Launch::new("plain").llama("llama-9222"), 700);
+}
+
+#[test]
+fn b9222_resumes_from_checkpoints() {
+    let b9222 = ["swa", "hybrid", "hybrid-swa", "recurrent"];
+    for launch in b9222.map(|model| Launch::new(model).llama("llama-9222").args("-b 256 -fa off")) {
+        let (cache, prompt) = (Cache::default(), words(1, 700));
+        crate::fill(&launch, &cache, &[&prompt]);
+        let reply = launch.cached(&cache).complete(&prompt);
+        assert_eq!(reply.computed, 4);
+        reply.assert_close_to(&launch.stock().complete(&prompt));
+    }
+}
+
+/// It has other calls to turn adapters off for the self-test, and on again.
+#[test]
+fn b6191_restores_under_adapters() {
+    let launch = old_launch("llama-python").path("--lora", &model("plain-lora"));
+    assert_restores_like_a_warm_slot(&launch.path("--control-vector", &model("plain-cvec")), 300);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A real back end with memory of its own: llama.cpp's Vulkan, on Mesa's driver for the CPU.
 
-use kvkeep_tests::{Cache, Launch, dependency, model, words};
+use kvkeep_tests::{Cache, Launch, model, words};
 
 use crate::{assert_restores_like_a_warm_slot, fill};
 
@@ -9,15 +9,7 @@ pub fn on_vulkan(arguments: &str) -> Launch {
 }
 
 pub fn model_on_vulkan(model: &str, arguments: &str) -> Launch {
-    let driver = dependency("lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json");
-    let launch = Launch::new(model).args("-c 512 --no-warmup").args(arguments);
-    launch.env("VK_DRIVER_FILES", driver).env("GGML_VK_VISIBLE_DEVICES", "0")
-}
-
-#[test]
-fn ggml_moves_the_rows_of_another_back_end() {
-    let server = assert_restores_like_a_warm_slot(&on_vulkan("-ngl 99 -fa off -np 2"), 80);
-    assert_eq!((server.logged("moved by ggml"), server.logged("warning")), (1, 0));
+    Launch::new(model).args("-c 512 --no-warmup").args(arguments).on_vulkan()
 }
 
 #[test]

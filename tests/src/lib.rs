@@ -3,6 +3,7 @@
 //! It panics on any failure, as its callers are tests and benchmarks.
 
 mod cache;
+mod devices;
 mod library;
 mod paths;
 mod prefix;
@@ -13,6 +14,7 @@ mod server;
 mod valkey;
 
 pub use cache::Cache;
+pub use devices::{RpcServer, vulkan_variables};
 pub use library::{library_dir, library_flags, library_header};
 pub use paths::{cargo, compile, dependency, model, preload, root, target_dir};
 pub use prefix::{build_dir, cmake, installed, make, succeed};
@@ -50,4 +52,13 @@ pub fn relative_error(ours: &[f32], theirs: &[f32]) -> f64 {
 /// The lines that kvkeep wrote to a log, without their common start.
 pub fn our_lines(log: &str) -> Vec<String> {
     log.lines().filter_map(|line| Some(line.split_once("kvkeep: ")?.1.into())).collect()
+}
+
+/// The tokens that those lines say kvkeep has computed to test its contexts.
+pub fn tested_tokens(lines: &[String]) -> usize {
+    let count = |line: &String| {
+        let (count, _) = line.split_once("tested with ")?.1.split_once(' ')?;
+        count.parse::<usize>().ok()
+    };
+    lines.iter().filter_map(count).sum()
 }

@@ -11,10 +11,16 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// A folder with the command, the preloads and the dependencies, for a machine without this
+/// checkout. It also takes what the tests write.
+fn prebuilt() -> Option<PathBuf> {
+    env::var_os("TESTS_PREBUILT").map(PathBuf::from)
+}
+
 /// Cargo's target folder.
 pub fn target_dir() -> PathBuf {
     // The running program is in `PROFILE/deps`.
-    env::current_exe().unwrap().ancestors().nth(3).unwrap().into()
+    prebuilt().unwrap_or_else(|| env::current_exe().unwrap().ancestors().nth(3).unwrap().into())
 }
 
 /// A Cargo command on this workspace.
@@ -37,6 +43,9 @@ pub(crate) fn without_package(mut command: Command) -> Command {
 /// The release build of the command.
 pub(crate) fn kvkeep() -> &'static Path {
     static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+        if let Some(dir) = prebuilt() {
+            return dir.join("bin/kvkeep");
+        }
         assert!(cargo("build --release --package kvkeep").status().unwrap().success());
         target_dir().join("release/kvkeep")
     });
@@ -45,7 +54,7 @@ pub(crate) fn kvkeep() -> &'static Path {
 
 /// A file or folder that `make test-deps` sets up.
 pub fn dependency(name: &str) -> PathBuf {
-    let path = root().join(".deps").join(name);
+    let path = prebuilt().unwrap_or_else(|| root().join(".deps")).join(name);
     assert!(path.exists(), "{} is missing: run `make test-deps`", path.display());
     path
 }
@@ -65,7 +74,8 @@ pub fn compile(source: &str, name: &str, llama: &str, flags: &[String]) -> PathB
         // Another run may be using the old file.
         let draft = output.with_extension(std::process::id().to_string());
         let mut cc = Command::new("cc");
-        cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-I"])
+        // Programs still call `llama_decode`, so the tests do too.
+        cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-Wno-deprecated-declarations", "-I"])
             .arg(dependency(llama).join("include"));
         cc.arg(root().join(format!("tests/c/{source}.c"))).arg("-o").arg(&draft).args(flags);
         assert!(cc.status().unwrap().success(), "cannot compile {source}.c");
@@ -76,5 +86,7 @@ pub fn compile(source: &str, name: &str, llama: &str, flags: &[String]) -> PathB
 
 /// One of the preloads in `tests/c`.
 pub fn preload(name: &str) -> PathBuf {
-    compile(name, name, "llama", &["-shared", "-fPIC", "-ldl"].map(String::from))
+    let flags = ["-shared", "-fPIC", "-ldl"].map(String::from);
+    let built = prebuilt().map(|dir| dir.join(format!("lib/{name}.so")));
+    built.unwrap_or_else(|| compile(name, name, "llama", &flags))
 }

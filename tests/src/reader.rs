@@ -1,13 +1,13 @@
-//! SmolLM2 on the vectorized llama.cpp, through `tests/c/logits.c`: whole distributions, which the
-//! server does not give, at several times the packaged server's speed.
+//! SmolLM2 through `tests/c/logits.c`, for whole distributions, which the server does not give.
 
+use std::env;
 use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{Cache, Token, compile, dependency, model, our_lines};
+use crate::{Cache, Token, compile, dependency, model, our_lines, preload, tested_tokens};
 
 /// The server's own.
 const BATCH: usize = 2048;
@@ -75,33 +75,33 @@ impl Calls {
 
     /// Makes them without kvkeep.
     pub fn stock(&self) -> Reading {
-        self.make(Command::new(program()))
+        self.make(Command::new(program()), &[])
     }
 
     /// Makes them under `kvkeep run OPTIONS`.
     pub fn cached(&self, cache: &Cache, options: &str) -> Reading {
-        self.make(cache.run(options, &program()))
+        self.make(cache.run(options, &program()), &[])
     }
 
-    /// The same with the control for shifted reuse, which moves keys and does not turn them.
+    /// The same with the control for shifted reuse, which moves keys and does not turn them. It
+    /// finds only rows that it has stored itself.
     pub fn unturned(&self, cache: &Cache, options: &str) -> Reading {
-        let mut command = cache.run(options, &program());
-        command.env("KVKEEP_TEST_UNTURNED", "1");
-        self.make(command)
+        self.make(cache.run(options, &program()), &["unturned"])
     }
 
-    fn make(&self, mut command: Command) -> Reading {
-        let flags = ["-shared", "-fPIC", "-ldl"].map(String::from);
-        let counter = compile("count", "count-for-logits", "llama-next", &flags);
+    fn make(&self, mut command: Command, preloads: &[&str]) -> Reading {
+        let preloads = env::join_paths(["count"].iter().chain(preloads).map(|it| preload(it)));
         let count = tempfile::NamedTempFile::new().unwrap();
-        command.env("LD_PRELOAD", counter).env("COUNT_FILE", count.path());
+        command.env("LD_PRELOAD", preloads.unwrap()).env("COUNT_FILE", count.path());
         let (logits, log) = feed(command.arg(model("smollm2")), &self.text);
         let rows = logits.chunks((logits.len() / self.outputs.max(1)).max(1));
+        let lines = our_lines(&log);
         let tallies = log.lines().filter_map(|line| line.strip_prefix("tally ")?.parse().ok());
+        let tallies = tallies.map(|all: usize| all - tested_tokens(&lines));
         Reading {
             predictions: rows.map(Prediction::of).collect(),
             computed: tallies.collect(),
-            lines: our_lines(&log),
+            lines,
         }
     }
 }
@@ -134,9 +134,9 @@ pub fn tokenize(texts: &[impl AsRef<str>]) -> Vec<Vec<Token>> {
 }
 
 fn program() -> PathBuf {
-    let lib = dependency("llama-next/lib");
+    let lib = dependency("llama/lib");
     let flags = ["-L", "-Wl,-rpath,"].map(|option| format!("{option}{}", lib.display()));
-    compile("logits", "logits", "llama-next", &[&flags[..], &["-lllama".into()]].concat())
+    compile("logits", "logits", "llama", &[&flags[..], &["-lllama".into()]].concat())
 }
 
 /// Runs a command on an input, and returns its output and its log.

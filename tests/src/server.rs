@@ -13,7 +13,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Cache, Reply, Token, dependency, model, our_lines, preload};
+use crate::{
+    Cache, Reply, Token, dependency, model, our_lines, preload, tested_tokens, vulkan_variables,
+};
 
 /// Only a server that hangs takes this long.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -91,6 +93,11 @@ impl Launch {
         self
     }
 
+    /// With Vulkan as its only device.
+    pub fn on_vulkan(self) -> Self {
+        vulkan_variables().into_iter().fold(self, |launch, (name, value)| launch.env(name, value))
+    }
+
     /// With a library behind kvkeep in `LD_PRELOAD`.
     pub fn preload(mut self, library: &Path) -> Self {
         self.preloads.push(library.into());
@@ -117,11 +124,13 @@ impl Launch {
         loop {
             let mut server = self.spawn(command(&dependency(self.llama).join("bin/llama-server")));
             // Another test may have taken the port, so the answer has to come from our process.
-            let ours = |server: &Server| server.log().contains("server is listening");
+            let ours = |server: &Server| server.log().contains("listening on");
             server.wait_until("start", |server| ours(server) || server.has_exited());
             if ours(&server) {
                 server
                     .wait_until("load", |server| server.request("/health", None)["status"] == "ok");
+                // A signal is lost if it comes before the loop that answers this has begun.
+                server.request("/slots", None);
                 return server;
             }
             assert!(server.log().contains("couldn't bind"), "the server did not start");
@@ -213,7 +222,7 @@ impl Server {
     /// Makes it stop inside the decode in which its count reaches `tokens`. It needs the `hold`
     /// preload.
     pub fn hold_at(&self, tokens: usize) {
-        fs::write(self.files.path().join("hold"), vec![0; tokens]).unwrap();
+        fs::write(self.files.path().join("hold"), vec![0; tokens + self.tested()]).unwrap();
     }
 
     /// Lets it go on from there.
@@ -235,9 +244,15 @@ impl Server {
         self.try_request("/slots", None).map(drop)
     }
 
-    /// All tokens that it has really computed.
+    /// All tokens that it has really computed, but for those of kvkeep's tests.
     pub fn counted(&self) -> usize {
-        fs::metadata(self.files.path().join("count")).unwrap().len() as usize
+        let all = fs::metadata(self.files.path().join("count")).unwrap().len() as usize;
+        all.saturating_sub(self.tested())
+    }
+
+    /// The tokens that kvkeep says it has computed to test its contexts.
+    pub fn tested(&self) -> usize {
+        tested_tokens(&self.lines())
     }
 
     /// Its port on 127.0.0.1.

@@ -86,8 +86,7 @@ fn whole_conversation(launch: &Launch) -> f64 {
 
     // To keep little is no merit if it does not hit.
     let next = then(&chat, TURNS as u64 + 1, MESSAGE);
-    let server =
-        launch.clone().preload(&preload("count")).preload(&preload("count_only")).cached(&cache);
+    let server = launch.clone().preload(&preload("count_only")).cached(&cache);
     let computed = server.complete_with(&next, json!({"n_predict": 1, "n_probs": 0})).computed;
     println!("\nAfter a restart, a next turn of {MESSAGE} tokens computes {computed}.");
     (prefill[1] - prefill[0]) * TURNS as f64

@@ -33,10 +33,10 @@ struct Reader<'a> {
 }
 
 pub fn run() {
-    let lib = dependency("llama-next/lib");
+    let lib = dependency("llama/lib");
     let flags = ["-L", "-Wl,-rpath,"].map(|option| format!("{option}{}", lib.display()));
     let flags = [&flags[..], &["-lllama".into()]].concat();
-    let program = &compile("divergence", "divergence", "llama-next", &flags);
+    let program = &compile("divergence", "divergence", "llama", &flags);
 
     println!("\nKL divergence of {SCORED} predictions behind {PREFIX} restored tokens\n");
     println!("| Text | Noise floor | q8_0, mean | q8_0, worst token | Same top token |");

@@ -49,8 +49,10 @@ impl Method {
         for question in &edit.questions {
             calls.rewind(edit.prompt.len()).decode(&question.tokens, 1);
         }
-        if self != Self::Recompute {
-            filled.copy_to(&cache.dir());
+        match self {
+            Self::Recompute => {}
+            Self::Unturned => _ = Calls::default().decode(original, 0).unturned(&cache, ""),
+            _ => filled.copy_to(&cache.dir()),
         }
         let shifted =
             |head, tail| format!("--reuse shifted --reuse-head {head} --reuse-tail {tail}");

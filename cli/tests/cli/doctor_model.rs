@@ -20,22 +20,22 @@ fn assert_says(doctor: &mut Command, status: &str, detail: &str) {
     assert!(check["detail"].as_str().unwrap().contains(detail), "{report:#}");
 }
 
-/// A program that links the newer llama.cpp.
-fn newer_program(sandbox: &Sandbox) -> PathBuf {
+/// A program that links an older llama.cpp.
+fn older_program(sandbox: &Sandbox) -> PathBuf {
     let source = "int llama_decode(void); int main(void) { return llama_decode(); }";
-    let folder = dependency("llama-next/lib");
+    let folder = dependency("llama-9222/lib");
     sandbox.compile(
-        "newer",
+        "older",
         source,
-        &format!("-L'{0}' -Wl,-rpath,'{0}' -lllama", folder.display()),
+        &format!("-L'{0}' -Wl,-rpath,'{0}' -lllama -Wl,--allow-shlib-undefined", folder.display()),
     );
-    sandbox.path("newer")
+    sandbox.path("older")
 }
 
 #[test]
 fn both_versions_tell_what_is_cached_and_why_the_rest_is_not() {
     let sandbox = Sandbox::new();
-    for program in [llama_server(), newer_program(&sandbox)] {
+    for program in [llama_server(), older_program(&sandbox)] {
         for (name, status, detail) in [
             ("plain", "ok", "will be cached: full attention"),
             ("mla", "ok", "will be cached"),
@@ -52,7 +52,7 @@ fn both_versions_tell_what_is_cached_and_why_the_rest_is_not() {
 #[test]
 fn a_class_of_memory_without_tests_is_named() {
     let (sandbox, indexed) = (Sandbox::new(), model("uncached-indexed"));
-    let newer = newer_program(&sandbox);
+    let newer = older_program(&sandbox);
     assert_says(&mut doctor(&sandbox, &newer, &indexed), "failed", "llama_kv_cache_dsa");
     let unknown = "unknown model architecture";
     assert_says(&mut doctor(&sandbox, &llama_server(), &indexed), "note", unknown);
@@ -65,7 +65,7 @@ fn the_weights_are_not_read() {
     let large = sandbox.path("large.gguf");
     fs::copy(model("plain"), &large).unwrap();
     File::options().write(true).open(&large).unwrap().set_len(70_000_000_000).unwrap();
-    for program in [llama_server(), newer_program(&sandbox)] {
+    for program in [llama_server(), older_program(&sandbox)] {
         assert_says(&mut doctor(&sandbox, &program, &large), "ok", "will be cached");
     }
 }

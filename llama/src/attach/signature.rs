@@ -23,7 +23,7 @@ pub fn of(graph: Graph<'_>, anatomy: &Anatomy) -> Key {
     let memory = HashSet::from_iter(planes.chain(anatomy.recurrent.iter().copied()));
     let keeps_state = |node: &Tensor<'_>| {
         let owner = node.owner().id();
-        anatomy.recurrent.contains(&owner) || memory.contains(&owner) && node.writes_rows_of(owner)
+        is_in(&memory, *node) && (anatomy.recurrent.contains(&owner) || node.writes_rows_of(owner))
     };
     let nodes = without_outputs(graph, keeps_state);
     let mut nodes = Vec::from_iter(nodes.into_iter().filter_map(|node| of_node(node, &memory)));
@@ -53,7 +53,11 @@ fn without_outputs(graph: Graph<'_>, keeps_state: impl Fn(&Tensor<'_>) -> bool) 
 fn is_from(memory: &HashSet<TensorId>, tensor: Tensor<'_>) -> bool {
     let moved_from = |tensor: &Tensor<'_>| MOVES.contains(&tensor.operation());
     let mut chain = iter::successors(Some(tensor), |t| t.source(0).filter(|_| moved_from(t)));
-    chain.any(|tensor| memory.contains(&tensor.owner().id()))
+    chain.any(|tensor| is_in(memory, tensor))
+}
+
+fn is_in(memory: &HashSet<TensorId>, tensor: Tensor<'_>) -> bool {
+    memory.contains(&tensor.owner().id()) && !names::is_renamed(tensor.owner().name())
 }
 
 fn of_node(node: Tensor<'_>, memory: &HashSet<TensorId>) -> Option<Key> {

@@ -10,8 +10,8 @@ use kvkeep_tests::{compile, dependency, model};
 /// Fewer than any test model's sliding window, so that a state has them all.
 pub const TOKENS: usize = 40;
 
-/// conda-forge's libraries, and a newer build from source.
-pub const BUILDS: [&str; 2] = ["llama", "llama-next"];
+/// conda-forge's libraries, and the newest build.
+pub const BUILDS: [&str; 2] = ["llama-9222", "llama"];
 
 /// How llama.cpp is told to keep its cache.
 #[derive(Clone, Copy, Debug)]

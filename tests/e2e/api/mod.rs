@@ -1,5 +1,6 @@
-//! Programs on llama.cpp's C API, on conda-forge's libraries and on a newer build from source.
+//! Programs on llama.cpp's C API, on b9222 and on the newest build.
 
+mod attaching;
 mod booking;
 mod debts;
 mod defrag;
@@ -9,6 +10,7 @@ mod random_calls;
 mod requests;
 mod sharing;
 mod shifted;
+mod unknown_calls;
 mod ways;
 mod windows;
 
@@ -16,12 +18,14 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kvkeep_tests::{Cache, Token, compile, dependency, model, our_lines, preload, words};
+use kvkeep_tests::{
+    Cache, Token, compile, dependency, model, our_lines, preload, tested_tokens, words,
+};
 
 /// The most by which another order of summing changes a logit.
 const NOISE: f64 = 5e-4;
-const OLD: &str = "llama";
-const NEW: &str = "llama-next";
+const OLD: &str = "llama-9222";
+const NEW: &str = "llama";
 
 /// A way to run `tests/c/script.c`.
 #[derive(Clone, Copy, Debug)]
@@ -88,11 +92,9 @@ impl Program {
 
         let parse = |line: &str| line.split(' ').map(|number| number.parse().unwrap()).collect();
         let numbers = String::from_utf8(output.stdout).unwrap().lines().map(parse).collect();
-        Outcome {
-            numbers,
-            computed: fs::metadata(count).unwrap().len() as usize,
-            lines: our_lines(&log),
-        }
+        let lines = our_lines(&log);
+        let counted = fs::metadata(count).unwrap().len() as usize;
+        Outcome { numbers, computed: counted.saturating_sub(tested_tokens(&lines)), lines }
     }
 }
 

@@ -166,7 +166,7 @@ fn a_program_that_wants_each_batchs_output_has_one_request_and_counts_to_its_exi
     let script = "\"$0\" \"$@\" && \"$0\" \"$@\" && echo done >&3 && read line";
     let mut shell = cache.run(&address.option(), "sh".as_ref());
     shell.args(["-c", &format!("exec 3>'{}/done'; {script}", cache.scratch().display())]);
-    shell.arg(dependency("llama/bin/llama-completion")).arg("-m").arg(model("plain"));
+    shell.arg(dependency("llama-9222/bin/llama-completion")).arg("-m").arg(model("plain"));
     shell.args("-no-cnv -c 2048 -b 64 -t 1 --fit off -n 2 --ignore-eos -p".split(' '));
     shell.arg("ab".repeat(150)).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
     let mut shell = shell.spawn().unwrap();

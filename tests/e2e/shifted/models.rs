@@ -93,8 +93,8 @@ fn keys_are_turned_through_ggml_with_factors_that_lie_on_the_device() {
 }
 
 #[test]
-fn b8606_shifts() {
-    assert_moves(&launch(ONE_LAYER).llama("llama-8606"), "", 300);
+fn b9222_shifts() {
+    assert_moves(&launch(ONE_LAYER).llama("llama-9222"), "", 300);
 }
 
 /// The one case in which stock moves rows too, and so is an oracle for all layers.
@@ -108,7 +108,7 @@ fn a_dropped_turn_gives_the_answer_of_the_servers_own_cache_reuse() {
     let [_, reply] = ask(launch.cached_with(&Cache::default(), options));
     assert_eq!((reply.computed, control.computed), (5, 5));
     assert_same(&reply, &control);
-    let unturned = launch.env("KVKEEP_TEST_UNTURNED", "1");
+    let unturned = launch.preload(&preload("unturned"));
     let [_, wrong] = ask(unturned.cached_with(&Cache::default(), options));
     assert!(wrong.computed == 5 && wrong.distance(&control) > 0.03);
 }

@@ -25,12 +25,12 @@ fn smollm2_recalls_a_planted_fact_and_that_of_a_changed_first_line() {
     let mut calls = Calls::default();
     calls.decode(&prompt, 1).tally().decode(sequel, SCORED);
     calls.rewind(prompt.len()).decode(password, 1).rewind(prompt.len()).decode(color, 1);
-    let (cache, copy) = (Cache::default(), Cache::default());
+    let (cache, control) = (Cache::default(), Cache::default());
     Calls::default().decode(&original, 0).cached(&cache, "");
-    cache.copy_to(&copy.dir());
+    Calls::default().decode(&original, 0).unturned(&control, "");
     let dense = calls.stock();
     let shifted = calls.cached(&cache, "--reuse shifted");
-    let unturned = calls.unturned(&copy, "--reuse shifted");
+    let unturned = calls.unturned(&control, "--reuse shifted");
 
     let recalled = |reading: &Reading| -> Vec<Token> {
         reading.predictions[1 + SCORED..].iter().map(|prediction| prediction.top()).collect()

@@ -167,7 +167,7 @@ fn a_key_reaches_the_server_and_no_result() {
 #[test]
 fn https_needs_a_certificate_that_the_system_trusts() {
     let sandbox = Sandbox::new();
-    let openssl = dependency("llama/bin/openssl");
+    let openssl = dependency("llama-9222/bin/openssl");
     sandbox.shell(&format!(
         "{openssl:?} req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -config /dev/null \
          -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"

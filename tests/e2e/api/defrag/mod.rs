@@ -7,7 +7,7 @@ mod threshold;
 use std::fs;
 use std::process::Command;
 
-use kvkeep_tests::{Cache, Token, dependency, preload, words};
+use kvkeep_tests::{Cache, Token, preload, words};
 
 use super::{NEW, NOISE, OLD, Outcome, Program, entry, interpreter};
 
@@ -51,13 +51,10 @@ impl Setup<'_> {
         let executable = interpreter(&name, program.llama, &flags);
         let cached = |cache: &Cache| cache.run(self.options, &executable);
         let mut command = cache.map_or_else(|| Command::new(&executable), cached);
-        let driver = dependency("lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json");
         match back_end {
             BackEnd::Cpu => &mut command,
             BackEnd::Cuda => command.env("LD_LIBRARY_PATH", kvkeep_stand_in::driver_dir()),
-            BackEnd::Vulkan => {
-                command.env("VK_DRIVER_FILES", driver).env("GGML_VK_VISIBLE_DEVICES", "0")
-            }
+            BackEnd::Vulkan => command.envs(kvkeep_tests::vulkan_variables()),
         };
         let file = tempfile::NamedTempFile::new().unwrap();
         command.env("ATTENDED_FILE", file.path()).envs(self.variables.iter().copied());

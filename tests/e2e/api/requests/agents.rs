@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::{env, fs};
 
-use kvkeep_tests::{Cache, compile, dependency, library_dir, library_flags, model};
+use kvkeep_tests::{Cache, compile, library_dir, library_flags, model};
 
 use super::clients::printed;
 use super::{client, llama_flags, on};
@@ -160,8 +160,7 @@ fn the_cuda_kernels_do_the_work_where_one_gpu_has_the_kv_cache_and_room() {
 fn ggml_moves_the_rows_of_another_back_end() {
     let cache = Cache::default();
     let mut command = on(&cache, &client("agents", OLD));
-    let driver = dependency("lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json");
-    command.env("VK_DRIVER_FILES", driver).env("GGML_VK_VISIBLE_DEVICES", "0");
+    command.envs(kvkeep_tests::vulkan_variables());
     // Mesa keeps what it has compiled.
     command.env("ASAN_OPTIONS", "detect_leaks=0");
     let (errors, log) = run(command, "paths", "", "plain");

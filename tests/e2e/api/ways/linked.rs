@@ -1,10 +1,13 @@
 //! Programs that link an installed kvkeep beside a stock llama.cpp, by CMake or by pkg-config.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use kvkeep_tests::{Cache, build_dir, dependency, installed, model, preload, root, succeed};
+use kvkeep_tests::{
+    Cache, build_dir, dependency, installed, model, our_lines, preload, root, succeed,
+    tested_tokens,
+};
 
 use super::super::NEW;
 use super::{assert_restores, assert_sees_every_call, build, project, with_variables};
@@ -15,13 +18,15 @@ const STATIC: &str = "llama-static";
 #[track_caller]
 pub fn assert_example_restores(start: &dyn Fn(&Cache) -> Command) {
     let cache = Cache::default();
-    let count = cache.scratch().join("count");
+    let [count, log] = ["count", "log"].map(|name| cache.scratch().join(name));
     let [(cold, all), (warm, rest)] = [(); 2].map(|()| {
         fs::write(&count, []).unwrap();
         let mut example = start(&cache);
         example.arg(model("plain")).arg("Once upon a time. ".repeat(10));
-        let said = succeed(example.env("LD_PRELOAD", preload("count")).env("COUNT_FILE", &count));
-        (said, fs::metadata(&count).unwrap().len())
+        example.env("LD_PRELOAD", preload("count")).env("COUNT_FILE", &count);
+        let said = succeed(example.stderr(File::create(&log).unwrap()));
+        let tested = tested_tokens(&our_lines(&fs::read_to_string(&log).unwrap()));
+        (said, fs::metadata(&count).unwrap().len() - tested as u64)
     });
     assert!(all > 40 && rest == 1, "computed {all}, then {rest}: {warm}");
     assert_eq!(cold.replace("restored 0 ", &format!("restored {} ", all - 1)), warm);

@@ -32,7 +32,7 @@ fn build(name: &str, source: &Path, definitions: &[(&str, &dyn AsRef<OsStr>)]) -
         .arg("-B")
         .arg(&dir)
         .arg("-C")
-        .arg(project().join("quick.cmake"));
+        .arg(root().join("scripts/llama-tests.cmake"));
     for (name, value) in definitions {
         configure.arg(format!("-D{name}={}", value.as_ref().display()));
     }
@@ -47,7 +47,7 @@ fn project() -> PathBuf {
 }
 
 fn tree() -> PathBuf {
-    dependency("llama-cpp-sys-2-0.1.161").canonicalize().unwrap()
+    dependency("llama.cpp-1.0.0").canonicalize().unwrap()
 }
 
 /// Runs a script twice on one cache. Both runs must print what a stock program does.
