@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: build demo top-picture test test-cuda test-deps bench lint need-cargo FORCE
+.PHONY: build demo top-picture check test test-cuda test-deps bench lint need-cargo FORCE
 
 include scripts/llama.mk
 
@@ -37,6 +37,13 @@ demo: need-cargo $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 top-picture: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
 	cargo build --release --locked --package kvkeep
 	python3 scripts/top_picture.py target/release/kvkeep $(TEST_SERVER) .deps/models/smollm2.gguf docs/top.svg
+
+# For everyday work: the unit tests, the table without its slowest device, and the main promises.
+check: need-cargo test-deps
+	cargo test --workspace --locked --lib
+	cargo test --workspace --locked --test table -- --skip on_vulkan
+	cargo test --workspace --locked --test e2e -- exports:: guards:: restore:: stored:: checkpoints::a_ \
+	    --skip on_every_device
 
 # `cargo test` includes the other tests of `test-cuda`.
 test: need-cargo test-deps check-fatbin check-header test-cust test-rust-api test-gpu-bundle

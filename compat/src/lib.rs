@@ -10,6 +10,7 @@
 //! | [`private_symbol!`]: a booking's methods | `booking_test` | Long restores are slower |
 //! | [`private_symbol!`] and [`layouts`]: the table of cells | `defrag_test` | No defragmentation |
 //! | [`state_format`]: positions in a state | `route_test` | The context passes through |
+//! | [`slot_file`] | The key in the file's receipt | That slot passes through |
 //! | [`window`]: a window's state | `unpaged_test`, `self_test` | The context passes through |
 //! | [`names`] | `route_test`, and the root's fingerprint | ggml moves the rows; a miss |
 //!
@@ -20,6 +21,7 @@ pub mod layouts;
 pub mod memory_class;
 pub mod names;
 pub mod retired;
+pub mod slot_file;
 pub mod state_format;
 mod symbols;
 pub mod window;

@@ -16,7 +16,7 @@ use crate::keeper::{Keeper, KeptLogits, Mode, Scope};
 use crate::model;
 use crate::process::{self, GATE, contain};
 use crate::session::Edit;
-pub use crate::session::State;
+pub use crate::session::{State, StateFile};
 use crate::watch::{self, Watch, Write};
 
 pub(crate) type Shared = Arc<ReentrantMutex<RefCell<Keeper>>>;

@@ -1,5 +1,5 @@
-// A preload below kvkeep, under which every partial state is read with zeros for its tensors. The
-// checkpoints that kvkeep then stores are wrong, and have valid checksums.
+// A preload below kvkeep, under which partial states near position 600 are read with zeros for
+// their tensors. The self-test misses that, so kvkeep stores wrong checkpoints with valid checksums.
 #define _GNU_SOURCE
 #include <string.h>
 
@@ -10,7 +10,8 @@ static _Thread_local bool is_partial;
 
 size_t llama_state_seq_get_data_ext(struct llama_context *ctx, uint8_t *state, size_t size,
                                     llama_seq_id seq, llama_state_seq_flags flags) {
-    is_partial = flags == LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+    llama_pos last = NEXT(llama_memory_seq_pos_max)(NEXT(llama_get_memory)(ctx), seq);
+    is_partial = flags == LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY && last > 580 && last < 620;
     size = NEXT(llama_state_seq_get_data_ext)(ctx, state, size, seq, flags);
     is_partial = false;
     return size;

@@ -112,7 +112,7 @@ fn a_file_that_is_overwritten_after_loading_keeps_the_identity_of_what_was_loade
     assert_eq!(original.cached(&cache).complete(&prompt).computed, 1);
 }
 
-/// The server keeps a slot's rows when the scales are changed for all requests.
+/// b9222 keeps a slot's rows when the scales are changed for all requests.
 fn change_scale_behind(server: &Server, first: &[Token], second: &[Token]) -> [Reply; 2] {
     [(1.0, first), (0.0, second)].map(|(scale, prompt)| {
         let answer = server.request("/lora-adapters", Some(&scales(&[scale])["lora"]));
@@ -123,7 +123,8 @@ fn change_scale_behind(server: &Server, first: &[Token], second: &[Token]) -> [R
 
 #[test]
 fn rows_on_top_of_those_of_another_scale_serve_only_the_same_history() {
-    let launch = Launch::new("plain").args("-np 1").path("--lora", &model("plain-lora"));
+    let launch =
+        Launch::new("plain").llama("llama-9222").args("-np 1").path("--lora", &model("plain-lora"));
     let (cache, first) = (Cache::default(), words(1, 300));
     let second = then(&first, 2, 100);
     let [_, control] = change_scale_behind(&launch.stock(), &first, &second);

@@ -74,7 +74,7 @@ fn sizes_slots_batches_flash_attention_and_block_sizes_share_their_rows() {
             ("-fa off", ""),
             ("-c 8192 -np 3", "--block-size 100"),
             ("-c 512 -np 1 -b 64 -ub 32 -fa off", "--block-size 1024"),
-            ("-bs --no-mmap", ""),
+            ("-bs --load-mode none", ""),
         ] {
             let server = Launch::new(name).args(arguments).cached_with(&cache, options);
             let reply = server.complete(&prompt);

@@ -24,7 +24,7 @@ mod is_like_a_warm_slot_with {
         per_slot_kv_and_transposed_values: "plain", "-np 3 -fa off";
         a_prompt_longer_than_a_batch: "plain", "-b 128";
         a_batch_longer_than_a_micro_batch: "plain", "-b 512 -ub 100 -fa off";
-        no_warmup: "plain", "--no-warmup --no-mmap";
+        no_warmup: "plain", "--no-warmup --load-mode none";
         f32_rows: "plain", "-ctk f32 -ctv f32 -fa off";
         bf16_rows: "plain", "-ctk bf16 -ctv bf16 -fa off";
         q8_0_rows: "plain", "-ctk q8_0 -ctv q8_0 -fa on";

@@ -12,6 +12,8 @@ const BLOCK: usize = 32;
 const REPLY: usize = 8;
 /// llama-server tries its context out on a few tokens.
 const START_TOKENS: usize = 8;
+/// The most that kvkeep adds to those.
+const TESTED_TOKENS: usize = 48;
 
 fn report(command: &mut Command) -> Value {
     let output = command.arg("--json").output().unwrap();
@@ -78,7 +80,8 @@ fn two_servers_and_a_restart_cost_little_more_than_an_ideal_cache() {
         let computed = all as usize - prompts.len() * (REPLY - 1);
         let told = run["summary"]["tokens_computed"].as_u64().unwrap() as usize;
         assert_eq!(run["summary"]["completed"], prompts.len());
-        assert!((told..=told + 4 * START_TOKENS).contains(&computed), "{arm}: {computed}, {told}");
+        let starts = 4 * (START_TOKENS + if arm == "kvkeep" { TESTED_TOKENS } else { 0 });
+        assert!((told..=told + starts).contains(&computed), "{arm}: {computed}, {told}");
         computed
     });
     let ideal = HashSet::<_>::from_iter(prompts.iter().flatten()).len() * BLOCK;

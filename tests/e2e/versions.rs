@@ -70,10 +70,10 @@ fn b5649_passes_through_and_says_why() {
     for _ in 0..2 {
         let server = launch.cached(&cache);
         let reply = server.complete(&prompt);
-        assert_eq!(reply.computed, 300 + 2, "with the tokens of the probe");
+        assert_eq!(reply.computed, 300);
         reply.assert_equals(&control);
         // The command says so, and then the library.
-        assert_eq!([server.logged("too old"), server.logged("this llama.cpp")], [1, 1]);
+        assert_eq!([server.logged("too old"), server.logged("passing through")], [1, 1]);
         server.stop();
     }
 }

@@ -22,7 +22,8 @@ fn send(server: &Server, prompt: &[Token], fields: Value) -> TcpStream {
     let body = Server::completion(json!(prompt), fields).to_string();
     let mut stream = TcpStream::connect(("127.0.0.1", server.port())).unwrap();
     let length = body.len();
-    write!(stream, "POST /completion HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}").unwrap();
+    let head = format!("Host: 127.0.0.1\r\nContent-Length: {length}");
+    write!(stream, "POST /completion HTTP/1.1\r\n{head}\r\n\r\n{body}").unwrap();
     stream
 }
 

@@ -2,13 +2,13 @@
 # Builds and collects all that run.sh needs into FOLDER. Run it from the repository's root.
 set -eu
 
-MAX_MIB=60
+MAX_MIB=55
 
-if [ $# -ne 3 ]; then
-    echo "usage: assemble.sh LLAMA_SOURCE PYTHON FOLDER" >&2
+if [ $# -lt 3 ] || [ $# -gt 4 ]; then
+    echo "usage: assemble.sh LLAMA_PREFIX PYTHON FOLDER [LIBGGML_CUDA]" >&2
     exit 2
 fi
-llama_source=$1 python=$2 folder=${3%/}
+llama=$1 python=$2 folder=${3%/} ggml_cuda=${4:-}
 here=$(dirname "$0")
 bundle=$folder.partial
 
@@ -16,7 +16,7 @@ bundle=$folder.partial
 carry_program() {
     name=$1
     shift
-    messages=$(cargo build --release --locked --message-format=json-render-diagnostics "$@")
+    messages=$(cargo build --locked --message-format=json-render-diagnostics "$@")
     program=$(echo "$messages" | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
     strip -o "$bundle/bin/$name" "$program"
 }
@@ -28,41 +28,56 @@ carry_python_package() {
 }
 
 rm -rf "$folder" "$bundle"
-mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python" "$bundle/restore"
+mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python" "$bundle/restore" \
+    "$bundle/llama/bin" "$bundle/llama/lib"
 
-carry_program kvkeep --package kvkeep --bin kvkeep
-carry_program host-kernel-tests --package kvkeep-engine --test kernels
-carry_program gpu-kernel-tests --package kvkeep-cuda --test gpu
-carry_program gpu-pool-tests --package kvkeep-cuda --test gpu_pools
-carry_program cust-owner --package kvkeep-cust --features cust --bin cust-owner
-carry_program kernel-benchmarks --package kvkeep-benches --bench kernels
+carry_program kvkeep --release --package kvkeep --bin kvkeep
+carry_program table --workspace --test table
+carry_program host-kernel-tests --release --package kvkeep-engine --test kernels
+carry_program gpu-kernel-tests --release --package kvkeep-cuda --test gpu
+carry_program gpu-pool-tests --release --package kvkeep-cuda --test gpu_pools
+carry_program cust-owner --release --package kvkeep-cust --features cust --bin cust-owner
+carry_program kernel-benchmarks --release --package kvkeep-benches --bench kernels
 strip -o "$bundle/lib/libkvkeep.so.0" "${CARGO_TARGET_DIR:-target}"/libkvkeep/*/release/libkvkeep.so
 cc -O1 -I ffi/include tests/c/abi/kernels.c -o "$bundle/bin/api-kernel-tests" \
     -L "$bundle/lib" -l:libkvkeep.so.0 -Wl,-rpath,"\$ORIGIN/../lib" -ldl -lm
 ggml=$(benches/build-ggml.sh)
 strip -o "$bundle/lib/ggml-avx2.so" "$ggml"
 
-cp -R "$here/run.sh" "$here/prerequisites.sh" "$here/gpu-tests.sh" "$here/library-path.sh" \
-    "$here/steps" "$here/probes" scripts/build-llama.sh LICENSE-APACHE LICENSE-MIT "$bundle/"
+for preload in count count_cuda_graphs; do
+    cc -O1 -shared -fPIC -I "$llama/include" "tests/c/$preload.c" -o "$bundle/lib/$preload.so" -ldl
+done
+
+cp -R "$llama/include" "$bundle/llama/"
+cp -P "$llama"/lib/*.so* "$bundle/llama/lib/"
+rm "$bundle"/llama/lib/libggml-cpu.so "$bundle"/llama/lib/libggml-rpc.so "$bundle"/llama/lib/libggml-vulkan.so
+# ggml looks for back ends beside the program, and in the working folder.
+cp "$llama/bin/llama-server" "$llama/lib/libggml-cpu.so" ${ggml_cuda:+"$ggml_cuda"} "$bundle/llama/bin/"
+find "$bundle/llama/bin" "$bundle/llama/lib" -type f -exec strip {} +
+cp "$(dirname "$llama")"/llama.cpp-*/LICENSE "$bundle/llama/"
+
+cp -R "$here/prerequisites.sh" "$here/gpu-tests.sh" "$here/library-path.sh" "$here/steps" \
+    "$here/probes" LICENSE-APACHE LICENSE-MIT "$bundle/"
 cp "$here"/restore/*.* "$bundle/restore/"
-cp docs/gpu.md "$bundle/README.md"
 
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 cp scripts/random_model.py scripts/gguf_file.py "$bundle/python/"
 carry_python_package gguf gguf
 carry_python_package yaml pyyaml
 
-tar -czf "$bundle/$(basename "$llama_source").tar.gz" -C "$llama_source" \
-    --sort=name --owner=0 --group=0 LICENSE CMakeLists.txt cmake ggml include src vendor
-
-# run.sh trusts an earlier pass only if this line is the same.
+mkdir "$folder"
+cp "$here/run.sh" "$folder/"
+cp docs/gpu.md "$folder/README.md"
+# Only CUDA's code makes it worth the time to compress well.
+tar -c -C "$bundle" . | xz --threads=0 "$([ -n "$ggml_cuda" ] && echo -6 || echo -0)" >"$folder/contents.tar.xz"
 content=$(cd "$bundle" && find . -type f -exec sha256sum {} + | sort | sha256sum | cut -c 1-12)
-echo "$(git describe --always --dirty 2>/dev/null || echo unversioned), bundle $content" >"$bundle/VERSION"
+rm -r "$bundle"
 
-mib=$(du --summarize --apparent-size --block-size=1M "$bundle" | cut -f 1)
-if [ "$mib" -ge "$MAX_MIB" ]; then
-    echo "assemble.sh: $bundle has $mib MiB, and must stay under $MAX_MIB" >&2
+mib=$(du --summarize --apparent-size --block-size=1M "$folder" | cut -f 1)
+if [ "$mib" -gt "$MAX_MIB" ]; then
+    echo "assemble.sh: $folder has $mib MiB, and may have $MAX_MIB" >&2
     exit 1
 fi
-mv "$bundle" "$folder"
+# run.sh starts only with this line, and trusts an earlier pass only if it is the same.
+echo "$(git describe --always --dirty 2>/dev/null || echo unversioned), bundle $content" >"$folder/VERSION"
 echo "$folder is ready: $mib MiB"

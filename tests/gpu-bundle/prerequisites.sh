@@ -21,16 +21,15 @@ for step in $1; do
         break
     fi
     case $step in
-    build)
-        [ -z "$PREBUILT" ] || continue
-        need cmake ninja cc c++ tar gzip
-        [ "$DEVICE" = cpu ] || need nvcc
-        [ "$DEVICE" = cpu ] || [ -n "${CUDAARCHS:-}" ] || need nvidia-smi
-        ;;
-    restore)
-        need c++
+    table | restore | bench)
+        [ "$step" = table ] || need c++
         python3 -c 'import sys, numpy; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
             lacks "python3, version 3.10 or later, with numpy"
+        if [ "$DEVICE" = cuda ] && [ -f "$LLAMA/bin/libggml-cuda.so" ]; then
+            absent=$(LD_LIBRARY_PATH=$("$BUNDLE/library-path.sh") ldd "$LLAMA/bin/libggml-cuda.so" |
+                awk '/not found/ { printf " %s", $1 }')
+            [ -z "$absent" ] || lacks "NVIDIA's driver, and CUDA 13's runtime and cuBLAS. Not found:$absent"
+        fi
         ;;
     esac
 done

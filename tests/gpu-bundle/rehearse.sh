@@ -5,13 +5,12 @@
 # has numpy and no other package.
 set -eu
 
-if [ $# -ne 3 ]; then
-    echo "usage: rehearse.sh BUNDLE LLAMA_PREFIX PYTHON" >&2
+if [ $# -ne 2 ]; then
+    echo "usage: rehearse.sh BUNDLE PYTHON" >&2
     exit 2
 fi
-llama=$(realpath "$2")
-python=$(realpath "$3")
-packages=$("$3" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+python=$(realpath "$2")
+packages=$("$2" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cp -R "$1" "$scratch/bundle"
@@ -27,7 +26,7 @@ expect() {
     shift 3
     status=0
     env -i HOME="$scratch" CUDA_VISIBLE_DEVICES= PATH="$scratch/venv/bin:$system_path" \
-        ${setting:+"$setting"} bundle/run.sh --quick --llama "$llama" "$@" >log 2>&1 || status=$?
+        ${setting:+"$setting"} bundle/run.sh --quick "$@" >log 2>&1 || status=$?
     if [ "$status" != "$expected" ] || ! grep -q "$pattern" log; then
         cat log
         echo "FAILED: $behaviour (status $status; expected $expected and '$pattern')"
@@ -40,6 +39,7 @@ one_case=plain/llama_decode/flash/unified/q8_0
 setting=''
 
 expect "every step passes on the CPU" 0 '^restore  *passed' --cpu
+grep '7 passed' gpu-results/table.log
 grep 'cases passed' gpu-results/restore.log
 cp gpu-results/restore.log first.log
 expect "a rehearsal says what it is" 0 'shows nothing about a GPU' --cpu --out again
@@ -47,7 +47,8 @@ expect "a rehearsal says what it is" 0 'shows nothing about a GPU' --cpu --out a
 cmp first.log again/restore.log
 echo "ok: a second run keeps what has passed"
 
-expect "GPU tests that skip are a failure" 1 '^kernels  *FAILED.*real GPU' kernels
+expect "a server without CUDA is a failure" 1 '^table  *FAILED' --cases recurrent table
+expect "GPU tests without a GPU are a failure" 1 '^kernels  *FAILED: the GPU tests' kernels
 expect "benchmarks without CUDA are a failure" 1 '^bench  *FAILED: cuda was not measured' bench
 expect "llama.cpp's own restore is a peer" 0 '^| cpu-restore/kvkeep .*x llama' \
     --cpu --ids cpu-restore bench

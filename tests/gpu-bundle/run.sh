@@ -5,7 +5,7 @@
 # folder holds each step's state, so a run that was cut off carries on when it is started again.
 set -eu
 
-ALL_STEPS="kernels build bench restore sanitizer"
+ALL_STEPS="table kernels restore bench sanitizer"
 SKIPPED=77
 
 usage() {
@@ -15,17 +15,17 @@ usage: run.sh [OPTION...] [STEP...]
 Tests kvkeep on this machine's NVIDIA GPU. With no STEP, runs all that have not passed yet.
 
 Steps:
+  table      restores in llama-server, for each kind of model
   kernels    the kernel tests
-  build      build llama.cpp
+  restore    check and time restores in a program on llama.cpp
   bench      the kernel benchmarks
-  restore    check and time restores on that build
   sanitizer  the kernel tests under compute-sanitizer, if it works here
 
 Options:
   --out DIR       for logs and summary.txt (default: gpu-results)
-  --work DIR      for builds, models and progress (default: ~/.cache/kvkeep-gpu-bundle)
-  --llama PREFIX  use this llama.cpp (0.6.0, shared libraries) instead of building one
-  --cases TEXT    only the restore cases with TEXT in their name
+  --work DIR      for programs, models and progress (default: ~/.cache/kvkeep-gpu-bundle)
+  --llama PREFIX  use this llama.cpp (shared libraries) instead of the bundle's
+  --cases TEXT    only the table and restore cases with TEXT in their name
   --ids REGEX     only the benchmarks whose id matches, such as cuda-rope
   --quick         small models and a short benchmark
   --cpu           rehearse on the CPU, which shows nothing about a GPU
@@ -43,7 +43,7 @@ state_of() {
 }
 
 summarize() {
-    echo "kvkeep $(cat "$BUNDLE/VERSION"), $SIZE size${CASES:+, only cases with \"$CASES\"}${IDS:+, only ids like \"$IDS\"}"
+    echo "kvkeep $(cat "$here/VERSION"), $SIZE size${CASES:+, only cases with \"$CASES\"}${IDS:+, only ids like \"$IDS\"}"
     if [ "$DEVICE" = cpu ]; then
         echo "This is a rehearsal on the CPU. It shows nothing about a GPU."
     else
@@ -79,7 +79,7 @@ run_step() {
     esac
 }
 
-BUNDLE=$(cd "$(dirname "$0")" && pwd)
+here=$(cd "$(dirname "$0")" && pwd)
 DEVICE=cuda SIZE=full CASES='' IDS='' PREBUILT=''
 WORK=${XDG_CACHE_HOME:-${HOME:-/tmp}/.cache}/kvkeep-gpu-bundle
 out=gpu-results steps=''
@@ -99,24 +99,31 @@ while [ $# -gt 0 ]; do
     --quick) SIZE=quick ;;
     --cpu) DEVICE=cpu ;;
     -h | --help) usage && exit ;;
-    kernels | bench | build | restore | sanitizer) steps="$steps $1" ;;
+    table | kernels | bench | restore | sanitizer) steps="$steps $1" ;;
     *) refuse "'$1' is neither an option nor a step: see run.sh --help" ;;
     esac
     shift
 done
 
-[ -f "$BUNDLE/VERSION" ] || refuse "this is only the bundle's source: run 'make gpu-bundle'"
+[ -f "$here/VERSION" ] || refuse "this is only the bundle's source: run 'make gpu-bundle'"
 WORK=$(realpath -m "$WORK")
-LLAMA=${PREBUILT:-$WORK/llama-$DEVICE}
-progress=$WORK/progress-$(echo "$(cat "$BUNDLE/VERSION") $DEVICE $SIZE $CASES $IDS $LLAMA" | cksum | cut -d ' ' -f 1)
+BUNDLE=$WORK/bundle-$(cksum <"$here/VERSION" | cut -d ' ' -f 1)
+LLAMA=${PREBUILT:-$BUNDLE/llama}
+progress=$WORK/progress-$(echo "$(cat "$here/VERSION") $DEVICE $SIZE $CASES $IDS $LLAMA" | cksum | cut -d ' ' -f 1)
 mkdir -p "$out" "$progress"
 exec 9>"$WORK/lock"
 flock --nonblock 9 || refuse "another run is using $WORK"
+if [ ! -d "$BUNDLE" ]; then
+    rm -rf "$WORK"/bundle-*
+    python3 -W ignore -m tarfile --extract "$here/contents.tar.xz" "$BUNDLE.partial" ||
+        refuse "unpacking the bundle needs python3"
+    mv "$BUNDLE.partial" "$BUNDLE"
+fi
 
 # The toolkit's usual place is often missing from PATH.
 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
 PYTHONPATH=$BUNDLE/python PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
-export BUNDLE WORK DEVICE SIZE CASES IDS LLAMA PREBUILT SKIPPED
+export BUNDLE WORK DEVICE SIZE CASES IDS LLAMA SKIPPED
 export PYTHONPATH PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE
 
 # The output folder may be a new one, or hold the logs of other settings.

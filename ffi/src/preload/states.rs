@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::slice;
 
-use kvkeep_llama::events::{self, State};
+use kvkeep_llama::events::{self, State, StateFile};
 use kvkeep_llama::sys::bindings::{LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY as PARTIAL, llama_context};
 use kvkeep_llama::{Context, Scope, SeqId};
 
@@ -85,7 +85,7 @@ unsafe fn in_file<'a>(
     // SAFETY: the caller vouches for all three.
     let state = || unsafe {
         let path = Path::new(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()));
-        State::File(path, slice::from_raw_parts(tokens, *count))
+        State::File(StateFile { path, bytes: size, tokens: slice::from_raw_parts(tokens, *count) })
     };
     (size, (size > 0 && !tokens.is_null()).then(state))
 }

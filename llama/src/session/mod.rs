@@ -53,7 +53,7 @@ pub use self::origins::{GROUP_ROWS, Setting};
 use self::partial_states::PartialReceipts;
 pub use self::prompts::{Fork, Prompt};
 use self::receipts::Receipts;
-pub use self::receipts::State;
+pub use self::receipts::{State, StateFile};
 pub use self::requests::Prefetch;
 pub use self::resume::Full;
 pub use self::sequence::{MAX_DRAFT_TOKENS, MIN_TOKENS, is_prompt_like};

@@ -7,10 +7,12 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use kvkeep_compat::slot_file;
 use kvkeep_compat::state_format::{header_bytes, positions_in_state};
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Checksum, Key, KeyBuilder, Mark, Prefix, Token, checksum, checksum_file};
@@ -27,8 +29,6 @@ use crate::watch::Watch;
 const MAX_TOKENS: usize = 2 << 20;
 /// The most memory that their pictures take.
 const MAX_PICTURE_BYTES: usize = 512 << 20;
-/// A file begins with a magic number, a version and the number of tokens.
-const FILE_HEADER_BYTES: usize = 12;
 const NO_ADAPTERS: Key = Key([0; 32]);
 
 /// A sequence's state as the host has it.
@@ -38,8 +38,19 @@ pub enum State<'a> {
     Bytes(&'a [u8]),
     /// The headers in memory, and the rest with llama.cpp on a device.
     OnDevice(&'a [u8]),
-    /// In a file, together with these tokens.
-    File(&'a Path, &'a [Token]),
+    /// In a file.
+    File(StateFile<'a>),
+}
+
+/// A file that llama.cpp has written or read.
+#[derive(Clone, Copy)]
+pub struct StateFile<'a> {
+    /// Its name.
+    pub path: &'a Path,
+    /// How much of it, from its start on.
+    pub bytes: usize,
+    /// The tokens that are stored with the state.
+    pub tokens: &'a [Token],
 }
 
 /// What we knew of a sequence when it was saved.
@@ -179,8 +190,8 @@ impl Session {
         let fits_note = attachment.unpaged.is_none() || sequence.text_len() == sequence.len();
         match state {
             State::Bytes(bytes) => self.receipts.add(checksum(bytes), Receipt::of(&sequence)),
-            State::File(path, _) if is_exact && fits_note => {
-                if let Some(name) = self.note_name(path) {
+            State::File(file) if is_exact && fits_note => {
+                if let Some(name) = self.note_name(file) {
                     self.shared
                         .store
                         .folder()
@@ -223,7 +234,8 @@ impl Session {
         }
         let is_known = recognized.is_some();
         let mut sequence = recognized.unwrap_or_else(|| Sequence::new(self.shared.attachment.root));
-        if let (false, State::File(_, tokens)) = (is_known, state) {
+        if let (false, State::File(file)) = (is_known, state) {
+            let tokens = slot_file::prompt(file.tokens);
             let text = tokens.iter().take(MAX_DOUBTED).take_while(|token| **token >= 0);
             (sequence.doubted, sequence.doubted_adapters) = (text.copied().collect(), adapters);
         }
@@ -241,7 +253,7 @@ impl Session {
                 let state = checksum(bytes);
                 self.receipts.0.iter().find(|(known, _)| *known == state)?.1.clone()
             }
-            State::File(path, tokens) => self.noted_receipt(path, tokens)?,
+            State::File(file) => self.noted_receipt(file)?,
             State::OnDevice(_) => return None,
         };
         // A note does not say where a file's window came from.
@@ -256,9 +268,9 @@ impl Session {
             State::Bytes(bytes) | State::OnDevice(bytes) => {
                 positions_in_state(bytes, attachment.streams.count, filled.len())?
             }
-            State::File(path, tokens) => {
+            State::File(StateFile { path, tokens, .. }) => {
                 let mut header = vec![0; header_bytes(attachment.streams.count, filled.len())];
-                let offset = FILE_HEADER_BYTES + size_of_val(tokens);
+                let offset = slot_file::HEADER_BYTES + size_of_val(tokens);
                 File::open(path).ok()?.read_at(&mut header, offset as u64).ok()?;
                 positions_in_state(&header, attachment.streams.count, filled.len())?
             }
@@ -266,8 +278,9 @@ impl Session {
         receipt.redeem(positions.into_iter().zip(filled).collect())
     }
 
-    fn noted_receipt(&self, path: &Path, tokens: &[Token]) -> Option<Receipt> {
-        let note = self.shared.store.folder().notes("receipt").get(self.note_name(path)?)?;
+    fn noted_receipt(&self, file: StateFile<'_>) -> Option<Receipt> {
+        let note = self.shared.store.folder().notes("receipt").get(self.note_name(file)?)?;
+        let tokens = slot_file::prompt(file.tokens);
         let receipt = Receipt::from_note(&note, self.shared.attachment.root, tokens)?;
         // An exact context would go on to find the approximate rows behind these.
         (self.shifts() || receipt.origins.toggles().is_empty()).then_some(())?;
@@ -276,8 +289,8 @@ impl Session {
         Some(Receipt { lossy, ..receipt })
     }
 
-    fn note_name(&self, path: &Path) -> Option<Key> {
-        let content = checksum_file(&File::open(path).ok()?).ok()?;
+    fn note_name(&self, file: StateFile<'_>) -> Option<Key> {
+        let content = checksum_file(File::open(file.path).ok()?.take(file.bytes as u64)).ok()?;
         Some(
             KeyBuilder::new("receipt").bytes(self.shared.attachment.root.0).bytes(content).finish(),
         )

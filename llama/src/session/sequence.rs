@@ -71,6 +71,8 @@ pub struct Sequence {
     /// How often guesses were cut off together with the whole batch before them, since the last
     /// prompt. A draft model does so in every round, and its target never.
     draft_rounds: usize,
+    /// How many guesses were cut off since the latest batch.
+    cut_guesses: usize,
     grown: Instant,
 }
 
@@ -101,6 +103,7 @@ impl Sequence {
             answered: 0,
             batch_start: 0,
             draft_rounds: 0,
+            cut_guesses: 0,
             doubted: Vec::new(),
             doubted_adapters: None,
             open_image: Vec::new(),
@@ -145,6 +148,12 @@ impl Sequence {
         self.follow_image(run);
         self.cells.extend_from_slice(cells);
         self.grown = Instant::now();
+        let repeats_guesses = self.repeats_guesses(tokens.len(), outputs);
+        self.cut_guesses = 0;
+        if repeats_guesses {
+            self.generating = true;
+            return false;
+        }
         if is_prompt_like(tokens.len(), outputs) {
             self.draft_rounds = 0;
         }
@@ -180,6 +189,7 @@ impl Sequence {
         }
         let rounds = self.draft_rounds + usize::from(len <= self.batch_start);
         self.draft_rounds = if self.is_draft_from(len) { rounds } else { 0 };
+        self.cut_guesses = if self.is_draft_from(len) { self.len() - len } else { 0 };
         self.footing.cut(&self.prefix, len, self.is_draft_from(len));
         self.withheld.truncate(self.len(), len);
         self.prefix.truncate(len);
@@ -201,7 +211,14 @@ impl Sequence {
 
     /// Whether a batch with this many tokens and outputs is one more step of a draft model.
     pub fn is_draft_step(&self, tokens: usize, outputs: usize) -> bool {
-        self.drafts() && !is_prompt_like(tokens, outputs)
+        self.repeats_guesses(tokens, outputs) || self.drafts() && !is_prompt_like(tokens, outputs)
+    }
+
+    /// Whether such a batch gives a draft model the guesses that it has just made. Newer servers
+    /// ask for its last output, so that it looks like a short prompt.
+    fn repeats_guesses(&self, tokens: usize, outputs: usize) -> bool {
+        let is_as_long = (self.cut_guesses..=self.cut_guesses + 1).contains(&tokens);
+        outputs == 1 && tokens > 1 && is_as_long
     }
 
     /// Whether a batch with this many tokens and outputs is the last of a prompt.

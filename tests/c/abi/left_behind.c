@@ -10,6 +10,7 @@ struct llama_context *ctx;
 
 int main(int argc, char **argv) {
     CHECK(argc == 2);
+    llama_backend_init();
     struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
     struct llama_context_params params = llama_context_default_params();
     params.n_threads = params.n_threads_batch = 1;

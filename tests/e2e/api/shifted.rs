@@ -38,8 +38,7 @@ fn two_sequences_of_a_batch_are_shifted_and_find_their_outputs() {
         [(OLD, "1024 2 model=rope-single"), (NEW, "1024 2 unified process model=rope-single")]
     {
         let outcome = run(Program { llama, arguments }, &both([&stamped(20), &stamped(30)]));
-        // The self-test computes two tokens.
-        assert_eq!((outcome.computed, outcome.logged("shifted 152 more")), (2 + 50 + 2 * 48, 2));
+        assert_eq!((outcome.computed, outcome.logged("shifted 152 more")), (50 + 2 * 48, 2));
     }
 }
 

@@ -63,7 +63,9 @@ fn a_slot_file_of_a_restored_prompt_serves_a_stock_server_and_a_later_one_of_our
 #[test]
 fn a_slot_file_of_a_full_size_window_can_be_rolled_back_by_a_stock_server() {
     let (cache, prompt) = (Cache::default(), words(1, 600));
-    let launch = launch("swa").args("-np 1 --swa-full").path("--slot-save-path", cache.scratch());
+    // Later versions leave the rows behind the window out of any file.
+    let launch = launch("swa").llama("llama-9222").args("-np 1 --swa-full");
+    let launch = launch.path("--slot-save-path", cache.scratch());
     fill(&launch, &cache, &[&prompt]);
     let server = launch.cached(&cache);
     assert_eq!(server.complete(&prompt).computed, 4);
@@ -164,7 +166,7 @@ fn a_restored_window_is_made_whole_before_its_older_rows_are_moved() {
 #[test]
 fn n_grams_guess_as_well_behind_a_restored_prompt() {
     for name in ["swa", "hybrid"] {
-        let launch = Launch::new(name).args("--spec-type ngram-simple");
+        let launch = Launch::new(name).llama("llama-9222").args("--spec-type ngram-simple");
         let launch = launch.args("--spec-ngram-simple-size-n 1 --spec-ngram-simple-size-m 4");
         assert_guesses_as_stock(&launch, &words(1, 20).repeat(30), 1);
     }
@@ -176,6 +178,8 @@ fn a_draft_model_guesses_as_well_behind_a_restored_prompt() {
         let launch = Launch::new(name).path("--model-draft", &model(name));
         let launch =
             launch.args("--spec-type draft-simple --spec-draft-p-min 0 --spec-draft-n-max 4");
-        assert_guesses_as_stock(&launch, &words(1, 600), 2);
+        // This server wants an output of each of the draft's batches, and no checkpoint lies there.
+        assert_guesses_as_stock(&launch, &words(1, 600), 1);
+        assert_guesses_as_stock(&launch.llama("llama-9222"), &words(1, 600), 2);
     }
 }

@@ -93,12 +93,13 @@ fn adapters_have_checkpoints_of_their_own() {
 
 #[test]
 fn a_voucher_that_comes_back_under_other_adapters_is_computed_under_its_own() {
-    let launch = launch("hybrid").args("-np 1").path("--lora", &model("hybrid-lora"));
+    let launch =
+        launch("hybrid").llama("llama-9222").args("-np 1").path("--lora", &model("hybrid-lora"));
     let (cache, prompt) = (Cache::default(), words(1, 700));
     fill(&launch, &cache, &[&prompt]);
     let (server, stock) = (launch.cached(&cache), launch.stock());
     assert_eq!(computed(&server, &stock, &prompt), 4);
-    // The server keeps its slot when the adapters change for all requests.
+    // That server keeps its slot when the adapters change for all requests.
     for server in [&server, &stock] {
         server.request("/lora-adapters", Some(&json!([{"id": 0, "scale": 0}])));
     }

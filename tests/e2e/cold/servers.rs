@@ -115,8 +115,8 @@ fn a_prompt_that_shares_little_does_not_wait() {
 #[test]
 fn a_server_with_a_generating_slot_does_not_wait() {
     beside_a_leader("plain", |server| {
-        // The second prompt gets the first slot, and generates from the first batch on.
-        let request = Server::completion(json!([words(1, PREFIX), words(2, 1)]), json!({}));
+        // The first prompt gets the first slot, and generates from the first batch on.
+        let request = Server::completion(json!([words(2, 1), words(1, PREFIX)]), json!({}));
         assert!(server.request("/completion", Some(&request)).is_array());
         assert!(server.counted() > PREFIX);
     });

@@ -128,7 +128,7 @@ fn prompts_that_share_batches_each_get_their_runs_and_their_own_answer() {
         let (text, news) = (words(100, 300), words(101, 100));
         fill(&launch, &cache, &[&stamped(10, &text)]);
         let both = stamped(20, &[text.clone(), news].concat());
-        let prompts = json!([then(&both, 1, 5), words(2, 50), then(&both, 3, 9)]);
+        let prompts = json!([then(&both, 3, 9), words(2, 50), then(&both, 1, 5)]);
         let ask = |server: &Server| {
             let request = Server::completion(prompts.clone(), json!({"n_predict": 1}));
             let Value::Array(all) = server.request("/completion", Some(&request)) else { panic!() };

@@ -22,9 +22,9 @@ fn first_keys(server: &Server, cache: &Cache, prompt: &[Token], element: Element
     let file = fs::read(cache.scratch().join("slot")).unwrap();
     let word = |at: usize| pod_read_unaligned::<u32>(&file[at..at + 4]) as usize;
     // Behind the tokens come the numbers of streams and of cells, and a record for each cell.
-    let records = 12 + 4 * prompt.len() + 8;
+    let records = 12 + 4 * word(8) + 8;
     let is_in_order = |size: &usize| (0..prompt.len()).all(|at| word(records + at * size) == at);
-    let plane = records + prompt.len() * [12, 20].into_iter().find(is_in_order).unwrap() + 8;
+    let plane = records + prompt.len() * [12, 24].into_iter().find(is_in_order).unwrap() + 16;
     let (row_bytes, rows) = (word(plane + 4), &file[plane + 12..]);
     Scalar::values(&rows[(prompt.len() - TEXT) * row_bytes..prompt.len() * row_bytes], element)
 }

@@ -27,8 +27,10 @@ extern "C" ggml_status ggml_backend_graph_compute_async(ggml_backend_t backend, 
 
 // Declared without CUDA's headers, so that the same program builds for the CPU.
 extern "C" int cudaGraphLaunch(void *graph, void *stream) {
-    static const auto real =
-        reinterpret_cast<decltype(&cudaGraphLaunch)>(dlsym(RTLD_NEXT, "cudaGraphLaunch"));
+    // The runtime comes with a back end that is a plug-in, so it is not in the global scope.
+    static void *const runtime = dlopen("libcudart.so.13", RTLD_LAZY | RTLD_NOLOAD);
+    static const auto real = reinterpret_cast<decltype(&cudaGraphLaunch)>(
+        dlsym(runtime ? runtime : RTLD_NEXT, "cudaGraphLaunch"));
     counters.cuda_graph_launches++;
     return real(graph, stream);
 }

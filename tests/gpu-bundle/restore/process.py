@@ -43,7 +43,9 @@ class Process:
         return [result for result in self.results if result.step.part in parts]
 
     def computed_tokens(self) -> int:
-        return sum(result.computed_tokens for result in self.results)
+        """Those that kvkeep has computed to test the context do not count."""
+        tested = sum(map(int, re.findall(r"tested with (\d+) tokens", self.log)))
+        return sum(result.computed_tokens for result in self.results) - tested
 
     def given_tokens(self) -> int:
         steps = (result.step for result in self.results)

@@ -19,13 +19,12 @@ fi
 export CRITERION_HOME="$WORK/criterion" KVKEEP_BENCH_GGML="$BUNDLE/lib/ggml-avx2.so"
 rm -rf "$CRITERION_HOME"
 
-# llama.cpp's own restore is a peer once there is a build.
-if [ -f "$LLAMA/lib/libllama.so" ]; then
-    export KVKEEP_BENCH_LLAMA="$LLAMA" KVKEEP_BENCH_MODEL="$WORK/qwen7b-shape.gguf"
-    python3 "$BUNDLE/python/random_model.py" qwen7b-shape "$KVKEEP_BENCH_MODEL"
-    LD_LIBRARY_PATH=$("$BUNDLE/library-path.sh")
-    export LD_LIBRARY_PATH
-fi
+# llama.cpp's own restore is a peer. ggml finds its back ends in the working folder.
+export KVKEEP_BENCH_LLAMA="$LLAMA" KVKEEP_BENCH_MODEL="$WORK/qwen7b-shape.gguf"
+python3 "$BUNDLE/python/random_model.py" qwen7b-shape "$KVKEEP_BENCH_MODEL"
+LD_LIBRARY_PATH=$("$BUNDLE/library-path.sh")
+export LD_LIBRARY_PATH
+[ ! -d "$LLAMA/bin" ] || cd "$LLAMA/bin"
 
 # Times are shown as they come, in case the run is cut off. A pipeline hides the program's status.
 report=$WORK/bench.txt passed=$WORK/bench.passed

@@ -11,6 +11,6 @@ else
     "$BUNDLE/gpu-tests.sh"
     # It is linked with the driver, so it cannot even start without one.
     "$BUNDLE/bin/cust-owner"
-    "$BUNDLE/bin/gpu-pool-tests"
+    "$BUNDLE/bin/gpu-pool-tests" --include-ignored
     "$BUNDLE/bin/api-kernel-tests" gpu
 fi

@@ -8,6 +8,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
+use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use kvkeep_compat::exports;
@@ -36,8 +37,12 @@ static IS_BEHIND: AtomicBool = AtomicBool::new(false);
 /// How many files had ever been loaded when the routes were last checked.
 static CHECKED: AtomicU64 = AtomicU64::new(0);
 /// It is only locked inside [`Loaded::with`].
-static PROGRESS: Mutex<Progress> =
-    Mutex::new(Progress { routed: 0, premise: (0, None), has_failed: false });
+static PROGRESS: Mutex<Progress> = Mutex::new(Progress {
+    routed: 0,
+    premise: (0, None),
+    has_failed: false,
+    has_seen_second: false,
+});
 
 struct Progress {
     /// How many of the loaded files are done.
@@ -45,6 +50,7 @@ struct Progress {
     /// What that count rests on: the number of files ever unloaded, and which is our libllama.
     premise: (u64, Option<usize>),
     has_failed: bool,
+    has_seen_second: bool,
 }
 
 /// Whether hooks are to do more than forward.
@@ -139,7 +145,8 @@ impl Loaded<'_> {
             if is_libkvkeep(object) {
                 continue;
             }
-            if caches && Some(index) > self.llama() && object.exports(IN_LLAMA).is_some() {
+            let is_second = Some(index) > self.llama() && object.exports(IN_LLAMA).is_some();
+            if caches && is_second && !mem::replace(&mut progress.has_seen_second, true) {
                 warn(format_args!("{:?} is a second llama.cpp, and runs uncached", object.path));
             }
             let is_wanted = |name: &CStr| names.contains_key(name) || needs_a_hook(name).is_some();

@@ -7,7 +7,7 @@ mod threshold;
 use std::fs;
 use std::process::Command;
 
-use kvkeep_tests::{Cache, Token, preload, words};
+use kvkeep_tests::{Cache, Token, preload, tested_tokens, words};
 
 use super::{NEW, NOISE, OLD, Outcome, Program, entry, interpreter};
 
@@ -32,7 +32,7 @@ struct Setup<'a> {
 
 struct Observed {
     outcome: Outcome,
-    /// For each graph.
+    /// For each of the program's graphs.
     attended: Vec<usize>,
 }
 
@@ -59,11 +59,16 @@ impl Setup<'_> {
         let file = tempfile::NamedTempFile::new().unwrap();
         command.env("ATTENDED_FILE", file.path()).envs(self.variables.iter().copied());
         let outcome = program.run_as(command, script);
-        let cells = |line: &str| line.split_once(' ').unwrap().1.parse().unwrap();
-        Observed {
-            outcome,
-            attended: fs::read_to_string(file).unwrap().lines().map(cells).collect(),
+        let mut attended = Vec::new();
+        let mut tested = tested_tokens(&outcome.lines);
+        for line in fs::read_to_string(file).unwrap().lines() {
+            let (tokens, cells) = line.split_once(' ').unwrap();
+            match tested {
+                0 => attended.push(cells.parse().unwrap()),
+                _ => tested -= tokens.parse::<usize>().unwrap(),
+            }
         }
+        Observed { outcome, attended }
     }
 
     /// Runs a script on an empty cache, and demands stock's answers.
@@ -92,8 +97,13 @@ impl Setup<'_> {
         }
         assert_eq!(ours.attended.last(), churn.attended.last(), "{context}");
         assert_eq!(ours.outcome.logged("warning"), 0, "{context}: {:#?}", ours.outcome.lines);
-        // Vulkan multiplies in half precision.
-        let noise = if self.back_end == BackEnd::Vulkan { 0.02 } else { NOISE };
+        let noise = match (self.back_end, self.program.model()) {
+            // It multiplies in half precision.
+            (BackEnd::Vulkan, _) => 0.02,
+            // It looks its activation function up in a table of f16.
+            (_, "swa") => 5e-3,
+            _ => NOISE,
+        };
         ours.outcome.assert_within(noise, &stock.outcome, &context);
 
         let [later, stock] =

@@ -12,7 +12,7 @@ mod upkeep;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kvkeep_tests::{Cache, Token, compile, dependency, library_flags, library_header};
+use kvkeep_tests::{Cache, Token, compile, dependency, library_flags, library_header, root};
 
 use super::{NEW, NOISE, OLD, Outcome, Program, link};
 
@@ -58,6 +58,8 @@ fn on(cache: &Cache, program: &Path) -> Command {
     let mut command = Command::new(program);
     // The preload that counts tokens comes before the sanitizer, and has no allocator.
     command.env_clear().env("ASAN_OPTIONS", "verify_asan_link_order=0");
+    let suppressions = root().join("tests/c/abi/leaks.txt");
+    command.env("LSAN_OPTIONS", format!("suppressions='{}'", suppressions.display()));
     command.env("KVKEEP_DIR", cache.dir());
     command
 }

@@ -44,8 +44,10 @@ fn the_library_exports_the_headers_functions_and_else_only_hooks() {
     let sources = fs::read_dir(format!("{ROOT}/ffi/src/preload")).unwrap();
     let sources =
         String::from_iter(sources.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()));
-    let strays =
-        Vec::from_iter(hooks.iter().filter(|name| !sources.contains(&format!("fn {name}("))));
+    let private = fs::read_to_string(format!("{ROOT}/compat/src/symbols.rs")).unwrap();
+    let is_hook =
+        |name: &String| sources.contains(&format!("fn {name}(")) || private.contains(name);
+    let strays = Vec::from_iter(hooks.iter().filter(|name| !is_hook(name)));
     assert!(strays.is_empty(), "{strays:?}");
     assert!(hooks.contains("llama_decode") && hooks.contains("llama_process"));
 }
