@@ -43,7 +43,7 @@ check: need-cargo test-deps
 	cargo test --workspace --locked --lib
 	cargo test --workspace --locked --test table -- --skip on_vulkan
 	cargo test --workspace --locked --test e2e -- exports:: guards:: restore:: stored:: checkpoints::a_ \
-	    --skip on_every_device
+	    --skip on_every_device --skip 4000_tokens
 
 # `cargo test` includes the other tests of `test-cuda`.
 test: need-cargo test-deps check-fatbin check-header test-cust test-rust-api test-gpu-bundle

@@ -36,7 +36,6 @@ mod is_like_a_warm_slot_with {
         mla_in_q8_0: "mla", "-ctk q8_0 -ctv q8_0 -fa on";
         experts: "moe", "";
         yarn: "yarn", "";
-        a_trained_model: "smollm2", "-t 2";
     }
 }
 
@@ -184,4 +183,10 @@ fn with_too_few_cells_the_server_makes_room_as_it_would_and_stays_up() {
         reply.assert_close_to(&stock.complete(&next));
         assert_eq!(server.logged("restored 600 of"), 1);
     }
+}
+
+#[test]
+fn a_trained_model_restores_4000_tokens_through_the_vectorized_kernels() {
+    let server = assert_restores_like_a_warm_slot(&Launch::new("smollm2").args("-t 2"), 4000);
+    assert_eq!((server.logged("moved by avx2"), server.lines().len()), (1, 2));
 }

@@ -14,9 +14,9 @@ use rustix::fs::{Access, access};
 use self::elf::Elf;
 use self::loader::Libraries;
 
-/// A function that every libllama exports, as does libkvkeep.
-const LLAMA_FUNCTION: &str = "llama_synchronize";
-/// One that libkvkeep does not.
+/// Every libllama exports one of these, as does libkvkeep.
+const LLAMA_FUNCTIONS: [&str; 2] = ["llama_process", "llama_decode"];
+/// A function of every libllama that libkvkeep lacks.
 const UNHOOKED_FUNCTION: &str = "llama_print_system_info";
 /// A function of ggml that libllama calls, and that libkvkeep must come between.
 const GGML_FUNCTION: &str = "ggml_backend_sched_graph_compute_async";
@@ -131,9 +131,13 @@ fn static_verdict(file: &Elf, obstacle: Obstacle) -> Result<Verdict> {
     })
 }
 
+fn defines_any(file: &Elf, functions: &[&str]) -> Result<bool> {
+    functions.iter().try_fold(false, |found, function| Ok(found || file.defines(function)?))
+}
+
 /// Follows the loader, which takes a symbol from the program first, then from each library in turn.
 fn examine_linkage(program: &Elf, libraries: Vec<PathBuf>) -> Result<Verdict> {
-    if program.defines(LLAMA_FUNCTION)? {
+    if defines_any(program, &LLAMA_FUNCTIONS)? {
         return static_verdict(program, Obstacle::StaticLlama);
     }
     let (mut has_kvkeep, mut llama) = (program.has_kvkeep()?, None);
@@ -142,8 +146,8 @@ fn examine_linkage(program: &Elf, libraries: Vec<PathBuf>) -> Result<Verdict> {
         let context = || format!("cannot read {}", path.display());
         let has_hooks = library.has_kvkeep().with_context(context)?;
         has_kvkeep |= has_hooks;
-        let sign = if has_hooks { UNHOOKED_FUNCTION } else { LLAMA_FUNCTION };
-        if llama.is_none() && library.defines(sign).with_context(context)? {
+        let signs = if has_hooks { &[UNHOOKED_FUNCTION][..] } else { &LLAMA_FUNCTIONS };
+        if llama.is_none() && defines_any(&library, signs).with_context(context)? {
             llama = Some((library, path));
         }
     }

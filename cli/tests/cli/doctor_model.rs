@@ -52,10 +52,9 @@ fn both_versions_tell_what_is_cached_and_why_the_rest_is_not() {
 #[test]
 fn a_class_of_memory_without_tests_is_named() {
     let (sandbox, indexed) = (Sandbox::new(), model("uncached-indexed"));
-    let newer = older_program(&sandbox);
-    assert_says(&mut doctor(&sandbox, &newer, &indexed), "failed", "llama_kv_cache_dsa");
+    assert_says(&mut doctor(&sandbox, &llama_server(), &indexed), "failed", "llama_kv_cache_dsa");
     let unknown = "unknown model architecture";
-    assert_says(&mut doctor(&sandbox, &llama_server(), &indexed), "note", unknown);
+    assert_says(&mut doctor(&sandbox, &older_program(&sandbox), &indexed), "note", unknown);
 }
 
 #[test]

@@ -45,7 +45,7 @@ fn the_latest_checkpoint_on_a_prompts_own_path_is_found() {
 #[test]
 fn a_checkpoint_never_displaces_its_rows_and_its_removal_frees_its_room() {
     let dir = tempfile::tempdir().unwrap();
-    let (store, prompt) = (store(dir.path(), |config| config.disk = 200_000), prefix(0..700));
+    let (store, prompt) = (store(dir.path(), |config| config.disk = 208_000), prefix(0..700));
     save(&store, &prompt);
     store.save_checkpoint(&checkpoint(&prompt, 700, 150_000));
     assert_eq!((latest(&store, &prompt), restore(&store, &prompt)), (None, 700));

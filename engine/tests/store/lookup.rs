@@ -101,7 +101,7 @@ fn rows_without_their_parents_are_not_stored() {
 #[test]
 fn extending_a_prefix_counts_as_a_use_of_all_of_it() {
     let dir = tempfile::tempdir().unwrap();
-    let store = store(dir.path(), |config| config.disk = 150_000);
+    let store = store(dir.path(), |config| config.disk = 158_000);
     let (old, other, new) = (prefix(0..512), prefix(1000..1512), prefix(2000..2512));
     save(&store, &old);
     save(&store, &other);
