@@ -4,7 +4,6 @@ mod device;
 #[path = "../../engine/tests/suite/mod.rs"]
 mod suite;
 
-use std::io::{Write, stderr};
 use std::sync::Arc;
 
 use kvkeep_engine::kernels::Kernels;
@@ -14,7 +13,7 @@ use device::OnGpu;
 fn on_a_real_gpu(test: impl FnOnce(&Arc<dyn Kernels>)) {
     let names = kvkeep_cuda::devices().unwrap();
     // Written past the harness, which would swallow the output of a test that passes.
-    writeln!(stderr(), "testing on {}", names[0]).unwrap();
+    eprintln!("testing on {}", names[0]);
     test(&kvkeep_cuda::kernels(0).unwrap());
 }
 

@@ -4,7 +4,6 @@
 mod device;
 mod pool_checks;
 
-use std::io::{Write, stderr};
 use std::{ptr, thread};
 
 use cudarc::driver::{result, sys};
@@ -15,7 +14,7 @@ use cudarc::driver::{result, sys};
 fn the_pools_work_on_a_real_gpu() {
     let names = kvkeep_cuda::devices().unwrap();
     // Written past the harness, which would swallow the output of a test that passes.
-    writeln!(stderr(), "testing on {}", names[0]).unwrap();
+    eprintln!("testing on {}", names[0]);
     // As llama.cpp does, this keeps the context alive throughout.
     device::in_context(0, || ());
     pool_checks::churn_on_the_gpu(0);

@@ -14,7 +14,7 @@ const STATE_ROWS: usize = 3 * Fingerprint::TOKENS;
 /// The largest median relative error. Other builds and devices give up to 0.03 with quantized
 /// weights, a RoPE base that is 10% off gives 0.2, and a missing rotation 1.4.
 const TOLERANCE: f64 = 0.1;
-/// The same for rows of 4 or 5 bits a value, where any noise changes how some are rounded.
+/// The same for rows of at most eight bits a value, where any noise changes how some are rounded.
 const COARSE_TOLERANCE: f64 = 0.25;
 
 type Sketch = [f32; BUCKETS];
@@ -42,7 +42,7 @@ impl Fingerprint {
         self.groups.push(sketches(values, STATE_ROWS).collect());
     }
 
-    /// Says that some rows had fewer than eight bits a value.
+    /// Says that some rows had at most eight bits a value.
     pub fn allow_for_coarse_rows(&mut self) {
         self.is_coarse = true;
     }

@@ -5,7 +5,7 @@ set -eu
 log=$WORK/gpu-tests.log
 status=0
 # That command is a sanitizer, under which the huge cases would take too long.
-"$@" "$BUNDLE/bin/gpu-kernel-tests" --include-ignored ${1:+--skip huge} >"$log" 2>&1 || status=$?
+"$@" "$BUNDLE/bin/gpu-kernel-tests" --include-ignored --nocapture ${1:+--skip huge} >"$log" 2>&1 || status=$?
 cat "$log"
 if [ "$status" != 0 ]; then
     echo "the GPU tests ended with status $status${1:+ under $*}"

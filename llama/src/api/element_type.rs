@@ -20,9 +20,9 @@ impl ElementType {
         self.traits().is_some_and(|traits| traits.is_quantized)
     }
 
-    /// Whether a value has fewer than eight bits.
+    /// Whether a value has at most eight bits, with its share of a scale.
     pub(crate) fn is_coarse(self) -> bool {
-        self.traits().is_some_and(|traits| (traits.type_size as i64) < traits.blck_size)
+        self.traits().is_some_and(|traits| traits.type_size as i64 <= traits.blck_size)
     }
 
     /// The values in some rows of this type.
