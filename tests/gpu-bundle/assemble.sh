@@ -12,12 +12,13 @@ llama=$1 python=$2 folder=${3%/} ggml_cuda=${4:-}
 here=$(dirname "$0")
 bundle=$folder.partial
 
-# Builds the one program that the other arguments select, and carries it under NAME.
+# Builds the program that the last of the other arguments names, and carries it under NAME.
 carry_program() {
     name=$1
     shift
     messages=$(cargo build --locked --message-format=json-render-diagnostics "$@")
-    program=$(echo "$messages" | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+    for target; do :; done
+    program=$(echo "$messages" | sed -n "/\"name\":\"$target\"/s/.*\"executable\":\"\([^\"]*\)\".*/\1/p")
     strip -o "$bundle/bin/$name" "$program"
 }
 
@@ -31,13 +32,15 @@ rm -rf "$folder" "$bundle"
 mkdir -p "$bundle/bin" "$bundle/lib" "$bundle/python" "$bundle/restore" \
     "$bundle/llama/bin" "$bundle/llama/lib"
 
-carry_program kvkeep --release --package kvkeep --bin kvkeep
+# A rehearsal times nothing, so it takes what the tests build anyway.
+profile=--profile=$([ -n "$ggml_cuda" ] && echo release || echo dev)
+carry_program kvkeep --release --workspace --bin kvkeep
 carry_program table --workspace --test table
-carry_program host-kernel-tests --release --package kvkeep-engine --test kernels
-carry_program gpu-kernel-tests --release --package kvkeep-cuda --test gpu
-carry_program gpu-pool-tests --release --package kvkeep-cuda --test gpu_pools
-carry_program cust-owner --release --package kvkeep-cust --features cust --bin cust-owner
-carry_program kernel-benchmarks --release --package kvkeep-benches --bench kernels
+carry_program host-kernel-tests "$profile" --workspace --test kernels
+carry_program gpu-kernel-tests "$profile" --workspace --test gpu
+carry_program gpu-pool-tests "$profile" --workspace --test gpu_pools
+carry_program cust-owner "$profile" --package kvkeep-cust --features cust --bin cust-owner
+carry_program kernel-benchmarks "$profile" --workspace --bench kernels
 strip -o "$bundle/lib/libkvkeep.so.0" "${CARGO_TARGET_DIR:-target}"/libkvkeep/*/release/libkvkeep.so
 cc -O1 -I ffi/include tests/c/abi/kernels.c -o "$bundle/bin/api-kernel-tests" \
     -L "$bundle/lib" -l:libkvkeep.so.0 -Wl,-rpath,"\$ORIGIN/../lib" -ldl -lm

@@ -46,7 +46,8 @@ pub(crate) fn kvkeep() -> &'static Path {
         if let Some(dir) = prebuilt() {
             return dir.join("bin/kvkeep");
         }
-        assert!(cargo("build --release --package kvkeep").status().unwrap().success());
+        // With the whole workspace's features, it shares what `make` has built.
+        assert!(cargo("build --release --workspace --bin kvkeep").status().unwrap().success());
         target_dir().join("release/kvkeep")
     });
     &BUILT
