@@ -38,10 +38,9 @@ top-picture: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf
 	cargo build --release --locked --package kvkeep
 	python3 scripts/top_picture.py target/release/kvkeep $(TEST_SERVER) .deps/models/smollm2.gguf docs/top.svg
 
-# For everyday work: the unit tests, the table without its slowest device, and the main promises.
+# For everyday work: the engine, the table without its slowest device, and the main promises.
 check: need-cargo test-deps
-	cargo test --workspace --locked --lib
-	cargo test --workspace --locked --test table -- --skip on_vulkan
+	cargo test --workspace --locked --test kernels --test store --test table -- --skip on_vulkan
 	cargo test --workspace --locked --test e2e -- exports:: guards:: restore:: stored:: checkpoints::a_ \
 	    --skip on_every_device --skip 4000_tokens
 
