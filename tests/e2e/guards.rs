@@ -7,34 +7,23 @@ use kvkeep_engine::Fingerprint;
 use kvkeep_tests::{Cache, Launch, RpcServer, Valkey, preload, then, words};
 use serde_json::json;
 
+use crate::pass_through::assert_passes_through_with;
 use crate::{assert_restores_like_a_warm_slot, fill};
 
 const SMALL_BATCHES: &str = "-b 64 -ub 64 -np 2 -kvu -fa off";
 const Q8_0: &str = "-fa on -ctk q8_0 -ctv q8_0";
 
-#[track_caller]
-fn assert_is_refused(launch: &Launch, reason: &str) {
-    let (cache, prompt) = (Cache::default(), words(1, 704));
-    let control = launch.stock().complete(&prompt);
-    for _ in 0..2 {
-        let server = launch.cached(&cache);
-        server.complete(&prompt).assert_equals(&control);
-        assert_eq!((server.lines().len(), server.logged(reason)), (1, 1));
-        server.stop();
-    }
-    assert_eq!(cache.stat("disk_bytes"), 0);
-}
-
 #[test]
 fn a_windows_cells_in_the_place_of_the_paged_ones_fail_the_self_test() {
     let launch = Launch::new("swa").args(SMALL_BATCHES).preload(&preload("window_cells"));
-    assert_is_refused(&launch, "the self-test failed: a restore is off by");
+    assert_passes_through_with(&launch, 704, "the self-test failed: a restore is off by");
 }
 
 #[test]
 fn a_window_that_looks_like_paged_rows_is_refused() {
     let launch = Launch::new("all-swa").args(SMALL_BATCHES).args("--ctx-checkpoints 0");
-    assert_is_refused(&launch.preload(&preload("no_partial_state")), "its attention has a window");
+    let launch = launch.preload(&preload("no_partial_state"));
+    assert_passes_through_with(&launch, 704, "its attention has a window");
 }
 
 /// Has a prompt computed with the Hadamard rotation and without it, and then hit in both ways.

@@ -9,13 +9,19 @@ use serde_json::json;
 
 #[track_caller]
 fn assert_passes_through(launch: &Launch, reason: &str) {
-    let (cache, prompt) = (Cache::default(), words(1, 300));
+    assert_passes_through_with(launch, 300, reason);
+}
+
+#[track_caller]
+pub fn assert_passes_through_with(launch: &Launch, tokens: usize, reason: &str) {
+    let (cache, prompt) = (Cache::default(), words(1, tokens));
     let control = launch.stock().complete(&prompt);
     for _ in 0..2 {
         let server = launch.cached(&cache);
         let reply = server.complete(&prompt);
         assert_eq!(reply.computed, control.computed);
         reply.assert_equals(&control);
+        assert_eq!((server.lines().len(), server.logged(reason)), (1, 1));
         server.complete(&words(2, 50));
         assert_eq!((server.logged("passing through"), server.logged(reason)), (1, 1));
         server.stop();
