@@ -4,6 +4,7 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::slice;
 
 /// A `std::vector` that is only read. libstdc++ and libc++ agree on it.
@@ -22,6 +23,11 @@ impl<'a, T> Vector<'a, T> {
         Self { begin: range.start, end: range.end, capacity: range.end, elements: PhantomData }
     }
 
+    /// Where its elements were allocated.
+    pub fn allocation(&self) -> *const c_void {
+        self.begin.cast()
+    }
+
     /// Its elements, unless its three words are not those of a vector with 1 to `most` of them.
     ///
     /// # Safety
@@ -36,6 +42,17 @@ impl<'a, T> Vector<'a, T> {
             && (1..=most).contains(&len);
         // SAFETY: the caller vouches for what looks so much like a vector.
         is_vector.then(|| unsafe { slice::from_raw_parts(self.begin, len) })
+    }
+}
+
+/// An argument or a result, with room for the fields that a version has behind those that we know.
+#[repr(C)]
+pub struct Padded<T>(pub T, [MaybeUninit<usize>; 32]);
+
+impl<T> Padded<T> {
+    /// An argument whose other fields are zeros.
+    pub fn new(known: T) -> Self {
+        Self(known, [MaybeUninit::zeroed(); 32])
     }
 }
 
@@ -84,21 +101,21 @@ pub struct MicroBatch {
     /// The tokens.
     pub tokens: *const i32,
     /// A null for each other kind of input that this version has. Behind those come the positions,
-    /// each token's number of sequences, and each token's list of them.
-    pub arrays: [*const i32; 8],
+    /// each token's number of sequences, each token's list of them, and the distinct sequences.
+    pub arrays: [*const i32; 10],
 }
 
 impl MicroBatch {
-    /// How many other kinds of input its version has, if it has only tokens. And its three arrays.
-    pub fn split_arrays(&self) -> Option<(usize, [*const i32; 3])> {
+    /// How many other kinds of input its version has, if it has only tokens. And its four arrays.
+    pub fn split_arrays(&self) -> Option<(usize, [*const i32; 4])> {
         let other_inputs = self.arrays.iter().position(|array| !array.is_null())?;
         Some((other_inputs, *self.arrays[other_inputs..].first_chunk()?))
     }
 
     /// The reverse of that.
-    pub fn join_arrays(other_inputs: usize, three: [*const i32; 3]) -> [*const i32; 8] {
-        let mut arrays = [std::ptr::null(); 8];
-        arrays[other_inputs..][..three.len()].copy_from_slice(&three);
+    pub fn join_arrays(other_inputs: usize, four: [*const i32; 4]) -> [*const i32; 10] {
+        let mut arrays = [std::ptr::null(); 10];
+        arrays[other_inputs..][..four.len()].copy_from_slice(&four);
         arrays
     }
 }

@@ -7,8 +7,7 @@
 //! | Assumption | Proven by | If that fails |
 //! |---|---|---|
 //! | [`exports`]: which calls change a batch or a memory | Any other call is watched | The context leaves the cache |
-//! | [`private_symbol!`]: a direct reservation's methods | `direct_test` | Long restores are slower |
-//! | [`private_symbol!`] and [`layouts`]: the table of cells | `defrag_test` | No defragmentation |
+//! | [`private_symbol!`] and [`layouts`]: the table of cells | `direct_test`, `defrag_test` | Long restores are slower; no defragmentation |
 //! | [`state_format`]: positions in a state | `copy_test` | The context passes through |
 //! | [`state_format`]: the size of its headers | `memory_kind` | Checkpoints are whole states |
 //! | [`slot_file`] | The key in the file's receipt | That slot passes through |

@@ -33,11 +33,6 @@ pub fn has_chunked_window(architecture: &str) -> bool {
     architecture == "llama4"
 }
 
-/// The class of the cells that a plain KV cache has chosen for a batch.
-pub const PLACEMENT_CLASS: &str = "llama_kv_cache_context";
-/// The same beside recurrent state.
-pub const HYBRID_PLACEMENT_CLASS: &str = "llama_memory_hybrid_context";
-
 /// The tensor in which a context exports its last layer's hidden states on a device.
 pub const LAST_STATES_BUFFER: &str = "h_nextn_dev";
 /// The same for the inputs of some layers.

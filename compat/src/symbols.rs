@@ -3,44 +3,13 @@
 /// The linker's name for a private function that we call or hook, as a string literal.
 #[macro_export]
 macro_rules! private_symbol {
-    // Direct reservations: `llama_kv_cache` and `llama_kv_cache_context`.
-    (init_batch) => {
-        "_ZN14llama_kv_cache10init_batchER18llama_batch_allocrjb"
-    };
-    (get_status) => {
-        "_ZNK22llama_kv_cache_context10get_statusEv"
-    };
-    (get_ubatch) => {
-        "_ZNK22llama_kv_cache_context10get_ubatchEv"
-    };
-    (set_input_k_idxs) => {
-        "_ZNK22llama_kv_cache_context16set_input_k_idxsEP11ggml_tensorPK12llama_ubatch"
-    };
-    (apply) => {
-        "_ZN22llama_kv_cache_context5applyEv"
-    };
-    (delete) => {
-        "_ZN22llama_kv_cache_contextD0Ev"
-    };
-    (decode) => {
-        "_ZN13llama_context6decodeERK11llama_batch"
-    };
-
-    // The same in `llama_memory_hybrid` and `llama_memory_hybrid_context`.
-    (hybrid_init_batch) => {
-        "_ZN19llama_memory_hybrid10init_batchER18llama_batch_allocrjb"
-    };
-    (hybrid_get_status) => {
-        "_ZNK27llama_memory_hybrid_context10get_statusEv"
-    };
-    (hybrid_get_attn) => {
-        "_ZNK27llama_memory_hybrid_context8get_attnEv"
-    };
-    (hybrid_apply) => {
-        "_ZN27llama_memory_hybrid_context5applyEv"
-    };
-
     // The table of cells: `llama_kv_cache`.
+    (find_slot) => {
+        "_ZNK14llama_kv_cache9find_slotERK12llama_ubatchb"
+    };
+    (operator_delete) => {
+        "_ZdlPv"
+    };
     (apply_ubatch) => {
         "_ZN14llama_kv_cache12apply_ubatchERKNS_9slot_infoERK12llama_ubatch"
     };

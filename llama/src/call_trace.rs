@@ -90,9 +90,6 @@ pub struct CallTrace {
     pub reads: Option<Vec<(ElementType, Range<usize>)>>,
     /// The files that were opened; `None` for one that we could not keep open.
     pub files: Vec<Option<WatchedFile>>,
-    direct: Option<DirectReservation>,
-    /// The cells that a direct reservation took.
-    pub reserved: Option<Vec<Cell>>,
     /// The first token of a dry run that is to show a table of cells.
     first_token: Option<(SeqId, Position)>,
     /// The first table that it went into, if llama.cpp's arguments were understood.
@@ -109,15 +106,6 @@ pub struct Write<'a> {
     pub offset: usize,
     /// Their number.
     pub size: usize,
-}
-
-/// A dry run that is to end as soon as its cells are taken.
-struct DirectReservation {
-    /// The address of the memory that it is made in.
-    memory: usize,
-    tokens: usize,
-    /// Whether llama.cpp is trying whether the tokens fit.
-    in_trial: bool,
 }
 
 thread_local! {
@@ -155,12 +143,6 @@ impl CallTrace {
         Self { windows, ..self }
     }
 
-    /// Where our hooks miss llama.cpp's private calls, a direct reservation is a dry run and `reserved` is `None`.
-    pub fn of_direct_reservation(memory: usize, tokens: usize) -> Self {
-        let direct = Some(DirectReservation { memory, tokens, in_trial: false });
-        Self { direct, ..Self::new(Purpose::DryRun) }
-    }
-
     /// Runs a call to llama.cpp, and returns its result with what was seen.
     pub fn during<T>(self, call: impl FnOnce() -> T) -> (T, Self) {
         /// The trace of an outer call: one of its callbacks is using another context.
@@ -194,21 +176,10 @@ impl CallTrace {
         self.purpose == Purpose::DryRun
     }
 
-    /// Says whether llama.cpp is trying a batch in the memory at this address. If that batch is a
-    /// direct reservation, returns the number of its tokens.
-    pub fn set_trial(&mut self, memory: usize, on: bool) -> Option<usize> {
-        let direct = self.direct.as_mut().filter(|direct| direct.memory == memory)?;
-        direct.in_trial = on;
-        Some(direct.tokens)
-    }
-
-    /// False if entering a micro-batch is for nothing. A trial enters each to find the next one's
-    /// cells, and then takes them all out again. A direct reservation has no next one.
-    pub fn see_entering(&mut self, entering: Entering) -> bool {
+    pub fn see_entering(&mut self, entering: Entering) {
         if let Some((seq, start)) = self.first_token.take() {
             self.table = entering.table_if_it_reads_as(seq, start);
         }
-        !self.direct.as_ref().is_some_and(|direct| direct.in_trial)
     }
 
     /// False if these cells are all that is wanted of a state.

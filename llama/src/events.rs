@@ -12,7 +12,7 @@ use kvkeep_manager::{CacheManager, Edit, KeptLogits, Scope};
 pub use kvkeep_manager::{SavedState, StateFile};
 
 use crate::adapters::{self, AdapterChange};
-use crate::api::{BatchBuilder, Context, Export, Graph, Placement, SeqId};
+use crate::api::{BatchBuilder, Context, Export, Graph, SeqId};
 use crate::call_trace::{self, CallTrace, Write};
 use crate::context::{self, ContextState, Registered, SharedState, enter, state_of};
 use crate::logging::contain;
@@ -304,15 +304,9 @@ pub mod inner {
         call_trace::report(|trace| trace.is_test()) != Some(true)
     }
 
-    /// It is about to split a batch and choose cells in the memory at this address. For a direct reservation,
-    /// this returns the size of micro-batch to use, and [`end_direct_reservation`] must follow.
-    pub fn begin_direct_reservation(memory: usize) -> Option<u32> {
-        call_trace::report(|trace| trace.set_trial(memory, true))?.map(|tokens| tokens as u32)
-    }
-
-    /// It is about to enter a micro-batch's tokens into their cells. False if that is for nothing.
-    pub fn should_enter_tokens(entering: crate::Entering) -> bool {
-        call_trace::report(|trace| trace.see_entering(entering)) != Some(false)
+    /// It is about to enter a micro-batch's tokens into their cells.
+    pub fn see_entering(entering: crate::Entering) {
+        call_trace::report(|trace| trace.see_entering(entering));
     }
 
     /// It is about to write a state's records. False if we only want to know its cells.
@@ -323,13 +317,6 @@ pub mod inner {
     /// It is about to write the rows of these cells to a state. False in the same case.
     pub fn should_write_rows(cells: crate::UsedCells) -> bool {
         call_trace::report(|trace| trace.see_used_cells(cells)) != Some(false)
-    }
-
-    /// It has chosen the cells of a direct reservation. Having lost the placement, it ends the decode.
-    pub fn end_direct_reservation(memory: usize, placement: Option<Placement>) {
-        call_trace::report(|trace| trace.set_trial(memory, false));
-        let cells = placement.and_then(Placement::take_cells);
-        call_trace::report(|trace| trace.reserved = cells);
     }
 
     /// An older version is about to defragment its cache. False if we may know rows by their cells.

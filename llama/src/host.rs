@@ -171,12 +171,9 @@ impl Host for LlamaHost {
         Ok(Trace { cells, short_windows: seen.windows.short.into_iter().collect() })
     }
 
-    fn reserve(&self, entries: &[Entry], is_first: bool) -> Result<Vec<Cell>> {
-        let Attachment { context, reserves_directly, .. } = self.attachment;
-        // A direct reservation has no graph, and only a graph shows whether the context still just
-        // predicts tokens. So the first token of each hit is left to a dry run.
-        let dry = if reserves_directly { usize::from(is_first) } else { entries.len() };
-        Request { context, entries, known: self.known() }.reserve(dry)
+    fn reserve(&self, entries: &[Entry], needs_decode: bool) -> Result<Vec<Cell>> {
+        let Attachment { context, direct, .. } = self.attachment;
+        Request { context, entries, known: self.known() }.reserve(direct, needs_decode)
     }
 
     fn remove_from(&self, seq: SeqId, position: Position) {

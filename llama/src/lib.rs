@@ -31,7 +31,7 @@ mod window_check;
 
 pub use adapters::{AdapterChange, ControlVector};
 pub use api::{
-    BatchBuilder, Context, Entering, Export, Graph, HiddenState, HostBatch, Placement, Scheduler,
+    BatchBuilder, Context, Entering, Export, Graph, HiddenState, HostBatch, Scheduler,
     Tensor, TensorCalls, UsedCells,
 };
 pub use call_trace::Write;

@@ -1,18 +1,36 @@
 //! The two ways to have llama.cpp reserve cells for tokens without computing them.
 //!
-//! A dry run builds a graph for each micro-batch, and enters each token into the cache twice, as
-//! llama.cpp first tries whether all micro-batches fit. A direct reservation is a decode of one
-//! micro-batch of any size, which needs no such trial, and which our hooks end before it has a graph.
+//! A dry run is a decode whose graphs are built and not run. A direct reservation is no decode: it
+//! enters the tokens into the table of cells, as loading a state does. So it carries out no shift or
+//! copy that is pending, and leaves recurrent state behind.
 
 use kvkeep_engine::kernels::Cell;
-use kvkeep_manager::{Error, Result};
+use kvkeep_manager::{Error, Result, Streams};
 
-use crate::api::{Context, Entry};
+use crate::api::{CellTable, Context, Entry};
 use crate::call_trace::{CallTrace, KnownTensors, Purpose};
 
-/// What llama.cpp allocates for a larger direct reservation fits neither the processor's cache nor the memory
-/// that the last one freed, which makes it slower.
-const DIRECT_TOKENS: usize = 2048;
+/// A table that was shown to take direct reservations.
+#[derive(Clone, Copy)]
+pub struct Direct {
+    pub context: Context,
+    pub table: CellTable,
+    pub streams: Streams,
+}
+
+impl Direct {
+    /// The entries are tokens that continue one sequence. An error says that the cache is full.
+    pub fn reserve(self, entries: &[Entry]) -> Result<Vec<Cell>> {
+        let mut cells = Vec::with_capacity(entries.len());
+        // Where llama.cpp looks for cells depends on how many it needs at once.
+        for entries in entries.chunks(self.context.micro_batch_size()) {
+            let (stream, chosen) = self.table.append(entries).ok_or_else(Error::full)?;
+            let first = (stream * self.streams.cells) as u32;
+            cells.extend(chosen.into_iter().map(|cell| Cell(first + cell)));
+        }
+        Ok(cells)
+    }
+}
 
 /// Entries that continue one sequence, and want no output.
 #[derive(Clone, Copy)]
@@ -23,30 +41,27 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// Leaves the first `dry` tokens to a dry run, and reserves the others directly. After an error,
-    /// the caller has to remove what was reserved.
-    pub fn reserve(self, dry: usize) -> Result<Vec<Cell>> {
+    /// Reserves directly what it can, but leaves the first token to a dry run if `needs_decode`.
+    /// After an error, the caller has to remove what was reserved.
+    pub fn reserve(self, direct: Option<Direct>, needs_decode: bool) -> Result<Vec<Cell>> {
         // Older versions take tokens and embeddings only in separate batches.
         let goes_on = |a: &Entry, b: &Entry| {
             a.is_embedding() == b.is_embedding() && b.position <= a.position.next()
         };
-        // llama.cpp aborts on a batch that is larger than the context's.
-        let size = self.context.batch_size();
+        // Only under M-RoPE may a decode skip the positions by which recurrent state lags.
+        let may_lag = !self.known.is_recurrent || self.context.has_mrope();
         let mut cells = Vec::with_capacity(self.entries.len());
         for stretch in self.entries.chunk_by(goes_on) {
-            // A direct reservation that goes wrong is undone by position, which rows of an image may share.
-            let dry = if stretch[0].is_embedding() {
-                usize::MAX
-            } else {
-                dry.saturating_sub(cells.len())
-            };
-            let (first, rest) = stretch.split_at(dry.min(stretch.len()));
-            for entries in first.chunks(size) {
+            let is_last = cells.len() + stretch.len() == self.entries.len();
+            let direct = direct.filter(|_| !stretch[0].is_embedding() && (is_last || may_lag));
+            let dry = direct.map_or(stretch.len(), |_| (needs_decode && cells.is_empty()).into());
+            let (first, rest) = stretch.split_at(dry);
+            // llama.cpp aborts on a batch that is larger than the context's.
+            for entries in first.chunks(self.context.batch_size()) {
                 cells.extend(Self { entries, ..self }.dry_run()?);
             }
-            for entries in rest.chunks(size.min(DIRECT_TOKENS)) {
-                let piece = Self { entries, ..self };
-                cells.extend(piece.direct().unwrap_or_else(|| piece.dry_run())?);
+            if let Some(direct) = direct {
+                cells.extend(direct.reserve(rest)?);
             }
         }
         Ok(cells)
@@ -71,25 +86,6 @@ impl Request<'_> {
             return Err("the graphs do not show which cells were reserved".into());
         }
         Ok(cells)
-    }
-
-    /// An error says that the cache is full. `None` if anything else went wrong, and then the
-    /// sequence is as it was.
-    pub fn direct(self) -> Option<Result<Vec<Cell>>> {
-        let Self { context, entries, .. } = self;
-        let (first, last) = entries.first().zip(entries.last())?;
-        let trace = CallTrace::of_direct_reservation(context.memory(), entries.len());
-        let (status, seen) = trace.during(|| context.decode_quietly(entries));
-        match (seen.reserved, Error::check_status(status)) {
-            (Some(cells), _) if context.next_position(first.seq) == last.position.next() => {
-                Some(Ok(cells))
-            }
-            (None, Err(error)) if error.is_full() => Some(Err(error)),
-            _ => {
-                context.remove_from(first.seq, first.position);
-                None
-            }
-        }
     }
 
     fn is_text(self) -> bool {

@@ -45,6 +45,8 @@ pub struct State {
     pub sequences: BTreeMap<SeqId, Sequence>,
     /// Whether the next decode begins with a context shift.
     pub is_shift_pending: bool,
+    /// Whether it begins with a copy between streams.
+    pub is_copy_pending: bool,
     /// Whether the cells are worth another look for a defragmentation.
     pub may_have_new_holes: bool,
     /// The oldest first. One stays here until it is written, so that lookups see it throughout.
@@ -116,6 +118,7 @@ impl Shared {
             first_root: options.first_root(),
             sequences: BTreeMap::new(),
             is_shift_pending: false,
+            is_copy_pending: false,
             may_have_new_holes: true,
             spills: VecDeque::new(),
             checkpoints: CheckpointQueue::new(
@@ -156,6 +159,11 @@ impl State {
     /// The sequences that a test holds for.
     pub fn those(&self, test: impl Fn(SeqId, &Sequence) -> bool) -> Vec<SeqId> {
         self.sequences.iter().filter(|(seq, it)| test(**seq, it)).map(|(seq, _)| *seq).collect()
+    }
+
+    /// Whether the next decode begins with a shift, or with a copy between streams.
+    pub fn has_pending_update(&self) -> bool {
+        self.is_shift_pending || self.is_copy_pending
     }
 
     /// How many more bytes may be spilled.

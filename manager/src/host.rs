@@ -26,8 +26,8 @@ pub type Original<'a> = Box<dyn FnOnce() -> i32 + 'a>;
 
 /// One context of an inference engine. The caller holds [`HOST_LOCK`], shared or alone.
 ///
-/// Copies between streams and shifts are deferred: the host carries them out when its next decode or
-/// reservation begins.
+/// Copies between streams and shifts are deferred: the host carries them out when its next decode
+/// begins.
 pub trait Host: Send + Sync {
     /// The sizes that it was made with.
     fn limits(&self) -> Limits;
@@ -48,9 +48,10 @@ pub trait Host: Send + Sync {
     fn decode(&self, entries: &[Entry], original: Option<Original<'_>>) -> Result<Trace>;
 
     /// Gives cells to entries that continue one sequence, without computing them. That spoils its
-    /// unpaged state. `is_first` says that this begins a prompt's hit. After a failure the caller
-    /// has to remove what was reserved.
-    fn reserve(&self, entries: &[Entry], is_first: bool) -> Result<Vec<Cell>>;
+    /// unpaged state. With `needs_decode` it begins as a decode does, which also shows whether the
+    /// context has begun to export hidden states. After a failure the caller has to remove what was
+    /// reserved.
+    fn reserve(&self, entries: &[Entry], needs_decode: bool) -> Result<Vec<Cell>>;
 
     /// Removes a sequence's rows from a position on. Recurrent state refuses to go back.
     fn remove_from(&self, seq: SeqId, position: Position);

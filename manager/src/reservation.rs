@@ -239,7 +239,8 @@ impl Reservation {
         }
         self.reserved.first = self.run.entries.first().cloned();
         let is_first = !cache.stats.hits.contains_key(&seq);
-        let cells = cache.unlocked(|| host.reserve(&self.run.entries[..count], is_first));
+        let needs_decode = is_first || cache.has_pending_update();
+        let cells = cache.unlocked(|| host.reserve(&self.run.entries[..count], needs_decode));
         // A device may still be computing, or shifting keys in the very cells that we are to fill.
         cache.synchronize();
         self.cells = cells?;

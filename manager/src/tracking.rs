@@ -82,6 +82,7 @@ pub fn abandon(cache: &mut Cache<'_>, seq: SeqId, lowest: Position) {
 /// Records a decode or a restore that has succeeded. The host has then done all that was pending.
 pub fn end_decode(cache: &mut Cache<'_>, filled: Vec<FilledRun>) {
     cache.is_shift_pending = false;
+    cache.is_copy_pending = false;
     for sequence in cache.sequences.values_mut() {
         sequence.is_busy = false;
         sequence.is_moving = false;
@@ -255,6 +256,7 @@ fn copy_stream(cache: &mut Cache<'_>, from: SeqId, to: SeqId) {
     copy.is_moving = true;
     copy.awaits_copy = true;
     *cache.sequence(to) = copy;
+    cache.is_copy_pending = true;
 }
 
 fn share_cells(cache: &mut Cache<'_>, from: SeqId, to: SeqId, positions: Positions) {

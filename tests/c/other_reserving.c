@@ -1,33 +1,39 @@
 // A preload that stands for a llama.cpp whose private methods do not do what a direct reservation expects.
-// Graphs are left alone. OTHER_RESERVING chooses how a direct reservation goes wrong:
+// The calls of llama.cpp itself are left alone. OTHER_RESERVING chooses how a direct reservation goes wrong:
 //
-//     cells   Its first two cells are swapped.
-//     split   Its micro-batches have at most 100 tokens, which only shows after the self-test.
+//     cells    Its first two cells are swapped.
+//     tokens   Its cells get another token.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "ggml.h"
+#define FIND_SLOT _ZNK14llama_kv_cache9find_slotERK12llama_ubatchb
 
-#define SET_INPUT_K_IDXS \
-    _ZNK22llama_kv_cache_context16set_input_k_idxsEP11ggml_tensorPK12llama_ubatch
-#define INIT_BATCH _ZN14llama_kv_cache10init_batchER18llama_batch_allocrjb
+typedef struct {
+    uint32_t first_stream, last_stream;
+    void *streams[3];
+    uint32_t **cells[3];
+} Slots;
+
+typedef struct {
+    uint32_t has_equal_sequences, count, others[4];
+    int32_t *tokens;
+} MicroBatch;
 
 static bool is_chosen(const char *fault) {
     return strcmp(getenv("OTHER_RESERVING"), fault) == 0;
 }
 
-void SET_INPUT_K_IDXS(void *placement, struct ggml_tensor *tensor, void *ubatch) {
-    ((__typeof__(&SET_INPUT_K_IDXS))dlsym(RTLD_NEXT, __func__))(placement, tensor, ubatch);
-    if (is_chosen("cells") && !(tensor->flags & GGML_TENSOR_FLAG_INPUT) && tensor->ne[0] > 1) {
-        int64_t *cells = tensor->data, first = cells[0];
-        cells[0] = cells[1];
-        cells[1] = first;
-    }
-}
-
-void *INIT_BATCH(void *result, void *cache, void *batch, uint32_t size, bool embeds) {
-    __typeof__(&INIT_BATCH) real = dlsym(RTLD_NEXT, __func__);
-    return real(result, cache, batch, is_chosen("split") && size > 100 ? 100 : size, embeds);
+Slots FIND_SLOT(void *cache, MicroBatch *batch, bool is_contiguous) {
+    Slots slots = ((__typeof__(&FIND_SLOT))dlsym(RTLD_NEXT, __func__))(cache, batch, is_contiguous);
+    Dl_info caller;
+    dladdr(__builtin_return_address(0), &caller);
+    if (strstr(caller.dli_fname, "libllama") || !slots.cells[0] || batch->count < 2) return slots;
+    uint32_t *cells = slots.cells[0][0], first = cells[0];
+    if (is_chosen("cells")) cells[0] = cells[1], cells[1] = first;
+    if (is_chosen("tokens")) batch->tokens[1]++;
+    return slots;
 }

@@ -1,5 +1,6 @@
 // A preload that stands for a llama.cpp which enters kvkeep's own micro-batches into other cells
-// than it is told, if OTHER_TABLE is set. Unlike llama.cpp's, those list no sequences.
+// than it is told, if OTHER_TABLE is set. Unlike llama.cpp's, those have no index of
+// their sequences.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
@@ -14,11 +15,18 @@ struct slot_info {
 };
 
 struct ubatch {
-    uint32_t equal_seqs, tokens, tokens_per_set, sets, sequences;
+    uint32_t equal_seqs, tokens, tokens_per_set, sets, sequences, axes;
+    void *token_ids, *arrays[];
 };
 
+static int has_index(struct ubatch *batch) {
+    void **positions = batch->arrays;
+    while (!*positions) positions++;
+    return positions[4] != NULL;
+}
+
 void APPLY_UBATCH(void *cache, struct slot_info *slots, struct ubatch *batch) {
-    if (getenv("OTHER_TABLE") && batch->sequences == 0 && batch->tokens > 1) {
+    if (getenv("OTHER_TABLE") && batch->token_ids && !has_index(batch) && batch->tokens > 1) {
         uint32_t *cells = slots->cells[0], first = cells[0];
         cells[0] = cells[1];
         cells[1] = first;

@@ -1,6 +1,6 @@
 //! The private methods of `llama_kv_cache` that show its table of cells.
 //!
-//! Where they have other names, the live cache is not defragmented.
+//! Where they have other names, the live cache is not defragmented, and a long restore is slower.
 
 use std::ffi::c_void;
 
@@ -10,7 +10,10 @@ use kvkeep_llama::{Entering, UsedCells};
 hooks!(private {
     fn apply_ubatch(
         cache: *mut c_void, cells: *const c_void, ubatch: *const c_void,
-    ) = |real| if inner::should_enter_tokens(Entering::from_raw(cache, cells, ubatch)) { real() };
+    ) = |real| {
+        inner::see_entering(Entering::from_raw(cache, cells, ubatch));
+        real()
+    };
     fn state_write_meta(
         cache: *const c_void, writer: *mut c_void, cells: *const c_void, seq: i32,
     ) = |real| if inner::should_write_records() { real() };

@@ -63,8 +63,6 @@ mod memory;
 mod modes;
 mod older;
 mod outputs;
-#[cfg(target_arch = "x86_64")]
-mod reserving;
 mod server;
 mod states;
 mod table;

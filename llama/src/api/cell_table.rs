@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
-use kvkeep_compat::layouts::{CellRanges, MicroBatch, SlotInfo, Vector, Writer, is_pointer};
+use kvkeep_compat::layouts::{CellRanges, MicroBatch, Padded, SlotInfo, Vector, Writer, is_pointer};
 
-use super::{Context, Position, SeqId};
+use super::{Context, Entry, Position, SeqId};
 use crate::sys::private;
 
 /// A stream's number, and its used cells in ascending order.
@@ -68,8 +68,8 @@ impl Entering {
         // SAFETY: both objects are live, and have been no smaller in any version.
         let (slots, batch) = unsafe { (&*self.cells, &*self.batch) };
         let count = batch.token_count as usize;
-        let (other_inputs, [positions, sequence_counts, sequences]) = batch.split_arrays()?;
-        let arrays = [batch.tokens, positions, sequence_counts];
+        let (other_inputs, [positions, sequence_counts, sequences, distinct]) = batch.split_arrays()?;
+        let arrays = [batch.tokens, positions, sequence_counts, distinct];
         let sequences = sequences.cast::<*const i32>();
         let is_plausible = slots.first_stream == slots.last_stream
             && batch.tokens_per_set.checked_mul(batch.sets) == Some(batch.token_count)
@@ -81,7 +81,7 @@ impl Entering {
             && unsafe {
                 slots.streams.elements(1)? == [slots.first_stream]
                     && slots.cells.elements(1)?[0].elements(count)?.len() == count
-                    && arrays.map(|array| *array) == [0, start.0, 1]
+                    && arrays.map(|array| *array) == [0, start.0, 1, seq.0]
                     && is_pointer(*sequences)
                     && **sequences == seq.0
             };
@@ -173,54 +173,86 @@ impl CellTable {
         removed: &[(SeqId, Range<Position>)],
         entered: &[Record],
     ) {
-        let column = |field: fn(&Record) -> i32| Vec::from_iter(entered.iter().map(field));
+        for (seq, positions) in removed {
+            // SAFETY: the table is live, and the sequence comes from its records.
+            unsafe { private::seq_rm(self.raw(), seq.0, positions.start.0, positions.end.0) };
+        }
+        let stream = stream as u32;
+        let streams = [stream];
+        let cells = Vec::from_iter(entered.iter().map(|record| record.cell));
+        let cells = [Vector::of(&cells)];
+        let streams = Vector::of(&streams);
+        let cells = Vector::of(&cells);
+        let slots =
+            Padded::new(SlotInfo { first_stream: stream, last_stream: stream, streams, cells });
+        // SAFETY: the table is live, and its own arguments had these layouts.
+        self.with_micro_batch(entered, |batch| unsafe {
+            private::apply_ubatch(self.raw(), (&raw const slots).cast(), batch);
+        });
+    }
+
+    /// Enters tokens of one sequence into the cells that llama.cpp chooses for them, and returns
+    /// their stream and those cells. `None` if they do not fit.
+    pub(crate) fn append(self, entries: &[Entry]) -> Option<(usize, Vec<u32>)> {
+        private::can_find_slots().then_some(())?;
+        let has_mrope = self.context.has_mrope();
+        let records = Vec::from_iter(entries.iter().map(|&Entry { seq, position, token, .. }| {
+            let coordinate = if has_mrope { position.0 } else { 0 };
+            Record { cell: 0, position, seq, extra: [coordinate, coordinate, token] }
+        }));
+        // SAFETY: the table is live, and its own arguments had these layouts. The result's vectors
+        // are ours, and each is freed after its last use.
+        self.with_micro_batch(&records, |batch| unsafe {
+            let slots = private::find_slot(self.raw(), batch, false);
+            let SlotInfo { first_stream, streams, cells, .. } = &slots.0;
+            let in_stream = &cells.elements(1)?[0];
+            let chosen = in_stream.elements(entries.len()).filter(|it| it.len() == entries.len());
+            let chosen = chosen.map(<[u32]>::to_vec);
+            if chosen.is_some() {
+                private::apply_ubatch(self.raw(), (&raw const slots).cast(), batch);
+            }
+            for allocation in [in_stream.allocation(), cells.allocation(), streams.allocation()] {
+                private::operator_delete(allocation);
+            }
+            Some((*first_stream as usize, chosen?))
+        })?
+    }
+
+    /// Makes a call with a micro-batch of some records, unless there are none. Every array has what is
+    /// read for each of them.
+    fn with_micro_batch<T>(
+        self,
+        records: &[Record],
+        call: impl FnOnce(*const c_void) -> T,
+    ) -> Option<T> {
+        let first_seq = &raw const records.first()?.seq.0;
+        let column = |field: fn(&Record) -> i32| Vec::from_iter(records.iter().map(field));
         let axes = [column(|r| r.position.0), column(|r| r.extra[1]), column(|r| r.extra[0])];
         let positions = [axes.concat(), column(|_| 0)].concat();
         let tokens = column(|r| r.extra[2]);
         let sequence_counts = column(|_| 1);
-        let sequences = Vec::from_iter(entered.iter().map(|record| &raw const record.seq.0));
-        let stream = stream as u32;
-        let count = entered.len() as u32;
-        let batch = MicroBatch {
+        let sequences = Vec::from_iter(records.iter().map(|record| &raw const record.seq.0));
+        let count = records.len() as u32;
+        let batch = Padded::new(MicroBatch {
             has_equal_sequences: 0,
             token_count: count,
             tokens_per_set: 1,
             sets: count,
-            distinct_sequences: 0,
+            // Only the search for cells reads this, and that gets one sequence.
+            distinct_sequences: 1,
             axes: if self.extra_words > 0 { 4 } else { 1 },
             tokens: tokens.as_ptr(),
             arrays: MicroBatch::join_arrays(
                 self.found.other_inputs,
-                [positions.as_ptr(), sequence_counts.as_ptr(), sequences.as_ptr().cast()],
+                [positions.as_ptr(), sequence_counts.as_ptr(), sequences.as_ptr().cast(), first_seq],
             ),
-        };
-        let batch = Padded(batch, [0; 32]);
-        let cells = Vec::from_iter(entered.iter().map(|record| record.cell));
-        let streams = [stream];
-        let cells = [Vector::of(&cells)];
-        let streams = Vector::of(&streams);
-        let cells = Vector::of(&cells);
-        let slots = SlotInfo { first_stream: stream, last_stream: stream, streams, cells };
-        let slots = Padded(slots, [0; 32]);
-        // SAFETY: the table is live, and its own arguments had these layouts. The sequences and
-        // cells come from its records, and every array has what is read for each of them.
-        unsafe {
-            for (seq, positions) in removed {
-                private::seq_rm(self.raw(), seq.0, positions.start.0, positions.end.0);
-            }
-            if count > 0 {
-                private::apply_ubatch(
-                    self.raw(),
-                    (&raw const slots).cast(),
-                    (&raw const batch).cast(),
-                );
-            }
-        }
+        });
+        Some(call((&raw const batch).cast()))
     }
 
     fn words(self, stream: usize, cells: &[[u32; 2]]) -> Vec<i32> {
         let ranges =
-            Padded(CellRanges { stream: stream as u32, ranges: Vector::of(cells) }, [0; 32]);
+            Padded::new(CellRanges { stream: stream as u32, ranges: Vector::of(cells) });
         let mut writer = Writer::default();
         // SAFETY: the table is live, and has just listed these cells in an object of this layout.
         unsafe {
@@ -238,7 +270,3 @@ impl CellTable {
         ptr::with_exposed_provenance_mut(self.found.address)
     }
 }
-
-/// An argument, with zeros for the fields that a version has behind those that we know.
-#[repr(C)]
-struct Padded<T>(T, [usize; 32]);

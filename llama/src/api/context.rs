@@ -69,7 +69,7 @@ impl Context {
     }
 
     /// Whether an embedding has three coordinates beside its position.
-    pub(super) fn has_mrope(self) -> bool {
+    pub(crate) fn has_mrope(self) -> bool {
         // SAFETY: the context is live, and so is its model.
         let kind = unsafe { real::llama_model_rope_type(real::llama_get_model(self.0.as_ptr())) };
         matches!(kind, LLAMA_ROPE_TYPE_MROPE | LLAMA_ROPE_TYPE_IMROPE)

@@ -27,24 +27,6 @@ impl Context {
         self.with_batch(entries, |batch| unsafe { real::llama_decode(self.0.as_ptr(), batch) })
     }
 
-    /// The same without `llama_decode`, which would log the end of a direct reservation as an error.
-    pub(crate) fn decode_quietly(self, entries: &[Entry]) -> i32 {
-        if has_process() {
-            return self.process(entries);
-        }
-        // SAFETY: the context is live, and so are the batch's arrays.
-        self.with_batch(entries, |batch| unsafe {
-            private::decode(self.0.as_ptr(), &raw const batch)
-        })
-    }
-
-    /// Whether this llama.cpp has all the calls that a direct reservation needs.
-    pub(crate) fn may_reserve_directly() -> bool {
-        private::reserving_methods_are_exported()
-            && private::placement_destructor().is_some()
-            && (has_process() || private::can_decode())
-    }
-
     /// Has the next decode defragment the cache, if this is one of the older versions that can.
     /// They do so only in a KV cache of one stream.
     pub(crate) fn ask_for_own_defrag(self) -> bool {

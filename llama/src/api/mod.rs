@@ -9,13 +9,12 @@ mod decoding;
 mod element_type;
 mod exports;
 mod graph;
-mod placement;
 mod scheduler;
 mod states;
 mod tensor_calls;
 mod vocabulary;
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::path::PathBuf;
 
 pub use batch::HostBatch;
@@ -26,7 +25,6 @@ pub use element_type::ElementType;
 pub use exports::{DeviceBuffer, Export};
 pub use graph::{Graph, Tensor, TensorId};
 pub use kvkeep_manager::{EMBEDDED, Embedding, Entry, HiddenState, Position, Positions, SeqId};
-pub use placement::Placement;
 pub use scheduler::Scheduler;
 pub use tensor_calls::TensorCalls;
 pub use vocabulary::Vocabulary;
@@ -45,21 +43,6 @@ pub fn source_version() -> Option<String> {
 /// The file that llama.cpp was loaded from.
 pub fn library() -> Option<PathBuf> {
     sys::build::file()
-}
-
-/// The name of a C++ object's class, unless llama.cpp was built without RTTI.
-///
-/// # Safety
-///
-/// `object` is null, or a live object with virtual methods.
-unsafe fn class_of(object: *const c_void) -> Option<&'static str> {
-    // SAFETY: by the Itanium ABI it begins with a pointer to its table, before which stands a
-    // pointer to its `type_info` (null without RTTI), whose second word points to its mangled name.
-    let mangled = unsafe {
-        let table = *object.cast::<*const *const [*const c_char; 2]>().as_ref()?;
-        text((*table.sub(1)).as_ref()?[1])
-    };
-    Some(mangled.trim_start_matches(|c: char| c.is_ascii_digit()))
 }
 
 /// # Safety

@@ -12,30 +12,26 @@ use crate::defrag::Step;
 /// The tokens that follow the first ones, if there is room.
 const MORE_TOKENS: usize = 6;
 
-/// The table of the paged cells, if they can be moved. It empties the probe's sequence.
-pub(super) fn table(probe: &Probe, cache: &KvCache, streams: Streams) -> Option<CellTable> {
-    let &Probe { context, seq, .. } = probe;
+/// Whether the paged cells can be moved. It empties the probe's sequence.
+pub(super) fn passes(probe: &Probe, table: CellTable, cache: &KvCache, streams: Streams) -> bool {
     probe.clear();
-    let mut found = None;
     let mut cells = Vec::new();
     for count in [PROBE_TOKENS, MORE_TOKENS] {
-        let start = context.next_position(seq).max(PROBE_START);
-        let trace = probe.trace(Purpose::DryRun).finding_table(seq, start);
-        let seen = probe.dry_run(start, &vec![0; count], trace).unwrap_or_default();
-        found = found.or(seen.table);
-        cells.extend(seen.placed.iter().map(|(_, cell)| *cell));
+        let start = probe.context.next_position(probe.seq).max(PROBE_START);
+        let seen = probe.dry_run(start, &vec![0; count], probe.trace(Purpose::DryRun));
+        cells.extend(seen.unwrap_or_default().placed.iter().map(|(_, cell)| *cell));
     }
-    context.synchronize();
-    let table = CellTable::of(context, found?, used_cells)?;
+    probe.context.synchronize();
     cells.sort_unstable();
 
     let mut original = vec![0; cache.shape(cells.len()).bytes()];
-    cache.gather(&cells, &mut original).ok()?;
-    let outcome = moves_unseen(probe, table, cache, streams, &cells);
-    // Attention reads free cells too, so leave nothing strange in them.
-    cache.scatter(&cells, &original, 0).ok()?;
+    let has_moved = cache.gather(&cells, &mut original).is_ok() && {
+        let outcome = moves_unseen(probe, table, cache, streams, &cells);
+        // Attention reads free cells too, so leave nothing strange in them.
+        cache.scatter(&cells, &original, 0).is_ok() && outcome.is_some()
+    };
     probe.clear();
-    outcome.map(|()| table)
+    has_moved
 }
 
 /// Frees the lower half of the probe's cells, and moves the upper half there.

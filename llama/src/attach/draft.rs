@@ -43,7 +43,7 @@ pub fn attach_draft(
     let examined = (0..context.draft_layers()).map(|number| {
         context.set_draft_layer(number);
         let Found { caches, known, signature } = examine(&probe)?;
-        let mut layer = Layer { known, parts: Vec::new(), window: None, reserves_directly: false };
+        let mut layer = Layer { known, parts: Vec::new(), window: None, direct: None };
         let trace = probe.trace(Purpose::DryRun).knowing(known);
         let seen = probe.dry_run(Position::FIRST, &[0; PROBE_TOKENS], trace)?;
         context.synchronize();
@@ -64,8 +64,10 @@ pub fn attach_draft(
         let has_one_cache = layer.parts.len() == 1 && layer.window.is_none();
         probe.known = known;
         // The server tries a head with two tokens, so every graph takes that many.
-        layer.reserves_directly =
-            has_one_cache && direct_test::passes(&probe, &direct_test::TOKENS[..PROBE_TOKENS]);
+        let tokens = &direct_test::TOKENS[..PROBE_TOKENS];
+        let table = has_one_cache.then(|| probe.table()).flatten();
+        layer.direct =
+            table.and_then(|it| direct_test::prove(&probe, it, layer.parts[0].1, None, tokens));
         probe.clear();
         Ok(layer)
     });

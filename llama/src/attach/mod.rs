@@ -39,6 +39,7 @@ use crate::api::{CellTable, Context};
 use crate::call_trace::KnownTensors;
 use crate::model::{self, Model};
 use crate::process::Process;
+use crate::reserve::Direct;
 use crate::unpaged::Unpaged;
 
 /// All that was proven of a context.
@@ -53,8 +54,8 @@ pub struct Attachment {
     store_type: StoreType,
     /// Whether copies call ggml, and so must wait until the host is outside llama.cpp.
     pub calls_ggml: bool,
-    /// Whether a direct reservation may take the place of a dry run.
-    pub reserves_directly: bool,
+    /// It has this if a direct reservation may take the place of a dry run.
+    pub direct: Option<Direct>,
     /// The table of the paged cells, if those can be moved.
     pub table: Option<CellTable>,
     pub streams: Streams,
@@ -135,26 +136,28 @@ pub fn attach(
     copy_test::check_cells(&probe, &info, &cells)?;
     let CopyPath { cache, calls_ggml } =
         copy_test::choose_path(&probe, &info.planes, cells, store_type)?;
-    // A window cannot take a large micro-batch, and only one cache's cells are read.
-    let could_reserve_directly = info.window.is_empty() && info.caches.len() == 1;
-    let reserves_directly =
-        could_reserve_directly && direct_test::passes(&probe, direct_test::TOKENS);
+    let has_one_table = info.caches.len() == 1;
+    let table = has_one_table.then(|| probe.table()).flatten();
+    // A window has a table of its own, which would lag behind.
+    let could_reserve_directly = has_one_table && info.window.is_empty();
+    let direct = table.filter(|_| could_reserve_directly).and_then(|table| {
+        direct_test::prove(&probe, table, info.streams, unpaged.as_ref(), direct_test::TOKENS)
+    });
 
     // Checkpoints were spaced by native rows, so the store's type does not change what hits.
     let stored = cache.stored_as(store_type);
     let signature = computation.signature;
     let root = root::key(process, &model, &info, signature, unpaged.as_ref(), stored.is_lossy())?;
     let memory =
-        Memory { info: &info, cache: &cache, unpaged: unpaged.as_ref(), reserves_directly };
+        Memory { info: &info, cache: &cache, unpaged: unpaged.as_ref(), direct };
     verdict::check(&probe, memory, root, process.store.folder())?;
     let root = process.store.claim_root(root, sample::fingerprint(&probe, memory)?)?;
     label::write(root, process, context, &model, &info, stored.is_lossy());
 
-    if could_reserve_directly && !reserves_directly && unpaged.is_none() {
+    if could_reserve_directly && direct.is_none() && unpaged.is_none() {
         log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
     }
-    let has_one_table = info.caches.len() == 1;
-    let table = has_one_table.then(|| defrag_test::table(&probe, &cache, info.streams)).flatten();
+    let table = table.filter(|table| defrag_test::passes(&probe, *table, &cache, info.streams));
     if has_one_table && table.is_none() && process.config.defrag_thold >= 0.0 {
         log::info!("moving cells failed its self-test, so the KV cache is not defragmented");
     }
@@ -172,7 +175,7 @@ pub fn attach(
         cache: stored,
         store_type,
         calls_ggml,
-        reserves_directly,
+        direct,
         table,
         streams: info.streams,
         shift_scales_keys: computation.shift_scales_keys,

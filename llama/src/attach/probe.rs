@@ -7,8 +7,8 @@ use kvkeep_engine::Token;
 use kvkeep_engine::kernels::Cell;
 
 use super::Error;
-use crate::api::{Context, Entry, Graph, HiddenState, Position, SeqId};
-use crate::call_trace::{CallTrace, KnownTensors, Purpose};
+use crate::api::{CellTable, Context, Entry, Graph, HiddenState, Position, SeqId};
+use crate::call_trace::{CallTrace, KnownTensors, Purpose, used_cells};
 
 /// The tokens in a graph that is examined. Its signature depends on their number.
 pub const PROBE_TOKENS: usize = 2;
@@ -111,6 +111,16 @@ impl Probe {
         let (trace, found) = examining(self.trace(Purpose::Probe), examine);
         let seen = self.dry_run(start, tokens, trace)?;
         Ok((found.take().ok_or("the graphs of this llama.cpp cannot be seen")?, seen))
+    }
+
+    /// The table of the paged cells, if it is understood. It empties the sequence.
+    pub fn table(&self) -> Option<CellTable> {
+        self.clear();
+        let trace = self.trace(Purpose::DryRun).finding_table(self.seq, PROBE_START);
+        let found = self.dry_run(PROBE_START, &[0; PROBE_TOKENS], trace).ok()?.table;
+        let table = found.and_then(|found| CellTable::of(self.context, found, used_cells));
+        self.clear();
+        table
     }
 
     /// Gives an empty sequence this many cells, without computing them.

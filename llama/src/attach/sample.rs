@@ -7,6 +7,7 @@ use super::parts::CacheTensor;
 use super::probe::Probe;
 use super::{Error, GraphInfo};
 use crate::api::{Position, Positions};
+use crate::reserve::Direct;
 use crate::unpaged::Unpaged;
 
 /// Where a fingerprint's prompt begins, so that another RoPE shows in it. Part of the format.
@@ -19,7 +20,7 @@ pub(super) struct Memory<'a> {
     /// Its payloads are native.
     pub cache: &'a KvCache,
     pub unpaged: Option<&'a Unpaged>,
-    pub reserves_directly: bool,
+    pub direct: Option<Direct>,
 }
 
 pub(super) struct Sample {

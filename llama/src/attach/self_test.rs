@@ -103,7 +103,7 @@ fn restore(probe: &Probe, memory: Memory<'_>, rows: &Sample, state: &Sample) -> 
     if !rows.rows.is_empty() {
         let entries = Entry::consecutive(probe.seq, rows.start, &rows.tokens);
         let request = Request { context: probe.context, entries: &entries, known: probe.known };
-        let cells = request.reserve(if memory.reserves_directly { 1 } else { entries.len() })?;
+        let cells = request.reserve(memory.direct, true)?;
         if cells.is_empty() {
             return Err(Error::full());
         }

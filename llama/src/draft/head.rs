@@ -8,7 +8,7 @@ use crate::api::{Context, EMBEDDED, Entry, Position, SeqId};
 use crate::call_trace::{CallTrace, KnownTensors, Purpose};
 use crate::locate::{Split, locate};
 use crate::logging::contain;
-use crate::reserve::Request;
+use crate::reserve::Direct;
 
 pub struct Head {
     context: Context,
@@ -24,8 +24,8 @@ pub struct Layer {
     pub parts: Vec<(usize, Streams)>,
     /// The number of the part that is a window.
     pub window: Option<usize>,
-    /// Whether it has one part, in which a direct reservation may take the place of a dry run.
-    pub reserves_directly: bool,
+    /// It has this if it has one part, in which a direct reservation may take the place of a dry run.
+    pub direct: Option<Direct>,
 }
 
 impl Head {
@@ -41,16 +41,15 @@ impl Head {
         self.layers.get(self.layer.load(Ordering::Relaxed))
     }
 
-    /// `None` if a dry run has to do it.
-    fn reserve_directly(&self, entries: &[Entry]) -> Option<Result<DraftCells>> {
-        let layer = self.layer().filter(|layer| layer.reserves_directly)?;
-        entries.windows(2).all(|two| two[0].position.next() == two[1].position).then_some(())?;
-        // Without a graph, nothing reads their input.
-        let bare = |entry: &Entry| Entry::new(entry.seq, entry.position, entry.token.max(0));
-        let entries = Vec::from_iter(entries.iter().map(bare));
-        let cells =
-            Request { context: self.context, entries: &entries, known: layer.known }.direct()?;
-        Some(cells.map(|cells| [((layer.parts[0].0, entries[0].seq), cells)].into()))
+    /// The first entry is left to a dry run, which carries out what is pending.
+    fn reserve_directly(&self, direct: Direct, entries: &[Entry]) -> Result<DraftCells> {
+        let (first, rest) = entries.split_at(1);
+        let mut reserved = self.run(Purpose::DryRun, first, || self.context.decode(first))?;
+        let others = direct.reserve(rest)?;
+        for cells in reserved.values_mut() {
+            cells.extend(&others);
+        }
+        Ok(reserved)
     }
 
     fn run(
@@ -90,8 +89,9 @@ impl DraftHost for Head {
     }
 
     fn reserve(&self, entries: &[Entry]) -> Result<DraftCells> {
-        if let Some(reserved) = self.reserve_directly(entries) {
-            return reserved;
+        let is_text = entries.windows(2).all(|two| two[0].position.next() == two[1].position);
+        if let Some(direct) = self.layer().and_then(|layer| layer.direct).filter(|_| is_text) {
+            return self.reserve_directly(direct, entries);
         }
         let mut reserved = self.run(Purpose::DryRun, entries, || self.context.decode(entries))?;
         // A window that wraps may give each layer's pass other cells, and those of the last one count.

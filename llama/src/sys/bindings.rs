@@ -602,7 +602,6 @@ unsafe extern "C-unwind" {
     pub fn ggml_get_type_traits(type_: ggml_type) -> *const ggml_type_traits;
     pub fn ggml_backend_buffer_name(buffer: ggml_backend_buffer_t)
     -> *const ::std::os::raw::c_char;
-    pub fn ggml_backend_buffer_free(buffer: ggml_backend_buffer_t);
     pub fn ggml_backend_buffer_is_host(buffer: ggml_backend_buffer_t) -> bool;
     pub fn ggml_backend_tensor_get_async(
         backend: ggml_backend_t,
@@ -671,10 +670,6 @@ unsafe extern "C-unwind" {
         callback: ggml_backend_sched_eval_callback,
         user_data: *mut ::std::os::raw::c_void,
     );
-    pub fn ggml_backend_cpu_buffer_from_ptr(
-        ptr: *mut ::std::os::raw::c_void,
-        size: usize,
-    ) -> ggml_backend_buffer_t;
     pub fn llama_model_load_from_file(
         path_model: *const ::std::os::raw::c_char,
         params: llama_model_params,

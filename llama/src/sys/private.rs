@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 
+use kvkeep_compat::layouts::{Padded, SlotInfo};
 use kvkeep_compat::private_symbol;
 
-use super::bindings::{ggml_tensor, llama_batch, llama_context};
+use super::bindings::llama_context;
 
 macro_rules! methods {
     ($exported:ident: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
@@ -24,21 +25,9 @@ macro_rules! methods {
     };
 }
 
-methods! { can_decode:
-    fn decode(context: *mut llama_context, batch: *const llama_batch) -> i32;
-}
-
-methods! { reserving_methods_are_exported:
-    fn get_status(placement: *const c_void) -> i32;
-    fn get_ubatch(placement: *const c_void) -> *const c_void;
-    fn set_input_k_idxs(placement: *const c_void, cells: *mut ggml_tensor, ubatch: *const c_void);
-    fn apply(placement: *mut c_void) -> bool;
-}
-
-methods! { hybrid_methods_are_exported:
-    fn hybrid_get_status(placement: *const c_void) -> i32;
-    fn hybrid_get_attn(placement: *const c_void) -> *const c_void;
-    fn hybrid_apply(placement: *mut c_void) -> bool;
+methods! { can_find_slots:
+    fn find_slot(table: *mut c_void, ubatch: *const c_void, is_contiguous: bool) -> Padded<SlotInfo<'static>>;
+    fn operator_delete(allocation: *const c_void);
 }
 
 methods! { table_methods_are_exported:
@@ -54,11 +43,6 @@ methods! { table_methods_are_exported:
 
 methods! { can_schedule_defrag:
     fn schedule_defrag(context: *mut llama_context);
-}
-
-/// The address of the destructor that frees a plain placement.
-pub fn placement_destructor() -> Option<usize> {
-    crate::symbol!(private_symbol!(delete)).address().map(|address| address.addr().get())
 }
 
 /// Whether this is one of the few versions that lost that call, and still defragment.

@@ -71,8 +71,6 @@ declared!(REQUIRED {
     fn ggml_nbytes(tensor: *const ggml_tensor) -> usize;
     fn ggml_backend_buffer_name(buffer: ggml_backend_buffer_t) -> *const c_char;
     fn ggml_backend_buffer_is_host(buffer: ggml_backend_buffer_t) -> bool;
-    fn ggml_backend_cpu_buffer_from_ptr(data: *mut c_void, size: usize) -> ggml_backend_buffer_t;
-    fn ggml_backend_buffer_free(buffer: ggml_backend_buffer_t);
     fn ggml_backend_tensor_get(
         tensor: *const ggml_tensor, data: *mut c_void, offset: usize, size: usize,
     );

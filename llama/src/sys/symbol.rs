@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use kvkeep_compat::private_symbol;
+
 use super::loader::{self, Global, Loaded};
 
 /// No function lies at either of these addresses.
@@ -34,7 +36,8 @@ impl Symbol {
         let address = if is_linked_statically() {
             // Where llama.cpp lacks a function, the loader may bind it to the hook of a preloaded kvkeep.
             let name = self.name.to_bytes();
-            let is_llamas = name.starts_with(b"llama_") || name.starts_with(b"_Z");
+            let is_llamas = name.starts_with(b"llama_")
+                || name.starts_with(b"_Z") && name != private_symbol!(operator_delete).as_bytes();
             let address = (self.linked)();
             if is_llamas && !loader::is_beside_us(address) { MISSING } else { address }
         } else {

@@ -182,12 +182,14 @@ impl Host for FakeHost {
         Ok(trace)
     }
 
-    fn reserve(&self, entries: &[Entry], _: bool) -> Result<Vec<Cell>> {
+    fn reserve(&self, entries: &[Entry], needs_decode: bool) -> Result<Vec<Cell>> {
         trace!("  reserve {}", describe(entries));
         let state = &mut *self.state();
         assert!(state.continues(entries), "a reservation does not continue its sequence");
-        state.logits.clear();
-        state.memory.update();
+        if needs_decode {
+            state.logits.clear();
+            state.memory.update();
+        }
         if !state.fails() {
             return Ok(state
                 .memory

@@ -77,18 +77,12 @@ fn a_direct_reservation_that_fails_its_self_test_is_left_to_dry_runs_with_a_line
     for program in programs() {
         assert_eq!(restore(program, "cells", 2).0.logged(FALLBACK), 1, "{program:?}");
     }
+    let keeps_tokens = Program { llama: NEW, arguments: "4096 2" };
+    assert_eq!(restore(keeps_tokens, "tokens", 2).0.logged(FALLBACK), 1);
 }
 
 #[test]
-fn a_direct_reservation_that_goes_wrong_later_is_left_to_a_dry_run() {
-    for program in programs() {
-        let [(_, few), (split, many)] = ["none", "split"].map(|fault| restore(program, fault, 2));
-        assert!(many > few && split.logged(FALLBACK) == 0, "{program:?}");
-    }
-}
-
-#[test]
-fn a_direct_reservation_runs_the_shift_or_the_copy_that_is_pending() {
+fn a_reservation_runs_the_shift_or_the_copy_that_is_pending() {
     let ours = words(1, 400);
     let theirs = words(2, 100);
     for (arguments, edit, seq, end) in
