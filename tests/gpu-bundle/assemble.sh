@@ -64,7 +64,7 @@ cp -R "$here/prerequisites.sh" "$here/gpu-tests.sh" "$here/library-path.sh" "$he
 cp "$here"/restore/*.* "$bundle/restore/"
 
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-cp scripts/random_model.py scripts/gguf_file.py "$bundle/python/"
+cp scripts/random_model.py scripts/conversation_model.py scripts/gguf_file.py "$bundle/python/"
 carry_python_package gguf gguf
 carry_python_package yaml pyyaml
 

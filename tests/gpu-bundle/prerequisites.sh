@@ -21,8 +21,8 @@ for step in $1; do
         break
     fi
     case $step in
-    table | restore | bench)
-        [ "$step" = table ] || need c++
+    table | restore | server | bench)
+        [ "$step" = table ] || [ "$step" = server ] || need c++
         python3 -c 'import sys, numpy; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
             lacks "python3, version 3.10 or later, with numpy"
         if [ "$DEVICE" = cuda ] && [ -f "$LLAMA/bin/libggml-cuda.so" ]; then

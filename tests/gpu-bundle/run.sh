@@ -5,7 +5,7 @@
 # folder holds each step's state, so a run that was cut off carries on when it is started again.
 set -eu
 
-ALL_STEPS="table kernels restore bench sanitizer"
+ALL_STEPS="table kernels restore server bench sanitizer"
 SKIPPED=77
 
 usage() {
@@ -18,6 +18,7 @@ Steps:
   table      restores in llama-server, for each kind of model
   kernels    the kernel tests
   restore    check and time restores in a program on llama.cpp
+  server     time misses and hits in llama-server
   bench      the kernel benchmarks
   sanitizer  the kernel tests under compute-sanitizer, if it works here
 
@@ -25,7 +26,7 @@ Options:
   --out DIR       for logs and summary.txt (default: gpu-results)
   --work DIR      for programs, models and progress (default: ~/.cache/kvkeep-gpu-bundle)
   --llama PREFIX  use this llama.cpp (shared libraries) instead of the bundle's
-  --cases TEXT    only the table and restore cases with TEXT in their name
+  --cases TEXT    only the table, restore and server cases with TEXT in their name
   --ids REGEX     only the benchmarks whose id matches, such as cuda-rope
   --quick         small models and a short benchmark
   --cpu           rehearse on the CPU, which shows nothing about a GPU
@@ -99,7 +100,7 @@ while [ $# -gt 0 ]; do
     --quick) SIZE=quick ;;
     --cpu) DEVICE=cpu ;;
     -h | --help) usage && exit ;;
-    table | kernels | bench | restore | sanitizer) steps="$steps $1" ;;
+    table | kernels | bench | restore | server | sanitizer) steps="$steps $1" ;;
     *) refuse "'$1' is neither an option nor a step: see run.sh --help" ;;
     esac
     shift

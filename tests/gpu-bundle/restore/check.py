@@ -6,26 +6,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-import dense_model
 import lossy
 import pool
-import random_model
 import stranded
 import times
 import trial
 from cases import Case, all_cases
+from models import model_file
 from trial import SECOND_TURN, Trial
-
-
-def model_file(name: str, work: Path) -> Path:
-    """Generates a model, unless an earlier case has."""
-    path = work / f"{name}.gguf"
-    if not path.exists():
-        if name in dense_model.SHAPES:
-            dense_model.write(dense_model.SHAPES[name], path)
-        else:
-            subprocess.run([sys.executable, random_model.__file__, name, path], check=True)
-    return path
 
 
 def evidence(done: Trial) -> str:
@@ -95,7 +83,7 @@ def main() -> None:
             print(f"  FAILED: {error}")
 
     if rows:
-        times.print_table(rows)
+        times.print_table(times.HEADER, rows)
     print(f"{passed} of {len(cases)} cases passed")
     sys.exit(passed != len(cases))
 

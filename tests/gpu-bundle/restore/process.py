@@ -65,17 +65,21 @@ class Process:
         return set(found[1].split("+")) if found else set()
 
     def hits(self) -> list[Hit]:
-        line = (
-            r"^kvkeep: restored (\d+) of \d+ tokens from (\S+) in ([\d.]+) ms "
-            r"\((\d+) bytes.*\), ([\d.]+) ms of that to reserve cells"
-        )
-        return [
-            Hit(int(tokens), source, float(time), int(size), float(bookkeeping))
-            for tokens, source, time, size, bookkeeping in re.findall(line, self.log, re.MULTILINE)
-        ]
+        return hits_in(self.log)
 
     def complaints(self) -> list[str]:
         return re.findall(r"^kvkeep: (?:warning|passing through).*", self.log, re.MULTILINE)
+
+
+def hits_in(log: str) -> list[Hit]:
+    line = (
+        r"^kvkeep: restored (\d+) of \d+ tokens from (\S+) in ([\d.]+) ms "
+        r"\((\d+) bytes.*\), ([\d.]+) ms of that to reserve cells"
+    )
+    return [
+        Hit(int(tokens), source, float(time), int(size), float(bookkeeping))
+        for tokens, source, time, size, bookkeeping in re.findall(line, log, re.MULTILINE)
+    ]
 
 
 def run(role: str, command: list[str], steps: Sequence[Step]) -> Process:

@@ -48,7 +48,7 @@ def of_pool(done: PoolTrial) -> list[Row]:
     ]
 
 
-def print_table(rows: list[Row]) -> None:
-    widths = [max(map(len, column)) for column in zip(HEADER, *rows, strict=True)]
-    for cells in [HEADER, tuple("-" * width for width in widths), *rows]:
+def print_table(header: Row, rows: list[Row]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for cells in [header, tuple("-" * width for width in widths), *rows]:
         print("|", " | ".join(map(str.rjust, cells, widths)), "|")
