@@ -113,3 +113,55 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) defrag(Defrag defrag) {
     else if (plane.element_bytes == 4 && addresses % 4 == 0) move_strip<AcrossCells<uint32_t>>(plane, strip);
     else with_widest_word(addresses, [&](auto word) { move_strip<AlongRows<decltype(word)>>(plane, strip); });
 }
+
+// The launcher has twins of this number and this struct.
+constexpr uint32_t STRIP_ELEMENTS = 64;
+
+struct Octets {
+    const Plane* planes;
+    const Move* moves;  // The first of each eight. Its target is a multiple of 8.
+    uint64_t count;
+    uint64_t strips;  // Of the widest plane.
+};
+
+// Eight elements of 16 bits, from the one at `skipped` in a pair of quads on.
+__device__ inline Quad straddling(const Quad& low, const Quad& high, uint32_t skipped) {
+    uint32_t words[8];
+#pragma unroll
+    for (uint32_t word = 0; word < 8; word++) words[word] = word < 4 ? low.words[word % 4] : high.words[word % 4];
+#pragma unroll
+    for (uint32_t word = 0; word < 6; word++) words[word] = skipped & 4 ? words[word + 2] : words[word];
+#pragma unroll
+    for (uint32_t word = 0; word < 5; word++) words[word] = skipped & 2 ? words[word + 1] : words[word];
+    Quad quad;
+#pragma unroll
+    for (uint32_t word = 0; word < 4; word++) quad.words[word] = __byte_perm(words[word], words[word + 1], skipped & 1 ? 0x5432 : 0x3210);
+    return quad;
+}
+
+// Small loads cannot keep memory busy. So in transposed planes of 16-bit elements, eight neighbouring
+// moves that wait for no other go as quads. A lane takes those, and a warp some of their elements.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) defrag_octets(Octets octets) {
+    constexpr uint32_t DEPTH = STRIP_ELEMENTS * LANES / THREADS;
+    const Plane plane = octets.planes[blockIdx.y];
+    const uint32_t index = blockIdx.x / uint32_t(octets.strips) * LANES + threadIdx.x % LANES;
+    const uint32_t first = blockIdx.x % uint32_t(octets.strips) * STRIP_ELEMENTS + threadIdx.x / LANES * DEPTH;
+    const uint32_t elements = plane.row_bytes / 2;
+    if (index >= octets.count || first >= elements) return;
+
+    const Move move = octets.moves[index];
+    const uint8_t *const low = plane.column(move.from / 8 * 8), *const high = plane.column((move.from + 7) / 8 * 8);
+    uint8_t* const to = plane.column(move.to);
+    Quad held[DEPTH][2];
+#pragma unroll
+    for (uint32_t turn = 0; turn < DEPTH; turn++) {
+        const uint64_t offset = min(first + turn, elements - 1) * plane.element_stride();
+        held[turn][0] = load<Quad>(low + offset);
+        held[turn][1] = load<Quad>(high + offset);
+    }
+#pragma unroll
+    for (uint32_t turn = 0; turn < DEPTH; turn++) {
+        const Quad quad = straddling(held[turn][0], held[turn][1], move.from % 8);
+        if (first + turn < elements) store(to + (first + turn) * plane.element_stride(), quad);
+    }
+}

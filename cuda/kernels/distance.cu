@@ -58,7 +58,7 @@ __device__ inline void sum_columns(const Pair& pair) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) distance(const Pair* pairs) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) distance(const Pair* pairs) {
     const Pair pair = pairs[blockIdx.x];
     sum_rows(pair);
     sum_columns(pair);

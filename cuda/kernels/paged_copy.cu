@@ -4,6 +4,7 @@
 
 #include "band.cuh"
 #include "finite.cuh"
+#include "square.cuh"
 
 enum class Direction { Gather, Scatter };
 
@@ -32,38 +33,10 @@ __device__ void copy_rows(const Tile& tile) {
     });
 }
 
-// Eight rows of eight 16-bit elements.
-struct Square {
-    Quad lines[8];
-
-    __device__ Quad column(uint32_t index) const {
-        Quad column;
-#pragma unroll
-        for (uint32_t word = 0; word < 4; word++) {
-            const uint32_t upper = lines[2 * word].words[index / 2], lower = lines[2 * word + 1].words[index / 2];
-            column.words[word] = __byte_perm(upper, lower, index % 2 ? 0x7632 : 0x5410);
-        }
-        return column;
-    }
-};
-
-// Whether the tile is made of squares whose lines are aligned quads on both sides.
-__device__ inline bool has_squares(const Tile& tile) {
-    const Plane& plane = tile.plane;
-    const uint32_t first = tile.page.first_cell;
-    const uint64_t addresses = uintptr_t(plane.column(first)) | plane.element_stride() | uintptr_t(tile.stored) | plane.row_bytes;
-    return plane.element_bytes == 2 && addresses % 16 == 0 && tile.rows % 8 == 0 && !tile.page.cells &&
-           first % plane.stream_cells + tile.rows <= plane.stream_cells;
-}
-
 // Each thread turns squares in its registers. Neighbours take neighbouring cells.
 template <Direction direction>
 __device__ void copy_squares(const Tile& tile) {
     constexpr bool gather = direction == Direction::Gather;
-    uint8_t* const first = tile.plane.column(tile.page.first_cell);
-    const auto in_cache = [&](Spot spot, uint32_t line) {
-        return first + (8 * spot.row + line) * tile.plane.element_stride() + spot.column * sizeof(Quad);
-    };
     const auto in_page = [&](Spot spot, uint32_t line) {
         return tile.in_page(8 * spot.column + line) + spot.row * sizeof(Quad);
     };
@@ -71,7 +44,7 @@ __device__ void copy_squares(const Tile& tile) {
         Square square;
 #pragma unroll
         for (uint32_t line = 0; line < 8; line++) {
-            square.lines[line] = load<Quad>(gather ? in_cache(spot, line) : in_page(spot, line));
+            square.lines[line] = load<Quad>(gather ? line_in_cache(tile, spot, line) : in_page(spot, line));
         }
         return square;
     };
@@ -79,7 +52,7 @@ __device__ void copy_squares(const Tile& tile) {
         if (spot.is_idle) return;
 #pragma unroll
         for (uint32_t line = 0; line < 8; line++) {
-            store(gather ? in_page(spot, line) : in_cache(spot, line), square.column(line));
+            store(gather ? in_page(spot, line) : line_in_cache(tile, spot, line), square.column(line));
         }
     });
 }
@@ -106,7 +79,7 @@ __device__ void copy_transposed(const Tile& tile) {
         if ((uintptr_t(tile.stored) | tile.plane.row_bytes) % 4 == 0) copy_band<direction, uint32_t>(tile, band, first, bytes);
         else copy_band<direction, uint8_t>(tile, band, first, bytes);
     };
-    if (has_squares(tile)) copy_squares<direction>(tile);
+    if (has_squares(tile) && uintptr_t(tile.stored) % sizeof(Quad) == 0) copy_squares<direction>(tile);
     else if (direction == Direction::Gather) read_bands(tile, band, page_side);
     else write_bands(tile, band, page_side);
 }

@@ -4,16 +4,13 @@
 // engine/src/kernels/scalar/rope.rs is the reference. No operation here may be fused.
 
 #include "q8_0.cuh"
+#include "rope_groups.cuh"
 #include "tile.cuh"
 
 constexpr uint32_t ROPE_DEPTH = 2;
 
 // An octet for each thread, which is room for the largest head.
 using Scratch = F32::Raw[THREADS];
-
-__device__ inline const uint8_t* source(const Tile& tile, uint32_t row) {
-    return tile.page.start ? tile.in_page(row) : tile.in_cache(row);
-}
 
 __device__ inline float rotated(float own, float other, Rotation rotation) {
     return __fadd_rn(__fmul_rn(own, rotation.cos), __fmul_rn(other, rotation.sin));
@@ -100,7 +97,7 @@ template <typename From, typename To>
 __device__ void rotate_octets(const Tile& tile, Scratch& scratch) {
     const Rope& rope = tile.plane.rope;
     const OctetRotations rotations(rope);
-    const auto read = [&](Spot spot) { return From::read_octet(source(tile, spot.row), spot.column); };
+    const auto read = [&](Spot spot) { return From::read_octet(tile.source(spot.row), spot.column); };
     const auto write = [&](Spot spot, const typename From::Raw& raw) {
         Octet octet = From::template decode<To>(raw);
         if (rope.hadamard) hadamard_octet(octet, rope, scratch);
@@ -148,7 +145,7 @@ __device__ void rotate_values(const Tile& tile, Scratch& scratch) {
     for (uint32_t first = 0; first < tile.rows * width; first += step) {
         const uint32_t count = min(step, tile.rows * width - first);
         for (uint32_t index = threadIdx.x; index < count; index += THREADS) {
-            values[index] = From::template read_value<To>(source(tile, (first + index) / width), (first + index) % width);
+            values[index] = From::template read_value<To>(tile.source((first + index) / width), (first + index) % width);
         }
         __syncthreads();  // The heads are there.
         hadamard_values(values, count, rope);
@@ -173,16 +170,21 @@ __device__ void rotate(const Batch& batch) {
     const Tile tile(batch);
     const Rope& rope = tile.plane.rope;
     const bool is_made_of_octets = (rope.head | rope.offset | (rope.is_neox ? rope.pairs : 2 * rope.pairs)) % 8 == 0;
-    const bool can_read = std::is_same_v<From, Q8_0> || uintptr_t(source(tile, 0)) % 16 == 0;
+    const bool can_read = std::is_same_v<From, Q8_0> || uintptr_t(tile.source(0)) % 16 == 0;
     const bool can_write = std::is_same_v<To, Q8_0> || has_octets(tile.plane);
 
-    if (is_made_of_octets && can_read && can_write) rotate_octets<From, To>(tile, scratch);
+    if (std::is_same_v<To, Q8_0> && has_groups(tile)) rotate_groups(tile);
+    else if (is_made_of_octets && can_read && can_write) rotate_octets<From, To>(tile, scratch);
     else rotate_values<From, To>(tile, scratch);
 }
 
+// A group takes more registers than an octet.
+template <typename To>
+constexpr uint32_t BLOCKS_WRITING = std::is_same_v<To, Q8_0> ? RESIDENT_BLOCKS * 3 / 4 : RESIDENT_BLOCKS;
+
 // Each pair of types has a kernel of its own, so that it takes no more registers than it needs.
 #define ROPE_KERNEL(name, From, To) \
-    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) name(Batch batch) { rotate<From, To>(batch); }
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_WRITING<To>) name(Batch batch) { rotate<From, To>(batch); }
 
 ROPE_KERNEL(rope_f16, F16, F16)
 ROPE_KERNEL(rope_bf16, Bf16, Bf16)

@@ -36,6 +36,7 @@ struct Tile {
     __device__ uint32_t cell(uint32_t row) const { return page.cells ? page.cells[row] : page.first_cell + row; }
     __device__ uint8_t* in_cache(uint32_t row) const { return plane.row(cell(row)); }
     __device__ uint8_t* in_page(uint32_t row) const { return stored + row * plane.stored_bytes; }
+    __device__ uint8_t* source(uint32_t row) const { return page.start ? in_page(row) : in_cache(row); }
 };
 
 // One thread's piece of a table. A thread beyond the table's end gets an idle piece of the last

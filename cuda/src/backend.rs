@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use kvkeep_engine::kernels::{
-    Blend, Cell, Comparison, KernelError, Kernels, MovePlan, Part, Plane, Values,
+    Blend, Cell, Comparison, KernelError, Kernels, MovePlan, Part, Plane, TakeSums, Values,
 };
 
 use crate::catalogue::{Catalogue, Launcher};
@@ -79,9 +79,9 @@ impl Kernels for Cuda {
         self.launch(|launcher| unsafe { defrag::run(launcher, planes, plan) })
     }
 
-    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>> {
+    unsafe fn distance(&self, comparisons: &[Comparison], take: TakeSums) -> Result<()> {
         // SAFETY: the caller's guarantees are passed on.
-        self.launch(|launcher| unsafe { distance::run(launcher, comparisons) })
+        self.launch(|launcher| unsafe { distance::run(launcher, comparisons, take) })
     }
 
     unsafe fn blend(&self, blends: &[Blend]) -> Result<()> {

@@ -16,6 +16,7 @@ pub(crate) const THREADS: u32 = 256;
 pub(crate) type Kernel = &'static CStr;
 
 pub(crate) const DEFRAG: Kernel = c"defrag";
+pub(crate) const DEFRAG_OCTETS: Kernel = c"defrag_octets";
 pub(crate) const DISTANCE: Kernel = c"distance";
 pub(crate) const BLEND: Kernel = c"blend";
 
@@ -37,7 +38,7 @@ static FATBINS: [(&Fatbin, &[Kernel]); 7] = [
     ),
     (fatbin!("quantize"), &[c"quantize", c"quantize_in_bands"]),
     (fatbin!("dequantize"), &[c"dequantize"]),
-    (fatbin!("defrag"), &[DEFRAG]),
+    (fatbin!("defrag"), &[DEFRAG, DEFRAG_OCTETS]),
     (fatbin!("distance"), &[DISTANCE]),
     (fatbin!("blend"), &[BLEND]),
     (

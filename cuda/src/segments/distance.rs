@@ -1,7 +1,7 @@
 //! The launcher of `kernels/distance.cu`.
 
 use bytemuck::{Pod, Zeroable};
-use kvkeep_engine::kernels::{Comparison, Tile};
+use kvkeep_engine::kernels::{Comparison, TakeSums, Tile};
 
 use super::{KernelRows, launches};
 use crate::catalogue::{DISTANCE, Launcher, THREADS};
@@ -22,7 +22,6 @@ struct KernelPair {
 
 /// One block's work.
 struct Pair<'a> {
-    index: usize,
     comparison: &'a Comparison,
     anchor: Tile,
 }
@@ -38,10 +37,14 @@ impl Pair<'_> {
 /// # Safety
 ///
 /// That of [`kvkeep_engine::kernels::Kernels::distance`], on the launcher's GPU.
-pub(crate) unsafe fn run(launcher: &Launcher, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>> {
+pub(crate) unsafe fn run(
+    launcher: &Launcher,
+    comparisons: &[Comparison],
+    take: TakeSums,
+) -> Result<()> {
     let Launcher { current, catalogue, staging } = launcher;
-    let pairs = Vec::from_iter(comparisons.iter().enumerate().flat_map(|(index, comparison)| {
-        comparison.anchors.iter().map(move |&anchor| Pair { index, comparison, anchor })
+    let pairs = Vec::from_iter(comparisons.iter().flat_map(|comparison| {
+        comparison.anchors.iter().map(move |&anchor| Pair { comparison, anchor })
     }));
     let start = |pairs: &&[Pair], Slot { stream, host, device }: &mut Slot| {
         let mut sum_bytes = 0;
@@ -65,16 +68,13 @@ pub(crate) unsafe fn run(launcher: &Launcher, comparisons: &[Comparison]) -> Res
             stream.download(current, sums, device.address())
         }
     };
-    let mut all = vec![Vec::new(); comparisons.len()];
     let finish = |pairs: &&[Pair], slot: &Slot| {
         let mut start = 0;
         for pair in *pairs {
-            let sums = bytemuck::cast_slice::<u8, f32>(&slot.host[start..][..pair.sum_bytes()]);
-            all[pair.index].extend_from_slice(sums);
+            take(bytemuck::cast_slice(&slot.host[start..][..pair.sum_bytes()]));
             start += pair.sum_bytes();
         }
     };
     let room = |pair: &Pair| pair.sum_bytes() + size_of::<KernelPair>();
-    staging.pipeline(current, &launches(&pairs, room), start, finish)?;
-    Ok(all)
+    staging.pipeline(current, &launches(&pairs, room), start, finish)
 }

@@ -4,7 +4,7 @@ pub(crate) mod blend;
 pub(crate) mod distance;
 
 use bytemuck::{Pod, Zeroable};
-use kvkeep_engine::kernels::Tile;
+use kvkeep_engine::kernels::{Element, Tile};
 
 use crate::staging::SLOT_BYTES;
 use crate::tables::ALIGNMENT;
@@ -22,6 +22,12 @@ impl KernelRows {
     fn of(Tile { address, element }: Tile, values: usize) -> Self {
         let row_bytes = element.bytes(values) as u32;
         Self { start: address as u64, element: element as u32, row_bytes }
+    }
+
+    /// Whether the kernels can read each octet at once. Groups of q8_0 are read in halves of words.
+    fn has_octets(self) -> bool {
+        self.element == Element::Q8_0 as u32
+            || (self.start | u64::from(self.row_bytes)).is_multiple_of(ALIGNMENT as u64)
     }
 }
 

@@ -37,7 +37,7 @@ planted! {
         "only some threads";
     overrunning_shared_memory_is_caught: paged_copy, "band.cuh",
         "rows[PAGE_ROWS]" => "rows[PAGE_ROWS - 1]", SANITIZER;
-    a_square_that_is_transposed_wrongly_is_caught: paged_copy, "paged_copy.cu",
+    a_square_that_is_transposed_wrongly_is_caught: paged_copy, "square.cuh",
         "0x7632" => "0x3276", WRONG_BYTE;
     a_misaligned_quad_is_caught: paged_copy, "plane.cuh",
         "addresses % 16 == 0" => "addresses % 8 == 0", TRAP;
@@ -49,6 +49,8 @@ planted! {
 
     quantizing_a_band_to_the_wrong_place_is_caught: quantize, "quantize.cu",
         "first / OCTET_BYTES" => "first / sizeof(Octet)", WRONG_BYTE;
+    storing_a_strip_before_it_is_full_is_caught: quantize, "quantize.cu",
+        "__syncthreads();  // The strip is full." => "", WRONG_BYTE;
     rounding_just_under_a_tie_upwards_is_caught: quantize, "q8_0.cuh",
         "0.49999997f" => "0.5f", WRONG_BYTE;
     storing_quads_before_they_are_full_is_caught: quantize, "q8_0.cuh",
@@ -65,6 +67,8 @@ planted! {
         "__fadd_rn(__fmul_rn(own, rotation.cos), " => "__fmaf_rn(own, rotation.cos, ", WRONG_BYTE;
     reading_octets_before_they_are_there_is_caught: rope, "rope.cu",
         "__syncthreads();  // The octets are there." => "", WRONG_BYTE;
+    rotating_a_group_with_the_wrong_partner_is_caught: rope, "rope_groups.cuh",
+        "threadIdx.x - apart" => "threadIdx.x + apart", WRONG_BYTE;
     shuffling_beyond_the_warp_is_caught: rope, "rope.cu",
         "distance < LANES" => "distance <= LANES", WRONG_BYTE;
 
@@ -72,6 +76,8 @@ planted! {
         "__syncthreads();  // The rows are read." => "", WRONG_BYTE;
     overwriting_a_transposed_source_before_it_is_read_is_caught: defrag, "defrag.cu",
         "__syncthreads();  // The elements are read." => "", WRONG_BYTE;
+    an_octet_from_the_wrong_place_in_its_quads_is_caught: defrag, "defrag.cu",
+        "skipped & 2" => "skipped & 1", WRONG_BYTE;
     closing_a_cycle_with_what_was_overwritten_is_caught: defrag, "defrag.cu",
         ", closing);" => ", last ? load<Word>(plane.byte_of(strip.moves[last].from, byte)) : closing);",
         WRONG_BYTE;
@@ -82,6 +88,8 @@ planted! {
         "if (8 * octet + value < values) found" => "found", WRONG_BYTE;
 
     a_fused_weight_is_caught: blend, "blend.cu",
-        "__fadd_rn(__fmul_rn(added.values[index], factor), " => "__fmaf_rn(added.values[index], factor, ",
-        WRONG_BYTE;
+        "__fadd_rn(__fmul_rn(added.values[index], factors.values[index]), "
+        => "__fmaf_rn(added.values[index], factors.values[index], ", WRONG_BYTE;
+    a_term_with_the_weight_of_another_is_caught: blend, "blend.cu",
+        "(held[turn]), terms[turn]" => "(held[turn]), terms[0]", WRONG_BYTE;
 }

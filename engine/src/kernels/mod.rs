@@ -37,7 +37,7 @@ pub use plane::{Codec, Layout, Plane};
 pub use portable::Portable;
 pub use rope::{MAX_HEAD, Pairing, Rope, Rotation, Sections, Spectrum, Yarn};
 pub use scalar::Scalar;
-pub use tile::{Blend, Comparison, Factors, MAX_TILE_VALUES, ROW_SUMS, Tile, max_terms};
+pub use tile::{Blend, Comparison, Factors, MAX_TILE_VALUES, ROW_SUMS, TakeSums, Tile, max_terms};
 pub use value_type::{ValueType, Values};
 
 /// A kernel was refused, or its back end could not run it.
@@ -114,15 +114,20 @@ pub trait Kernels: Send + Sync {
     /// See the trait.
     unsafe fn defrag(&self, planes: &[Plane], plan: &MovePlan) -> Result<(), KernelError>;
 
-    /// Returns for each comparison the [sums](Comparison::sums) of one anchor after another: the
-    /// differences' magnitudes in each row, and their squares in each column.
+    /// Gives `take` the [sums](Comparison::sums) of each comparison in order, for one anchor after
+    /// another: the differences' magnitudes in each row, and their squares in each column.
     ///
     /// # Safety
     ///
     /// See the trait.
-    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
+    unsafe fn distance(
+        &self,
+        comparisons: &[Comparison],
+        take: TakeSums,
+    ) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        Ok(unsafe { portable::distance::distance(Portable, comparisons) })
+        unsafe { portable::distance::distance(Portable, comparisons, take) };
+        Ok(())
     }
 
     /// Writes each blend's target.

@@ -97,6 +97,35 @@ impl MovePlan {
         starts
     }
 
+    /// Takes out each eight moves that are chains of their own, and go from neighbouring cells to the
+    /// eight from a multiple of 8 on. Returns the first of each, and a plan of all other moves.
+    pub fn split_off_octets(&self) -> (Vec<Move>, Self) {
+        let mut octets = Vec::new();
+        let mut rest = Self { cells: self.cells, ..Self::default() };
+        let mut start = 0;
+        let mut ends = &self.chain_ends[..];
+        while let Some(&end) = ends.first() {
+            let first = self.moves[start];
+            let follows = |(step, one): (u32, &Move)| {
+                (one.from.0, one.to.0) == (first.from.0 + step, first.to.0 + step)
+            };
+            let is_octet = first.to.0.is_multiple_of(8)
+                && ends.get(7).is_some_and(|&end| end as usize == start + 8)
+                && (0..8).zip(&self.moves[start..]).all(follows);
+            if is_octet {
+                octets.push(first);
+                start += 8;
+                ends = &ends[8..];
+            } else {
+                rest.moves.extend(&self.moves[start..end as usize]);
+                rest.chain_ends.push(rest.moves.len() as u32);
+                start = end as usize;
+                ends = &ends[1..];
+            }
+        }
+        (octets, rest)
+    }
+
     /// How many cells a cache must have for this plan.
     pub fn cells(&self) -> usize {
         self.cells

@@ -51,6 +51,9 @@ impl Comparison {
     }
 }
 
+/// Gets the [sums](Comparison::sums) of one anchor in one comparison.
+pub type TakeSums<'a> = &'a mut dyn FnMut(&[f32]);
+
 /// What the values of a tile are multiplied by.
 #[derive(Clone, Copy, Debug)]
 pub enum Factors<'a> {

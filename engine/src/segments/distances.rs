@@ -21,8 +21,8 @@ pub struct Distances {
 impl Segments {
     /// The distances of the content from each anchor, in one pass. An anchor may be longer than the
     /// content, and its first rows count.
-    pub fn distances(
-        &self,
+    pub fn distances<'a>(
+        &'a self,
         content: Segment,
         anchors: &[Segment],
     ) -> Result<Vec<Distances>, KernelError> {
@@ -36,22 +36,24 @@ impl Segments {
             anchors: anchors.iter().map(|anchor| anchor.tile(&spot)).collect(),
         };
         let comparisons = Vec::from_iter(self.spots(content.shape).map(comparison));
-        // SAFETY: each tile lies in a segment that was just checked, and that nobody writes.
-        let tile_sums = unsafe { self.kernels(&content)?.distance(&comparisons) }?;
-
         let zeros = Distances {
             by_token: [(); 2].map(|()| vec![0.0; content.shape.rows]),
             by_element: vec![0.0; self.elements()],
             whole: [0.0; 2],
         };
         let mut all = vec![zeros; anchors.len()];
-        for (Spot { plane, rows, .. }, sums) in zip(self.spots(content.shape), tile_sums) {
-            for (totals, sums) in zip(&mut all, sums.chunks(rows.len() + plane.elements.len())) {
-                let (by_row, by_column) = sums.split_at(rows.len());
-                add(&mut totals.by_token[plane.role.side as usize][rows.clone()], by_row);
-                add(&mut totals.by_element[plane.elements.clone()], by_column);
-            }
-        }
+        let of_each_anchor = |spot: Spot<'a>| {
+            (0..anchors.len()).map(move |anchor| (anchor, spot.plane, spot.rows.clone()))
+        };
+        let mut order = self.spots(content.shape).flat_map(of_each_anchor);
+        let mut take = |sums: &[f32]| {
+            let Some((anchor, plane, rows)) = order.next() else { return };
+            let (by_row, by_column) = sums.split_at(rows.len());
+            add(&mut all[anchor].by_token[plane.role.side as usize][rows], by_row);
+            add(&mut all[anchor].by_element[plane.elements.clone()], by_column);
+        };
+        // SAFETY: each tile lies in a segment that was just checked, and that nobody writes.
+        unsafe { self.kernels(&content)?.distance(&comparisons, &mut take) }?;
         Ok(all.into_iter().map(|totals| self.finish(totals)).collect())
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use kvkeep_engine::kernels::{
     Blend, Cell, Comparison, Element, KernelError, Kernels, Layout, MovePlan, Pairing, Part, Place,
-    Plane, Rope, Values,
+    Plane, Rope, TakeSums, Values,
 };
 use kvkeep_engine::{KvCache, PlaneGroup};
 
@@ -46,8 +46,8 @@ impl Kernels for Spy {
         self.count()
     }
 
-    unsafe fn distance(&self, _: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
-        self.count().map(|()| Vec::new())
+    unsafe fn distance(&self, _: &[Comparison], _: TakeSums) -> Outcome {
+        self.count()
     }
 
     unsafe fn blend(&self, _: &[Blend]) -> Outcome {

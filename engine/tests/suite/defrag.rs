@@ -1,9 +1,10 @@
 //! Defragmentation: each target gets what its source held before any move.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use kvkeep_engine::kernels::{Cell, Kernels, MAX_MOVES, Move, MovePlan};
+use kvkeep_engine::kernels::{Cell, Codec, Kernels, MAX_MOVES, Move, MovePlan};
 
 use super::cache::{Cache, Size, Subject};
 use super::model::Model;
@@ -17,6 +18,8 @@ const GRAINS: [Grain; 3] = [Grain::Tidy, Grain::Odd, Grain::Even];
 enum Pattern {
     /// No target is a source.
     Disjoint,
+    /// The same in runs, which lie anywhere on both sides.
+    Runs,
     /// Cells close ranks, as a defragmenter has them do.
     Compaction,
     /// A run moves by this many cells, which makes as many chains.
@@ -52,6 +55,9 @@ pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     for (seed, pattern) in (300..).zip([Disjoint, Slide(-5), Compaction, Permutation]) {
         check::<M>(&**kernels, seed, &Size::large(), pattern);
     }
+    for seed in (500..540).filter(|seed| GRAINS[*seed as usize % 3] == Grain::Tidy) {
+        check::<M>(&**kernels, seed, &Size { planes: 1..=3, values: 1..=300, rows: 8..=400 }, Runs);
+    }
     check::<M>(&**kernels, 400, &Size::deep(), Ring);
     check::<M>(&**kernels, 401, &Size::long(), Ring);
     check::<M>(&**kernels, 402, &Size::long(), Slide(1));
@@ -71,10 +77,13 @@ fn check<M: Memory>(kernels: &dyn Kernels, seed: u64, size: &Size, pattern: Patt
     let count = rng.usize(size.rows.clone());
     let room = match pattern {
         Pattern::Disjoint | Pattern::Compaction => 2 * count,
+        Pattern::Runs => 4 * count,
         Pattern::Slide(by) => count + by.unsigned_abs(),
         _ => count,
     };
-    let cache = Cache::draw(rng, GRAINS[seed as usize % 3], size, room, KINDS);
+    let transposed: [Subject; 2] = [|planes| planes.transposed(Codec::Native), KINDS[1]];
+    let kinds = if matches!(pattern, Pattern::Runs) { transposed } else { KINDS };
+    let cache = Cache::draw(rng, GRAINS[seed as usize % 3], size, room, kinds);
     let (sources, targets) = pattern.draw(rng, cache.cells, count);
     let mut moves: Vec<_> =
         sources.iter().zip(&targets).map(|(&from, &to)| Move { from, to }).collect();
@@ -104,6 +113,14 @@ impl Pattern {
             Self::Disjoint => {
                 sources = cells::draw(rng, available, 2 * count);
                 targets = sources.split_off(count);
+            }
+            Self::Runs => {
+                let mut with_gaps = |cells: Range<usize>| {
+                    let kept = cells.filter(|cell| cell % 2 == 0 || rng.usize(..20) > 0);
+                    Vec::from_iter(kept.take(count).map(|cell| Cell(cell as u32)))
+                };
+                targets = with_gaps(0..2 * count);
+                sources = with_gaps(2 * count..4 * count);
             }
             Self::Compaction => {
                 sources.sort_unstable();

@@ -77,7 +77,22 @@ impl Planes<'_> {
         Plane { codec, rope: Some(Arc::new(self.rope(head))), ..plane }
     }
 
-    /// A plane of any of those kinds.
+    /// Keys of q8_0 behind a Hadamard transform, in rows of whole quads.
+    pub fn transformed_keys(&mut self) -> Plane {
+        let head = pick(self.rng, &[64, 128, 128, 256, 512, 1024]);
+        let hadamard = Some(pick(self.rng, &[head, head, 32, 64]));
+        let rope = Some(Arc::new(Rope { hadamard, ..self.rope(head) }));
+        Plane { rope, ..self.plane(Element::Q8_0, head.max(256)) }
+    }
+
+    /// Values as llama.cpp has them without flash attention, in rows that are whole quads as q8_0.
+    pub fn transposed(&mut self, codec: Codec) -> Plane {
+        let element = pick(self.rng, &[Element::F16, Element::Bf16]);
+        let layout = Layout::Transposed { element_bytes: 2, stream_cells: 0, stream_bytes: 0 };
+        Plane { codec, layout, ..self.plane(element, 256) }
+    }
+
+    /// A plane of the first three kinds.
     pub fn any(&mut self) -> Plane {
         pick(self.rng, &[Self::copied, Self::quantized, Self::keys])(self)
     }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use kvkeep_engine::kernels::Kernels;
+use kvkeep_engine::kernels::{Codec, Kernels};
 
 use super::Memory;
-use super::cache::Subject;
+use super::cache::{Size, Subject};
 use super::planes::Grain;
-use super::transfer;
+use super::transfer::{self, Spread, Transfer};
 
 const KINDS: [Subject; 2] = [|planes| planes.quantized(), |planes| planes.any()];
 
@@ -15,6 +15,12 @@ pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     for case in transfer::cases(150, &[Grain::Tidy, Grain::Even], KINDS) {
         case.check_gather::<M>(&**kernels);
         case.check_scan::<M>(&**kernels);
+    }
+    for seed in 0..24 {
+        let kinds: [Subject; 2] = [|planes| planes.transposed(Codec::Q8_0); 2];
+        let rows = [40, 64, 136][seed as usize % 3];
+        let size = Size { planes: 1..=2, values: 1..=600, rows: rows..=rows };
+        Transfer::draw(seed, Grain::Tidy, &size, Spread::Any, kinds).check_gather::<M>(&**kernels);
     }
 }
 

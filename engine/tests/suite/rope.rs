@@ -20,6 +20,11 @@ pub fn run<M: Memory>(kernels: &Arc<dyn Kernels>) {
     for case in transfer::cases(160, &GRAINS, KINDS) {
         case.check_scatter::<M>(&**kernels, shift(rng));
     }
+    for seed in 0..20 {
+        let kinds: [Subject; 2] = [|planes| planes.transformed_keys(); 2];
+        let case = Transfer::draw(seed, Grain::Tidy, &Size::small(seed), Spread::Any, kinds);
+        case.check_scatter::<M>(&**kernels, shift(rng));
+    }
     for seed in 0..100 {
         let shift = if seed % 21 == 20 { 0 } else { shift(rng) };
         check_in_place::<M>(&**kernels, seed, &Size::small(seed), &[shift]);

@@ -7,3 +7,4 @@ namespace {
 }
 
 EXPORT(defrag, Defrag)
+EXPORT(defrag_octets, Octets)

@@ -25,7 +25,7 @@ use super::rotator::Rotator;
 use super::span::{Span, Stores};
 use super::{
     Blend, Cell, Comparison, Element, Factors, KernelError, Kernels, MovePlan, Part, Plane,
-    Portable, Q8_VALUES, Tile, Values, portable,
+    Portable, Q8_VALUES, TakeSums, Tile, Values, portable,
 };
 
 /// The AVX2 back end, for host memory. Having one proves that the processor can run it.
@@ -72,9 +72,14 @@ impl Kernels for Avx2 {
         Ok(())
     }
 
-    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
+    unsafe fn distance(
+        &self,
+        comparisons: &[Comparison],
+        take: TakeSums,
+    ) -> Result<(), KernelError> {
         // SAFETY: the caller's guarantees are passed on.
-        Ok(unsafe { portable::distance::distance(*self, comparisons) })
+        unsafe { portable::distance::distance(*self, comparisons, take) };
+        Ok(())
     }
 
     unsafe fn blend(&self, blends: &[Blend]) -> Result<(), KernelError> {

@@ -5,15 +5,18 @@ use std::iter::{once, zip};
 use super::{BATCH_VALUES, widen};
 use crate::kernels::bands::{Bands, Stream, band_rows, streams};
 use crate::kernels::scratch::ScratchRow;
-use crate::kernels::{Comparison, ROW_SUMS, threads};
+use crate::kernels::{Comparison, ROW_SUMS, TakeSums, threads};
 
 /// # Safety
 ///
 /// That of [`crate::kernels::Kernels::distance`].
-pub(in crate::kernels) unsafe fn distance(cpu: impl Bands, all: &[Comparison]) -> Vec<Vec<f32>> {
+pub(in crate::kernels) unsafe fn distance(cpu: impl Bands, all: &[Comparison], take: TakeSums) {
     let bytes = |c: &Comparison| c.anchors.len() * c.content.element.bytes(c.rows * c.values);
     // SAFETY: the caller's guarantees are passed on.
-    threads::map(all.len(), all.iter().map(bytes).sum(), |index| unsafe { one(cpu, &all[index]) })
+    let measure = |index| unsafe { one(cpu, &all[index]) };
+    for (one, sums) in zip(all, threads::map(all.len(), all.iter().map(bytes).sum(), measure)) {
+        sums.chunks(one.sums()).for_each(&mut *take);
+    }
 }
 
 unsafe fn one(cpu: impl Bands, comparison: &Comparison) -> Vec<f32> {

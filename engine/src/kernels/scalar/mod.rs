@@ -15,8 +15,8 @@ use self::dequantize::decode;
 use self::paged_copy::{read_cell, write_cell};
 use self::quantize::encode;
 use super::{
-    Blend, Cell, Codec, Comparison, Element, KernelError, Kernels, MovePlan, Part, Plane, Tile,
-    Values,
+    Blend, Cell, Codec, Comparison, Element, KernelError, Kernels, MovePlan, Part, Plane, TakeSums,
+    Tile, Values,
 };
 
 /// The reference back end, for host memory on any processor.
@@ -115,9 +115,16 @@ impl Kernels for Scalar {
         Ok(())
     }
 
-    unsafe fn distance(&self, comparisons: &[Comparison]) -> Result<Vec<Vec<f32>>, KernelError> {
-        // SAFETY: the caller's guarantees are passed on.
-        Ok(comparisons.iter().map(|one| unsafe { distance::distance(one) }).collect())
+    unsafe fn distance(
+        &self,
+        comparisons: &[Comparison],
+        take: TakeSums,
+    ) -> Result<(), KernelError> {
+        for one in comparisons {
+            // SAFETY: the caller's guarantees are passed on.
+            unsafe { distance::distance(one) }.chunks(one.sums()).for_each(&mut *take);
+        }
+        Ok(())
     }
 
     unsafe fn blend(&self, blends: &[Blend]) -> Result<(), KernelError> {
