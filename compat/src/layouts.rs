@@ -106,9 +106,14 @@ pub struct MicroBatch {
 }
 
 impl MicroBatch {
-    /// How many other kinds of input its version has, if it has only tokens. And its four arrays.
-    pub fn split_arrays(&self) -> Option<(usize, [*const i32; 4])> {
-        let other_inputs = self.arrays.iter().position(|array| !array.is_null())?;
+    /// How many other kinds of input its version has, and its four arrays. It has tokens, and perhaps
+    /// a draft head's hidden states, which `are_positions` has to tell from the first of the four.
+    pub fn split_arrays(
+        &self,
+        are_positions: impl Fn(*const i32) -> bool,
+    ) -> Option<(usize, [*const i32; 4])> {
+        let mut given = (0..self.arrays.len()).filter(|&at| !self.arrays[at].is_null()).take(2);
+        let other_inputs = given.find(|&at| are_positions(self.arrays[at]))?;
         Some((other_inputs, *self.arrays[other_inputs..].first_chunk()?))
     }
 

@@ -52,7 +52,8 @@ pub use parent_link::ParentLink;
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
 pub use store::{
-    Cursor, Lookup, MovedRun, OpenCheckpoint, Piece, RunCursor, Store, decode_text, encode_text,
+    Buffer, Cursor, Lookup, MovedRun, OpenCheckpoint, Piece, RunCursor, Store, decode_text,
+    encode_text,
 };
 pub use texts::RunLimits;
 

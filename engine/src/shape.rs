@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::pool::ask_for_huge_pages;
+
 /// Rows in a page, the unit that is checksummed and read on its own. Part of the file format.
 pub const PAGE_ROWS: usize = 64;
 
@@ -51,6 +53,7 @@ impl Shape {
 pub fn staged(buffer: &mut Vec<u8>, bytes: usize) -> Option<&mut [u8]> {
     if buffer.len() < bytes {
         buffer.try_reserve_exact(bytes - buffer.len()).ok()?;
+        ask_for_huge_pages(buffer.spare_capacity_mut());
         buffer.resize(bytes, 0);
     }
     Some(&mut buffer[..bytes])

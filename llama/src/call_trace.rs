@@ -12,8 +12,8 @@ use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Token, WatchedFile};
 
 use crate::api::{
-    CellTable, DeviceBuffer, EMBEDDED, ElementType, Entering, FoundTable, Graph, Position, SeqId,
-    StreamCells, Tensor, TensorId, UsedCells,
+    CellTable, DeviceBuffer, EMBEDDED, ElementType, Entering, FoundTable, Graph, Position,
+    Scheduler, SeqId, StreamCells, Tensor, TensorId, UsedCells,
 };
 use crate::window_check::WindowCheck;
 
@@ -68,6 +68,8 @@ pub struct CallTrace {
     other_cells: [Vec<Cell>; MAX_CACHES - 1],
     /// How many of those each graph had, and of how many sequences if recurrent layers show that.
     pub graph_sizes: Vec<(usize, Option<usize>)>,
+    /// The one that got the last graph.
+    pub scheduler: Option<Scheduler>,
     known: KnownTensors,
     /// Whether the sequences had their windows.
     pub windows: WindowCheck,

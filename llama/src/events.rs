@@ -12,7 +12,7 @@ use kvkeep_manager::{CacheManager, Edit, KeptLogits, Scope};
 pub use kvkeep_manager::{SavedState, StateFile};
 
 use crate::adapters::{self, AdapterChange};
-use crate::api::{BatchBuilder, Context, Export, Graph, SeqId};
+use crate::api::{BatchBuilder, Context, Export, Graph, Scheduler, SeqId};
 use crate::call_trace::{self, CallTrace, Write};
 use crate::context::{self, ContextState, Registered, SharedState, enter, state_of};
 use crate::logging::contain;
@@ -288,9 +288,11 @@ pub mod inner {
     use super::*;
 
     /// It is about to compute a graph. False if it must not.
-    pub fn should_compute(graph: Graph<'_>) -> bool {
-        let skips =
-            |trace: &mut CallTrace| contain(|| trace.see_graph(graph) && trace.is_dry_run());
+    pub fn should_compute(scheduler: Scheduler, graph: Graph<'_>) -> bool {
+        let skips = |trace: &mut CallTrace| {
+            trace.scheduler = Some(scheduler);
+            contain(|| trace.see_graph(graph) && trace.is_dry_run())
+        };
         !call_trace::report(skips).flatten().unwrap_or(false)
     }
 

@@ -14,7 +14,7 @@ use kvkeep_manager::{
 };
 use parking_lot::Mutex;
 
-use crate::api::{Entry, HostBatch, Position, SeqId, Vocabulary};
+use crate::api::{Entry, Events, HostBatch, Position, SeqId, Vocabulary};
 use crate::attach::Attachment;
 use crate::call_trace::{CallTrace, KnownTensors};
 use crate::defrag::{Cells, Passes};
@@ -33,6 +33,8 @@ pub struct LlamaHost {
     vocabulary: Option<Vocabulary>,
     settings: Arc<Mutex<Settings>>,
     log: PassLog,
+    /// Those behind the latest decode.
+    events: Mutex<Option<Events>>,
     passes: Mutex<Passes>,
     anchors: Mutex<AnchorSupport>,
 }
@@ -65,6 +67,7 @@ impl LlamaHost {
             hidden_states: Mutex::default(),
             settings,
             log,
+            events: Mutex::default(),
             passes: Mutex::default(),
             anchors: Mutex::default(),
         }
@@ -72,6 +75,16 @@ impl LlamaHost {
 
     fn known(&self) -> KnownTensors {
         KnownTensors { exports: self.hidden_states.lock().is_some(), ..self.attachment.known }
+    }
+
+    /// To be called right after a decode. Waits for the one before it, which stalls no device, since each
+    /// has this one to go on with. False if it cannot.
+    fn wait_for_earlier(&self, entries: &[Entry], seen: &CallTrace) -> bool {
+        // Rows that ggml moves are out of reach during a decode, and an output is waited for anyway.
+        let is_of_use = !self.attachment.calls_ggml && !entries.iter().any(|entry| entry.output);
+        // SAFETY: it has just had this decode's graphs.
+        let events = seen.scheduler.filter(|_| is_of_use).map(|it| unsafe { Events::record(it) });
+        std::mem::replace(&mut *self.events.lock(), events).map(Events::wait).is_some()
     }
 
     /// The cells of the entries that were computed. `None` if the graphs did not show them.
@@ -168,7 +181,9 @@ impl Host for LlamaHost {
             });
         }
         let cells = contain(|| self.locate(entries, &seen)).flatten().unwrap_or_default();
-        Ok(Trace { cells, short_windows: seen.windows.short.into_iter().collect() })
+        let has_finished_earlier = self.wait_for_earlier(entries, &seen);
+        let short_windows = seen.windows.short.into_iter().collect();
+        Ok(Trace { cells, short_windows, has_finished_earlier })
     }
 
     fn reserve(&self, entries: &[Entry], needs_decode: bool) -> Result<Vec<Cell>> {

@@ -31,8 +31,8 @@ mod window_check;
 
 pub use adapters::{AdapterChange, ControlVector};
 pub use api::{
-    BatchBuilder, Context, Entering, Export, Graph, HiddenState, HostBatch, Scheduler,
-    Tensor, TensorCalls, UsedCells,
+    BatchBuilder, Context, Entering, Export, Graph, HiddenState, HostBatch, Scheduler, Tensor,
+    TensorCalls, UsedCells,
 };
 pub use call_trace::Write;
 pub use context::decode;

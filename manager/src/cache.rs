@@ -2,7 +2,7 @@
 //! and state before they are lost.
 //!
 //! Whoever also needs the host lock takes that first. Our threads touch the context only under this
-//! lock, and only while the cache is open.
+//! lock, or under the one for cells, which they take under this. They do so only while the cache is open.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use kvkeep_engine::counters::{self, Counter};
 use kvkeep_engine::folder::Lease;
+use kvkeep_engine::kernels::KernelError;
 use kvkeep_engine::tier::Tier;
-use kvkeep_engine::{Checkpoint, Key, KvCache, PayloadMut, Prefix, Role, Store, staged};
+use kvkeep_engine::{Buffer, Checkpoint, Key, Prefix, Role, Store};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::batch::{Position, SeqId};
@@ -27,6 +28,8 @@ use crate::stats::Stats;
 
 /// The most memory that spills take. Beyond it rows are lost, so that inference need not wait for a write.
 const MAX_SPILL_BYTES: usize = 512 << 20;
+/// A longer spill is cut into pieces of about this size, which a pool finds holes for.
+const SPILL_PIECE_BYTES: usize = 16 << 20;
 
 pub struct Shared {
     pub host: Arc<dyn Host>,
@@ -34,6 +37,8 @@ pub struct Shared {
     pub options: Options,
     pub store: Store,
     state: Mutex<State>,
+    /// The writer holds it while it reads cells, so that it can let go of the state meanwhile.
+    cells: Mutex<()>,
     /// Tells the writer that there is work, and the host that the writer has ended.
     pub writer_signal: Condvar,
     /// Tells the leases' thread that there is a lease, or that the cache is closed.
@@ -68,7 +73,7 @@ pub struct Spill {
     /// It ends where the rows do.
     pub prefix: Prefix,
     pub start: usize,
-    pub payload: Vec<u8>,
+    pub payload: Buffer,
     /// The part of a draft head that they are of, unless they are the context's own.
     pub draft: Option<Arc<DraftPart>>,
 }
@@ -101,6 +106,8 @@ pub struct WriterState {
     pub steps: u64,
     /// The step at which a prompt last waited for it in vain.
     pub stuck_at: Option<u64>,
+    /// The sequence that it has last read cells of, and the row behind those.
+    pub reading: Option<(SeqId, usize)>,
     /// How many callers wait for all checkpoints to be written.
     pub flushes: usize,
     /// Whether it is to save all that is left, and then close the cache.
@@ -134,7 +141,16 @@ impl Shared {
             has_met_bad_values: false,
         });
         let [writer_signal, lease_signal] = Default::default();
-        Self { host, layout, options, store, state, writer_signal, lease_signal }
+        Self {
+            host,
+            layout,
+            options,
+            store,
+            state,
+            cells: Mutex::new(()),
+            writer_signal,
+            lease_signal,
+        }
     }
 
     pub fn lock(&self) -> Cache<'_> {
@@ -213,6 +229,22 @@ impl Cache<'_> {
         MutexGuard::unlocked(&mut self.state, work)
     }
 
+    /// Has the writer read a sequence's cells below a row, without the lock.
+    pub fn reading_cells<T>(&mut self, seq: SeqId, end: usize, read: impl FnOnce() -> T) -> T {
+        self.writer.reading = Some((seq, end));
+        let cells = self.shared.cells.lock();
+        self.unlocked(|| {
+            let _cells = cells;
+            read()
+        })
+    }
+
+    /// To be called before cells are freed or changed. It takes as long as one block's copy at most,
+    /// and holds until the lock is let go.
+    pub fn wait_until_no_cell_is_read(&self) {
+        drop(self.shared.cells.lock());
+    }
+
     /// Waits for a signal, or until a time.
     pub fn wait(&mut self, signal: &Condvar, until: Option<Instant>) {
         match until {
@@ -227,6 +259,7 @@ impl Cache<'_> {
 
     /// Ends all access to the context at once.
     pub fn close(&mut self) {
+        self.wait_until_no_cell_is_read();
         self.is_closed = true;
         self.leases.clear();
         self.wake_writer();
@@ -236,6 +269,10 @@ impl Cache<'_> {
     /// Waits for all that was decoded. The caller holds the host lock.
     pub fn synchronize(&mut self) {
         self.host.synchronize();
+        self.count_all_as_computed();
+    }
+
+    pub fn count_all_as_computed(&mut self) {
         for sequence in self.sequences.values_mut() {
             sequence.computed = sequence.len();
         }
@@ -263,6 +300,9 @@ impl Cache<'_> {
             self.end_prompt(seq);
             self.may_have_new_holes = true;
         }
+        if self.writer.reading.is_some_and(|(read, end)| read == seq && end > len) {
+            self.wait_until_no_cell_is_read();
+        }
         self.sequence(seq).truncate(from);
     }
 
@@ -280,52 +320,60 @@ impl Cache<'_> {
             return;
         }
         self.synchronize();
-        let room = self.spill_room();
-        let sequence = self.sequence(seq);
-        let start = sequence.saved;
-        let end = sequence.released().min(start + room / rows.token_bytes().max(1));
-        counters::add(Counter::DroppedWrites("slot"), u64::from(end < sequence.released()));
-
-        let mut payload = Vec::new();
-        let Some(buffer) = staged(&mut payload, rows.shape(end - start).bytes()) else { return };
-        if start < end && self.copy_out(seq, start..end, rows, buffer.into()) {
-            let sequence = self.sequence(seq);
-            sequence.saved = end;
-            let prefix = sequence.transcript.prefix_to(end);
-            self.spills.push_back(Arc::new(Spill { prefix, start, payload, draft: None }));
-            self.wake_writer();
-        } else if self.sequence(seq).released() < end {
-            // The rows before a bad one are good.
-            self.spill(seq);
-        }
+        while self.spill_piece(seq).is_some() {}
+        let is_dropped = self.sequence(seq).has_unsaved_rows();
+        counters::add(Counter::DroppedWrites("slot"), is_dropped.into());
     }
 
-    /// Gathers rows that are to be saved, from all or some of the planes. False if they cannot be
-    /// had, or cannot be trusted.
-    pub fn copy_out(
+    /// `None` if no further rows can be spilled.
+    fn spill_piece(&mut self, seq: SeqId) -> Option<()> {
+        let Self { host, store, layout: MemoryLayout { rows, .. }, .. } = *self;
+        let room = self.spill_room() / rows.token_bytes().max(1);
+        let sequence = self.sequence(seq);
+        let start = sequence.saved;
+        let piece = start + rows.rows_within(SPILL_PIECE_BYTES);
+        let end = sequence.released().min(start + room);
+        let end = end.min(piece.next_multiple_of(store.block_size()));
+        (start < end && !host.has_changed_weights()).then_some(())?;
+
+        let mut payload = store.buffer(rows.shape(end - start).bytes())?;
+        let gathered = match rows.token_bytes() {
+            0 => Ok(end - start),
+            _ => rows.gather_finite(&sequence.cells[start..end], payload.payload_mut()),
+        };
+        let prefix = sequence.transcript.prefix_to(end);
+        if !self.is_gathered(seq, &prefix, start..end, gathered) {
+            // The rows before a bad one are good.
+            return (self.sequence(seq).released() < end).then_some(());
+        }
+        self.sequence(seq).saved = end;
+        self.spills.push_back(Arc::new(Spill { prefix, start, payload, draft: None }));
+        self.wake_writer();
+        Some(())
+    }
+
+    /// Whether a gather has brought all these rows of a prefix from a sequence's cells.
+    pub fn is_gathered(
         &mut self,
         seq: SeqId,
+        prefix: &Prefix,
         rows: Range<usize>,
-        planes: &KvCache,
-        to: PayloadMut,
+        gathered: Result<usize, KernelError>,
     ) -> bool {
-        if self.host.has_changed_weights() {
-            return false;
-        }
-        if planes.token_bytes() == 0 {
-            return true;
-        }
-        match planes.gather_finite(&self.sequence(seq).cells[rows.clone()], to) {
+        match gathered {
             Ok(finite) if finite == rows.len() => return true,
             Ok(finite) => {
                 let bad_row = rows.start + finite;
                 let sequence = self.sequence(seq);
-                sequence.bad_row = Some(bad_row);
-                let prefix = sequence.prefix().clone();
-                self.checkpoints.retain(|it| it.prefix().shared_len(&prefix) <= bad_row);
+                if sequence.prefix().shared_len(prefix) > bad_row {
+                    sequence.bad_row = Some(sequence.bad_row.map_or(bad_row, |it| it.min(bad_row)));
+                }
+                self.checkpoints.retain(|it| it.prefix().shared_len(prefix) <= bad_row);
                 self.warn_of_bad_values("at", bad_row);
             }
-            Err(error) => planes.warn("cannot copy rows out, so they are not kept", &error),
+            Err(error) => {
+                self.layout.rows.warn("cannot copy rows out, so they are not kept", &error)
+            }
         }
         false
     }

@@ -59,6 +59,7 @@ pub struct CheckpointQueue {
     writing: Option<Arc<Checkpoint>>,
     /// Fresh memory would cost more in page faults than the copy does.
     buffer: Vec<u8>,
+    is_buffer_taken: bool,
     checkpoint_bytes: usize,
     max_held_bytes: usize,
 }
@@ -71,6 +72,7 @@ impl CheckpointQueue {
             is_settled: true,
             writing: None,
             buffer: Vec::new(),
+            is_buffer_taken: false,
             checkpoint_bytes,
             max_held_bytes: (budget / HELD_SHARE).min(MAX_HELD_BYTES) as usize,
         }
@@ -82,7 +84,14 @@ impl CheckpointQueue {
 
     /// Memory for a new checkpoint.
     pub fn buffer(&mut self) -> Vec<u8> {
+        self.is_buffer_taken = true;
         mem::take(&mut self.buffer)
+    }
+
+    /// The size of a buffer that should be made for the next checkpoint, if the last one has been taken.
+    pub fn wanted_buffer(&mut self) -> Option<usize> {
+        (mem::take(&mut self.is_buffer_taken) && self.buffer.is_empty())
+            .then_some(self.checkpoint_bytes)
     }
 
     /// Keeps a buffer for the next checkpoint.

@@ -24,6 +24,7 @@ pub fn step(manager: &mut CacheManager, threshold: f64, incoming: &[Entry]) -> u
         }
         // The results of a private request are to be repeatable.
         held.extend(cache.those(|_, sequence| sequence.is_private && sequence.len() > 0));
+        cache.wait_until_no_cell_is_read();
         let step = cache.host.defragment(DefragRequest { threshold, incoming, held: &held })?;
         // Sequences are held only for now, and one with deferred tokens may give cells back at any time.
         cache.may_have_new_holes = step.is_unfinished || !held.is_empty();

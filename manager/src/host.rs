@@ -138,6 +138,8 @@ pub struct Trace {
     pub cells: BTreeMap<SeqId, Vec<Cell>>,
     /// The sequences that were computed without their whole window, so that their rows are wrong.
     pub short_windows: BTreeSet<SeqId>,
+    /// Whether all earlier decodes are known to be computed.
+    pub has_finished_earlier: bool,
 }
 
 /// What a look at the cells is for.

@@ -110,6 +110,9 @@ impl Decode {
             if filled.iter().any(|it| it.cells.len() != it.run.entries.len()) {
                 return Err("the graphs do not show where a batch's tokens went".into());
             }
+            if trace.has_finished_earlier {
+                cache.count_all_as_computed();
+            }
             for (seq, lowest) in self.untracked {
                 tracking::append_unknown(cache, seq, lowest, batch.shares_tokens);
             }

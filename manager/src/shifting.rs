@@ -188,6 +188,7 @@ fn uncover_tail(
     let position = metadata.position_of(first);
     let replacements = Entry::consecutive(seq, position, &sequence.prefix().tokens()[first..]);
     sequence.truncate(position);
+    cache.wait_until_no_cell_is_read();
     host.remove_from(seq, position);
     if let Some(hit) = cache.stats.hits.get_mut(&seq) {
         hit.shifted = hit.shifted.saturating_sub(replacements.len());

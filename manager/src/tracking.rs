@@ -9,8 +9,8 @@ use crate::cache::Cache;
 use crate::sequence::{MIN_TOKENS, MediaChunk, Run, Sequence, StateSync};
 use crate::stats::Hit;
 
-/// A GPU is waited for when the host wants output, or else after this many tokens: more often
-/// would stall a pipeline of several GPUs, and less often would delay the writes.
+/// A device that cannot tell how far it is gets waited for when the host wants output, or else after
+/// this many tokens: more often would stall it, and less often would delay the writes.
 pub const MAX_UNCOMPUTED_TOKENS: usize = 8192;
 /// A decode of this many tokens may take longer than a finished reply should wait to be saved.
 const LONG_BATCH_TOKENS: usize = 32;
@@ -95,7 +95,10 @@ pub fn end_decode(cache: &mut Cache<'_>, filled: Vec<FilledRun>) {
     }
     let uncomputed: usize = cache.sequences.values().map(|it| it.len() - it.computed).sum();
     if cache.layout.rows.in_host_memory() || wants_output || uncomputed > MAX_UNCOMPUTED_TOKENS {
-        cache.synchronize();
+        // This takes most of a token's time on a GPU, in which the writer must go on.
+        let host = cache.host;
+        cache.unlocked(|| host.synchronize());
+        cache.count_all_as_computed();
     }
     if has_news {
         cache.wake_writer();
@@ -233,6 +236,7 @@ fn shift(cache: &mut Cache<'_>, seq: SeqId, lowest: Position) {
         cache.cut(seq, lowest);
     }
     // The next decode rewrites all keys in place, also those that stay where they are.
+    cache.wait_until_no_cell_is_read();
     for seq in cache.those(|_, _| true) {
         cache.spill(seq);
         if cache.layout.shift_scales_keys {

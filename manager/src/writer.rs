@@ -31,6 +31,8 @@ const PACE_TOLERANCE: f64 = 0.2;
 
 enum Job {
     Count(Counters),
+    /// Memory of this size for the next checkpoint, whose page faults the host need not wait for.
+    Buffer(usize),
     Spill(Arc<Spill>),
     Save(SaveJob),
     Checkpoint(PendingWrite),
@@ -45,6 +47,7 @@ enum Job {
 /// The body of the thread. It returns once the cache is closed, or a back end is off.
 pub fn run(shared: &Shared) {
     let Shared { store, layout, .. } = shared;
+    kvkeep_os::become_background_thread();
     store.fit_budget(&layout.rows);
     let mut staging = Vec::new();
     let mut maintain_at = Some(Instant::now());
@@ -192,6 +195,9 @@ fn next_job(cache: &mut Cache<'_>, may_delay: bool) -> Option<Job> {
     if let Some(write) = next_checkpoint(cache, now, is_hurried) {
         return Some(Job::Checkpoint(write));
     }
+    if let Some(bytes) = cache.checkpoints.wanted_buffer().filter(|_| !is_finishing) {
+        return Some(Job::Buffer(bytes));
+    }
     if let Some(prefetch) = cache.prefetches.pop_front() {
         return Some(Job::Prefetch(prefetch));
     }
@@ -227,6 +233,11 @@ fn work(shared: &Shared, job: Job, staging: &mut Vec<u8>) {
         Job::Count(counters) => {
             store.count(counters);
             note_pace(shared);
+        }
+        Job::Buffer(bytes) => {
+            let mut buffer = Vec::new();
+            staged(&mut buffer, bytes);
+            shared.lock().checkpoints.recycle(buffer);
         }
         Job::Spill(spill) => {
             let Spill { prefix, start, payload, draft } = &*spill;
@@ -363,7 +374,7 @@ impl SaveJob {
         });
     }
 
-    /// Holding the lock keeps the host from freeing the cells. It waits for one block at most.
+    /// False if the rows cannot be had, or cannot be trusted.
     fn gather(
         &self,
         shared: &Shared,
@@ -381,10 +392,15 @@ impl SaveJob {
         let is_there = rows.end <= sequence.computed.min(sequence.readable_rows_of(&self.prefix));
         // The same tokens may have been removed and restored since the job began.
         let would_requantize = planes.is_lossy() && rows.start < sequence.lossy;
-        is_there
-            && !would_requantize
-            && !cache.is_closed
-            && cache.copy_out(self.seq, rows, planes, to)
+        if !is_there || would_requantize || cache.is_closed || shared.host.has_changed_weights() {
+            return false;
+        }
+        if planes.token_bytes() == 0 {
+            return true;
+        }
+        let cells = cache.sequence(self.seq).cells[rows.clone()].to_vec();
+        let gathered = cache.reading_cells(self.seq, rows.end, || planes.gather_finite(&cells, to));
+        cache.is_gathered(self.seq, &self.prefix, rows, gathered)
     }
 
     /// `None` once the rows need the host lock no more: before a long decode the host spills them,

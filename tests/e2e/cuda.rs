@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use kvkeep_tests::{Cache, Launch, words};
+use kvkeep_tests::{Cache, Launch, preload, words};
+use serde_json::json;
 
 use crate::assert_restores_like_a_warm_slot;
 
@@ -50,6 +51,23 @@ fn rows_from_a_gpu_serve_a_cpu() {
     let reply = Launch::new("plain").cached(&cache).complete(&prompt);
     assert_eq!(reply.computed, 1);
     reply.assert_close_to(&Launch::new("plain").stock().complete(&prompt));
+}
+
+#[test]
+fn a_batch_is_saved_once_the_next_is_under_way_by_a_writer_that_does_not_spin() {
+    let cache = Cache::default();
+    let waits = cache.scratch().join("waits");
+    let launch = on_a_gpu("plain").args("-b 256 -np 1").preload(&preload("hold"));
+    let mut server = launch.env("STAND_IN_WAIT_LOG", &waits).cached(&cache);
+    server.complete(&words(2, 5));
+
+    // It stays inside its third batch, so the sequence is not idle.
+    server.hold_at(600);
+    let _request = crate::visibility::send(&server, &words(1, 1000), json!({}));
+    server.wait_until("save", |_| cache.stat("blocks") == 1);
+    let waits = fs::read_to_string(waits).unwrap();
+    assert!(waits.contains("kvkeep-writer sleeps") && !waits.contains("kvkeep-writer spins"));
+    server.release();
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn first_turn(server: &Server) -> Vec<Token> {
 }
 
 /// Sends a request without waiting for it. Dropping the connection cancels it.
-fn send(server: &Server, prompt: &[Token], fields: Value) -> TcpStream {
+pub fn send(server: &Server, prompt: &[Token], fields: Value) -> TcpStream {
     let body = Server::completion(json!(prompt), fields).to_string();
     let mut stream = TcpStream::connect(("127.0.0.1", server.port())).unwrap();
     let length = body.len();

@@ -5,6 +5,7 @@ use std::mem;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
+use kvkeep_engine::memory_limit;
 
 use super::{Context, Current, Result, check, has_function};
 
@@ -16,12 +17,14 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    pub fn of(_: &Current) -> Result<Self> {
+    pub fn of(current: &Current) -> Result<Self> {
         let mut free = 0;
         let mut total = 0;
         // SAFETY: a context is current, and the outputs are live integers.
         check("cuMemGetInfo", unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
-        Ok(Self { free, total })
+        // The driver counts the page cache as used, which the system would give up.
+        let of_host = current.context().shares_host_memory().then(memory_limit::available);
+        Ok(Self { free: of_host.flatten().map_or(free, |bytes| bytes as usize), total })
     }
 }
 
@@ -46,12 +49,9 @@ impl Reservation {
             "cuMemSetAccess",
         ];
         let context = current.context();
-        let mut is_supported = 0;
         let mut bytes = 0;
-        let question = CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-        // SAFETY: the device is the driver's own, and the output is a live integer.
-        unsafe { sys::cuDeviceGetAttribute(&mut is_supported, question, context.device()) };
-        if is_supported == 0 || !functions.into_iter().all(has_function) {
+        let is_supported = context.has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED);
+        if !is_supported || !functions.into_iter().all(has_function) {
             return None;
         }
         let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
@@ -121,6 +121,18 @@ fn properties(context: &Context) -> sys::CUmemAllocationProp {
 }
 
 impl Context {
+    /// Whether its GPU's memory is the host's, as on a DGX Spark or a Jetson.
+    pub fn shares_host_memory(&self) -> bool {
+        self.has(CU_DEVICE_ATTRIBUTE_INTEGRATED)
+    }
+
+    fn has(&self, attribute: sys::CUdevice_attribute) -> bool {
+        let mut value = 0;
+        // SAFETY: the device is the driver's own, and the output is a live integer.
+        unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, self.device()) };
+        value != 0
+    }
+
     /// Page-locks host memory for all GPUs.
     ///
     /// # Safety

@@ -4,12 +4,15 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
+use cudarc::driver::sys::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
 
 use super::{Context, Current, Function, Result, check};
 
 /// A non-blocking stream.
 pub(crate) struct Stream {
     handle: sys::CUstream,
+    /// One that is waited for asleep.
+    event: sys::CUevent,
     context: Arc<Context>,
 }
 
@@ -22,7 +25,11 @@ impl Stream {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: a context is current, and the output is a live pointer.
         check("cuStreamCreate", unsafe { sys::cuStreamCreate(&mut handle, flags) })?;
-        Ok(Self { handle, context: current.context() })
+        let mut stream = Self { handle, event: ptr::null_mut(), context: current.context() };
+        let flags = CU_EVENT_BLOCKING_SYNC as u32 | CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: as above.
+        check("cuEventCreate", unsafe { sys::cuEventCreate(&mut stream.event, flags) })?;
+        Ok(stream)
     }
 
     /// Queues a copy to the GPU.
@@ -73,16 +80,26 @@ impl Stream {
         })
     }
 
-    /// Waits until all that was queued is done.
+    /// Waits until all that was queued is done. Spinning ends sooner, but a thread in the background
+    /// leaves its core to the host.
     pub fn wait(&self, _: &Current) -> Result<()> {
-        // SAFETY: the stream is alive.
-        check("cuStreamSynchronize", unsafe { sys::cuStreamSynchronize(self.handle) })
+        // SAFETY: the stream and the event are alive.
+        unsafe {
+            if !kvkeep_os::is_background_thread() {
+                return check("cuStreamSynchronize", sys::cuStreamSynchronize(self.handle));
+            }
+            check("cuEventRecord", sys::cuEventRecord(self.event, self.handle))?;
+            check("cuEventSynchronize", sys::cuEventSynchronize(self.event))
+        }
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours, and not used again.
-        self.context.destroy(|| unsafe { sys::cuStreamDestroy_v2(self.handle) });
+        // SAFETY: both are ours, and not used again. A null event is refused.
+        self.context.destroy(|| unsafe {
+            sys::cuEventDestroy_v2(self.event);
+            sys::cuStreamDestroy_v2(self.handle)
+        });
     }
 }

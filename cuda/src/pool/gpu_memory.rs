@@ -38,6 +38,10 @@ enum Space {
 impl GpuMemory {
     pub fn new(gpu: usize, budget: GpuBudget) -> Result<Self> {
         let context = Context::primary(gpu)?;
+        if context.shares_host_memory() {
+            let why = format!("GPU {gpu} has the host's memory, in which the ram pool serves");
+            return Err(KernelError(why));
+        }
         let current = context.enter()?;
         let usage = Usage::of(&current)?;
         let whole_pages = |bytes: usize, page: usize| match bytes - bytes % page {
@@ -81,7 +85,7 @@ pub(super) fn headroom(usage: Usage) -> usize {
 }
 
 /// How much a pool may hold that has `committed` bytes of what is in use.
-fn allowance(budget: GpuBudget, usage: Usage, committed: usize) -> usize {
+pub(super) fn allowance(budget: GpuBudget, usage: Usage, committed: usize) -> usize {
     let leaving = |free: usize| (committed + usage.free).saturating_sub(free.max(headroom(usage)));
     match budget {
         GpuBudget::Bytes(bytes) => leaving(0).min(bytes as usize),

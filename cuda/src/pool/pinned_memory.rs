@@ -4,12 +4,14 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use kvkeep_engine::config::GpuBudget;
 use kvkeep_engine::kernels::Place;
 use kvkeep_engine::pool::{Backing, HostMemory, Page};
 use parking_lot::Once;
 
+use super::gpu_memory::allowance;
 use crate::PINNED_GRANULE;
-use crate::driver::Context;
+use crate::driver::{Context, Usage};
 
 /// Each page is one registration. One that cannot be pinned serves as ordinary memory.
 pub(super) struct PinnedMemory {
@@ -59,6 +61,15 @@ unsafe impl Backing for PinnedMemory {
             }
             self.host.release(page);
         }
+    }
+
+    /// Where the GPU needs the same memory, the pool yields as one on a GPU does.
+    fn allowance(&self, committed: usize) -> Option<usize> {
+        self.context.shares_host_memory().then(|| {
+            let usage = self.context.enter().and_then(|current| Usage::of(&current));
+            let budget = GpuBudget::Bytes(self.bytes() as u64);
+            usage.map_or(0, |usage| allowance(budget, usage, committed))
+        })
     }
 
     /// CUDA refuses a copy that leaves a registration, and llama.cpp aborts on that.

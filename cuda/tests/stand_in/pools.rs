@@ -1,6 +1,8 @@
 //! The pools' backings, and what they do when the driver lacks or refuses something.
 
+use std::path::PathBuf;
 use std::time::Instant;
+use std::{env, fs};
 
 use cudarc::driver::{result, sys};
 use kvkeep_cuda::CudaDriver;
@@ -98,6 +100,23 @@ fn a_crowded_card_gets_its_memory_back_with_and_without_virtual_memory() {
             put(&pool, 2, &[3; 100]);
             assert!(holds(&pool.get(id(2)).unwrap(), &[3; 100]));
         }
+    });
+}
+
+#[test]
+fn a_gpu_that_shares_the_hosts_memory_has_one_pool_which_goes_by_what_the_host_has_left() {
+    let faults = tempfile::tempdir().unwrap();
+    Child::new().env("STAND_IN_FAULTS", faults.path()).check(|| {
+        let pinned = CudaDriver.pinned(0, 64 * MIB).unwrap();
+        assert_eq!(pinned.allowance(0), None);
+        let faults = PathBuf::from(env::var_os("STAND_IN_FAULTS").unwrap());
+        // By the driver's count, nothing is free.
+        for fault in ["integrated", "crowded"] {
+            fs::write(faults.join(fault), []).unwrap();
+        }
+        assert_eq!(pinned.allowance(0), Some(64 * MIB));
+        let refusal = CudaDriver.on_gpu(0, GpuBudget::Bytes(64 << 20)).err().unwrap();
+        assert!(refusal.to_string().contains("the ram pool serves"), "{refusal}");
     });
 }
 

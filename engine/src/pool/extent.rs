@@ -62,14 +62,20 @@ impl Extent {
         unsafe { self.arena.backing.write(self.address, bytes) }
     }
 
+    /// Its bytes, unless they are on a GPU.
+    pub(crate) fn in_host_memory(&self) -> Option<&[u8]> {
+        let is_in_host_memory = !matches!(self.place, Place::Gpu(_));
+        // SAFETY: the bytes are ours and in host memory, and the result borrows them.
+        is_in_host_memory.then(|| unsafe { slice::from_raw_parts(self.address as _, self.bytes) })
+    }
+
     /// Some of its bytes. Those on a GPU, and those that cannot be lent, are copied to `staging`.
     pub fn read<'a>(&'a self, part: Range<usize>, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
         assert!(part.start <= part.end && part.end <= self.bytes);
         let start = self.address + part.start;
         let offsets = self.range.start + part.start..self.range.start + part.end;
-        if !matches!(self.place, Place::Gpu(_)) && self.arena.backing.can_lend(offsets) {
-            // SAFETY: the bytes are ours and in host memory, and the result borrows them.
-            return Some(unsafe { slice::from_raw_parts(start as *const u8, part.len()) });
+        if let Some(all) = self.in_host_memory().filter(|_| self.arena.backing.can_lend(offsets)) {
+            return Some(&all[part]);
         }
         let copy = staged(staging, part.len())?;
         // SAFETY: they come from bytes that are ours.

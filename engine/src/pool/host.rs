@@ -1,6 +1,7 @@
 //! Ordinary host memory, as a pool's backing.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::{io, ptr};
 
@@ -10,6 +11,16 @@ use super::{Backing, Page};
 use crate::kernels::Place;
 
 const HUGE_PAGE: usize = 2 << 20;
+
+/// Saves most page faults of a large buffer that is about to be filled.
+pub(crate) fn ask_for_huge_pages(fresh: &mut [MaybeUninit<u8>]) {
+    let skipped = fresh.as_ptr().align_offset(HUGE_PAGE);
+    if let Some(pages) = fresh.get_mut(skipped..).filter(|pages| pages.len() >= HUGE_PAGE) {
+        let bytes = pages.len() - pages.len() % HUGE_PAGE;
+        // SAFETY: the memory is ours, and this changes none of its bytes.
+        let _ = unsafe { mm::madvise(pages.as_mut_ptr().cast(), bytes, Advice::LinuxHugepage) };
+    }
+}
 
 /// An anonymous mapping, which a forked process does not inherit.
 pub struct HostMemory {

@@ -14,7 +14,7 @@ mod sizing;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
 
@@ -25,6 +25,7 @@ use self::block::PoolBlock;
 pub use self::compaction::STEP_BYTES;
 pub use self::extent::Extent;
 pub use self::host::HostMemory;
+pub(crate) use self::host::ask_for_huge_pages;
 use self::sizing::Sizing;
 pub use self::sizing::{AHEAD_BYTES, LATE};
 use crate::counters::{self, Counter};
@@ -139,6 +140,11 @@ impl Pool {
             if is_kept { Put::Stored } else { Put::Full }
         });
         put.inspect(|put| Put::count(Some(put), self.name, bytes))
+    }
+
+    /// Memory that no block uses for as long as the result lives.
+    pub(crate) fn lend(&self, bytes: usize) -> Option<Extent> {
+        self.make_room(bytes, &Access::at(SystemTime::now()))
     }
 
     /// Whether it remembers having dropped this block to make room.

@@ -1,5 +1,6 @@
 //! The store: a process's tiers, and the three things done with them: look up, restore and save.
 
+mod buffer;
 mod checkpoints;
 mod clears;
 mod evidence;
@@ -23,6 +24,7 @@ use std::time::Instant;
 use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, RwLock};
 
+pub use self::buffer::Buffer;
 pub use self::checkpoints::OpenCheckpoint;
 pub use self::lookup::{Cursor, Lookup, Piece};
 use self::moved::Tracked;

@@ -1,8 +1,8 @@
 //! Newer versions of llama.cpp build an opaque `llama_batch_ext` call by call. This is its shadow.
 
 use std::collections::BTreeMap;
-use std::slice;
 use std::sync::Arc;
+use std::{mem, slice};
 
 use kvkeep_engine::Token;
 use parking_lot::Mutex;
@@ -48,7 +48,9 @@ impl BatchBuilder {
 
     /// Records that it was emptied. What an unknown call did may outlast that.
     pub fn clear(&mut self) {
-        let batch = HostBatch { unknown_call: self.batch.unknown_call, ..HostBatch::default() };
+        let HostBatch { mut entries, unknown_call, .. } = mem::take(&mut self.batch);
+        entries.clear();
+        let batch = HostBatch { entries, unknown_call, ..HostBatch::default() };
         *self = Self { batch, also_in: Vec::new(), has_mrope: self.has_mrope };
     }
 

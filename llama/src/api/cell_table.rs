@@ -4,7 +4,9 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 
-use kvkeep_compat::layouts::{CellRanges, MicroBatch, Padded, SlotInfo, Vector, Writer, is_pointer};
+use kvkeep_compat::layouts::{
+    CellRanges, MicroBatch, Padded, SlotInfo, Vector, Writer, is_pointer,
+};
 
 use super::{Context, Entry, Position, SeqId};
 use crate::sys::private;
@@ -68,7 +70,10 @@ impl Entering {
         // SAFETY: both objects are live, and have been no smaller in any version.
         let (slots, batch) = unsafe { (&*self.cells, &*self.batch) };
         let count = batch.token_count as usize;
-        let (other_inputs, [positions, sequence_counts, sequences, distinct]) = batch.split_arrays()?;
+        // SAFETY: all that has ever followed the tokens is arrays with an element for each.
+        let are_positions = |array: *const i32| is_pointer(array) && unsafe { *array } == start.0;
+        let (other_inputs, [positions, sequence_counts, sequences, distinct]) =
+            batch.split_arrays(are_positions)?;
         let arrays = [batch.tokens, positions, sequence_counts, distinct];
         let sequences = sequences.cast::<*const i32>();
         let is_plausible = slots.first_stream == slots.last_stream
@@ -196,10 +201,11 @@ impl CellTable {
     pub(crate) fn append(self, entries: &[Entry]) -> Option<(usize, Vec<u32>)> {
         private::can_find_slots().then_some(())?;
         let has_mrope = self.context.has_mrope();
-        let records = Vec::from_iter(entries.iter().map(|&Entry { seq, position, token, .. }| {
-            let coordinate = if has_mrope { position.0 } else { 0 };
-            Record { cell: 0, position, seq, extra: [coordinate, coordinate, token] }
-        }));
+        let records =
+            Vec::from_iter(entries.iter().map(|&Entry { seq, position, token, .. }| {
+                let coordinate = if has_mrope { position.0 } else { 0 };
+                Record { cell: 0, position, seq, extra: [coordinate, coordinate, token] }
+            }));
         // SAFETY: the table is live, and its own arguments had these layouts. The result's vectors
         // are ours, and each is freed after its last use.
         self.with_micro_batch(&records, |batch| unsafe {
@@ -244,15 +250,19 @@ impl CellTable {
             tokens: tokens.as_ptr(),
             arrays: MicroBatch::join_arrays(
                 self.found.other_inputs,
-                [positions.as_ptr(), sequence_counts.as_ptr(), sequences.as_ptr().cast(), first_seq],
+                [
+                    positions.as_ptr(),
+                    sequence_counts.as_ptr(),
+                    sequences.as_ptr().cast(),
+                    first_seq,
+                ],
             ),
         });
         Some(call((&raw const batch).cast()))
     }
 
     fn words(self, stream: usize, cells: &[[u32; 2]]) -> Vec<i32> {
-        let ranges =
-            Padded::new(CellRanges { stream: stream as u32, ranges: Vector::of(cells) });
+        let ranges = Padded::new(CellRanges { stream: stream as u32, ranges: Vector::of(cells) });
         let mut writer = Writer::default();
         // SAFETY: the table is live, and has just listed these cells in an object of this layout.
         unsafe {

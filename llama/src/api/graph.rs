@@ -7,6 +7,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use kvkeep_compat::names;
+use once_cell::sync::OnceCell;
 
 use super::{ElementType, text};
 use crate::sys::bindings::{
@@ -122,8 +123,11 @@ impl<'a> Tensor<'a> {
     }
 
     pub(crate) fn operation(self) -> &'static str {
+        // This is asked of each node, for each token that is generated.
+        static NAMES: [OnceCell<&str>; 256] = [const { OnceCell::new() }; 256];
         // SAFETY: the number comes from ggml, which returns a static string.
-        unsafe { text(real::ggml_op_name(self.0.op)) }
+        let name = || unsafe { text(real::ggml_op_name(self.0.op)) };
+        NAMES.get(self.0.op as usize).map_or_else(name, |known| known.get_or_init(name))
     }
 
     pub(crate) fn element_type(self) -> ElementType {

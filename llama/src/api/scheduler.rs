@@ -22,7 +22,11 @@ pub struct Scheduler(usize);
 impl Scheduler {
     /// The one at this address.
     pub fn at(scheduler: ggml_backend_sched_t) -> Self {
-        Self(scheduler.addr())
+        Self(scheduler.expose_provenance())
+    }
+
+    pub(super) fn raw(self) -> ggml_backend_sched_t {
+        std::ptr::with_exposed_provenance_mut(self.0)
     }
 
     /// Runs the call that allocates a graph.
@@ -58,12 +62,12 @@ impl Scheduler {
     pub unsafe fn show<T>(
         self,
         graph: *mut ggml_cgraph,
-        see: impl FnOnce(Graph) -> T,
+        see: impl FnOnce(Self, Graph) -> T,
     ) -> Option<T> {
         let (allocated, originals) = ALLOCATED.lock().get(&self).cloned()?;
         let graph = NonNull::new(graph).filter(|graph| graph.addr().get() == allocated)?;
         // SAFETY: these are the graph's originals, and it does not run before we return.
-        Some(see(unsafe { Graph::new(graph, &originals) }))
+        Some(see(self, unsafe { Graph::new(graph, &originals) }))
     }
 
     /// To be called when it is freed.

@@ -148,8 +148,7 @@ pub fn attach(
     let stored = cache.stored_as(store_type);
     let signature = computation.signature;
     let root = root::key(process, &model, &info, signature, unpaged.as_ref(), stored.is_lossy())?;
-    let memory =
-        Memory { info: &info, cache: &cache, unpaged: unpaged.as_ref(), direct };
+    let memory = Memory { info: &info, cache: &cache, unpaged: unpaged.as_ref(), direct };
     verdict::check(&probe, memory, root, process.store.folder())?;
     let root = process.store.claim_root(root, sample::fingerprint(&probe, memory)?)?;
     label::write(root, process, context, &model, &info, stored.is_lossy());

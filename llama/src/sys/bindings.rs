@@ -220,6 +220,12 @@ pub struct ggml_backend {
 pub type ggml_backend_t = *mut ggml_backend;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct ggml_backend_event {
+    _unused: [u8; 0],
+}
+pub type ggml_backend_event_t = *mut ggml_backend_event;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct ggml_backend_device {
     _unused: [u8; 0],
 }
@@ -656,7 +662,17 @@ unsafe extern "C-unwind" {
         data_offsets: *const usize,
         n_tensors: usize,
     );
+    pub fn ggml_backend_synchronize(backend: ggml_backend_t);
+    pub fn ggml_backend_get_device(backend: ggml_backend_t) -> ggml_backend_dev_t;
+    pub fn ggml_backend_event_new(device: ggml_backend_dev_t) -> ggml_backend_event_t;
+    pub fn ggml_backend_event_record(event: ggml_backend_event_t, backend: ggml_backend_t);
+    pub fn ggml_backend_event_synchronize(event: ggml_backend_event_t);
     pub fn ggml_backend_sched_free(sched: ggml_backend_sched_t);
+    pub fn ggml_backend_sched_get_n_backends(sched: ggml_backend_sched_t) -> ::std::os::raw::c_int;
+    pub fn ggml_backend_sched_get_backend(
+        sched: ggml_backend_sched_t,
+        i: ::std::os::raw::c_int,
+    ) -> ggml_backend_t;
     pub fn ggml_backend_sched_alloc_graph(
         sched: ggml_backend_sched_t,
         graph: *mut ggml_cgraph,

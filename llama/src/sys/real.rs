@@ -71,6 +71,13 @@ declared!(REQUIRED {
     fn ggml_nbytes(tensor: *const ggml_tensor) -> usize;
     fn ggml_backend_buffer_name(buffer: ggml_backend_buffer_t) -> *const c_char;
     fn ggml_backend_buffer_is_host(buffer: ggml_backend_buffer_t) -> bool;
+    fn ggml_backend_sched_get_n_backends(sched: ggml_backend_sched_t) -> c_int;
+    fn ggml_backend_sched_get_backend(sched: ggml_backend_sched_t, index: c_int) -> ggml_backend_t;
+    fn ggml_backend_get_device(backend: ggml_backend_t) -> ggml_backend_dev_t;
+    fn ggml_backend_synchronize(backend: ggml_backend_t);
+    fn ggml_backend_event_new(device: ggml_backend_dev_t) -> ggml_backend_event_t;
+    fn ggml_backend_event_record(event: ggml_backend_event_t, backend: ggml_backend_t);
+    fn ggml_backend_event_synchronize(event: ggml_backend_event_t);
     fn ggml_backend_tensor_get(
         tensor: *const ggml_tensor, data: *mut c_void, offset: usize, size: usize,
     );

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use kvkeep_engine::kernels::Cell;
-use kvkeep_engine::{Prefix, staged};
+use kvkeep_engine::{Buffer, Prefix};
 
 use super::{Draft, DraftPart};
 use crate::batch::{Entry, SeqId};
@@ -85,10 +85,9 @@ fn spill_part(cache: &mut Cache<'_>, seq: SeqId, index: usize, end: usize) {
     }
 }
 
-fn gather(part: &DraftPart, cells: &[Cell]) -> Option<Vec<u8>> {
-    let mut payload = Vec::new();
-    let buffer = staged(&mut payload, part.rows.shape(cells.len()).bytes())?;
-    let finite = part.rows.gather_finite(cells, buffer.into());
+fn gather(part: &DraftPart, cells: &[Cell]) -> Option<Buffer> {
+    let mut payload = part.store.buffer(part.rows.shape(cells.len()).bytes())?;
+    let finite = part.rows.gather_finite(cells, payload.payload_mut());
     let warn = |error: &_| part.rows.warn("cannot copy a draft head's rows out", error);
     (finite.inspect_err(warn).ok()? == cells.len() && !cells.is_empty()).then_some(payload)
 }

@@ -73,6 +73,23 @@ fn nor_does_that_of_a_hybrid_model() {
 }
 
 #[test]
+fn nor_does_that_of_a_draft_head() {
+    let graphs = [1, 3].map(|parts| {
+        let launch = Launch::new("draft-hybrid").args("-np 1 -ub 128 --spec-type draft-mtp");
+        let launch = launch.preload(&preload("count_graphs"));
+        let cache = Cache::default();
+        let prompt = words(1, parts * 500);
+        fill(&launch.clone().env("GRAPHS_FILE", "/dev/null"), &cache, &[&prompt]);
+        let graphs = cache.scratch().join("graphs");
+        let server = launch.env("GRAPHS_FILE", &graphs).cached(&cache);
+        server.complete(&prompt);
+        assert_eq!(server.logged("restored"), 1);
+        fs::metadata(graphs).unwrap().len()
+    });
+    assert_eq!(graphs[0], graphs[1]);
+}
+
+#[test]
 fn a_direct_reservation_that_fails_its_self_test_is_left_to_dry_runs_with_a_line_in_the_log() {
     for program in programs() {
         assert_eq!(restore(program, "cells", 2).0.logged(FALLBACK), 1, "{program:?}");

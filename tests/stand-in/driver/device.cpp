@@ -97,10 +97,10 @@ ENTRY cuDeviceGetName(char* name, int bytes, int device) {
 }
 
 ENTRY cuDeviceGetAttribute(int* value, int attribute, int device) {
-    enum { VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102 };
+    enum { INTEGRATED = 18, VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102 };
     REQUIRE(is_device(device), INVALID_DEVICE);
-    REQUIRE(attribute == VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, NOT_SUPPORTED);
-    *value = !has_fault("no-vmm");
+    REQUIRE(attribute == INTEGRATED || attribute == VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, NOT_SUPPORTED);
+    *value = attribute == INTEGRATED ? has_fault("integrated") : !has_fault("no-vmm");
     return CUDA_SUCCESS;
 }
 

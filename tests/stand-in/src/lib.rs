@@ -6,12 +6,14 @@
 //! |---|---|
 //! | `STAND_IN_LAUNCH_LOG=FILE` | Each launch appends a line that starts with the kernel's name. |
 //! | `STAND_IN_MEMORY_LOG=FILE` | Each change of mapped memory appends a line with each GPU's bytes. |
+//! | `STAND_IN_WAIT_LOG=FILE` | Each wait for work appends the thread's name, and `spins` or `sleeps`. |
 //! | `STAND_IN_SPLIT=01c` | The [`shim`] cuts buffers into equal parts: for GPU 0, GPU 1 and the CPU. |
 //! | `STAND_IN_FAULTS=DIR` | A fault is also on while this folder has a file of its name. |
 //! | `STAND_IN_FAULT=corrupt` | Kernels report success and give wrong bytes. |
 //! | `STAND_IN_FAULT=skip-NAME` | The kernels whose names have this first word report success and do nothing. |
 //! | `STAND_IN_FAULT=oom` | Allocations fail. |
 //! | `STAND_IN_FAULT=crowded` | Other programs take all that is free of each GPU's 16 GiB. |
+//! | `STAND_IN_FAULT=integrated` | The GPUs share the host's memory. |
 //! | `STAND_IN_FAULT=no-vmm` | The GPUs have no virtual memory management. |
 //! | `STAND_IN_FAULT=no-access` | Mapped memory cannot be made accessible. |
 //! | `STAND_IN_FAULT=no-pin` | Host memory cannot be registered. |
