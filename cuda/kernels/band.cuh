@@ -30,7 +30,7 @@ __device__ void with_element_word(const Plane& plane, Work work) {
 // The cache's side of a band: these bytes of each row. A thread stays with one cell.
 template <bool fills, typename Word>
 __device__ void move_band(const Tile& tile, Band& band, uint32_t first, uint32_t bytes) {
-    constexpr uint32_t DEPTH = 16, STEP = THREADS / PAGE_ROWS * sizeof(Word);
+    constexpr uint32_t DEPTH = 8, STEP = THREADS / PAGE_ROWS * sizeof(Word);
     const uint32_t row = threadIdx.x % PAGE_ROWS;
     if (row >= tile.rows) return;
     const uint32_t own = threadIdx.x / PAGE_ROWS * sizeof(Word);

@@ -56,7 +56,7 @@ __device__ uint32_t add_alike(Octet& sums, const Blend& blend, uint32_t row, uin
     return added;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS * 3 / 4) blend(const Blend* blends) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) blend(const Blend* blends) {
     const Blend& blend = blends[blockIdx.x];
     const uint32_t octets = (blend.values + 7) / 8;
     const Element element = blend.alike ? blend.terms[0].tile.element : Element::Opaque;

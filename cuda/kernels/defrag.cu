@@ -115,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) defrag(Defrag defrag) {
 }
 
 // The launcher has twins of this number and this struct.
-constexpr uint32_t STRIP_ELEMENTS = 64;
+constexpr uint32_t STRIP_ELEMENTS = 32;
 
 struct Octets {
     const Plane* planes;
@@ -141,7 +141,7 @@ __device__ inline Quad straddling(const Quad& low, const Quad& high, uint32_t sk
 
 // Small loads cannot keep memory busy. So in transposed planes of 16-bit elements, eight neighbouring
 // moves that wait for no other go as quads. A lane takes those, and a warp some of their elements.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) defrag_octets(Octets octets) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) defrag_octets(Octets octets) {
     constexpr uint32_t DEPTH = STRIP_ELEMENTS * LANES / THREADS;
     const Plane plane = octets.planes[blockIdx.y];
     const uint32_t index = blockIdx.x / uint32_t(octets.strips) * LANES + threadIdx.x % LANES;

@@ -14,6 +14,13 @@ constexpr uint32_t RESIDENT_BLOCKS = 4;
 constexpr uint32_t RESIDENT_BLOCKS = 2;
 #endif
 
+// The same for 80 registers, with which the largest kernels spill on some other cards.
+#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 1200
+constexpr uint32_t FEWER_BLOCKS = 3;
+#else
+constexpr uint32_t FEWER_BLOCKS = 1;
+#endif
+
 constexpr uint32_t LANES = 32;
 constexpr uint32_t ALL_LANES = 0xffffffff;
 

@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) quantize(
 }
 
 // For transposed and misaligned planes, which take more registers.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize_in_bands(Batch batch) {
+extern "C" __global__ void __launch_bounds__(THREADS, FEWER_BLOCKS) quantize_in_bands(Batch batch) {
     __shared__ union {
         Band band;
         Quad strip[PAGE_ROWS * STRIP_GROUPS * GROUP_BYTES / sizeof(Quad) + PAGE_ROWS / 8];

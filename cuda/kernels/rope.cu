@@ -180,7 +180,7 @@ __device__ void rotate(const Batch& batch) {
 
 // A group takes more registers than an octet.
 template <typename To>
-constexpr uint32_t BLOCKS_WRITING = std::is_same_v<To, Q8_0> ? RESIDENT_BLOCKS * 3 / 4 : RESIDENT_BLOCKS;
+constexpr uint32_t BLOCKS_WRITING = std::is_same_v<To, Q8_0> ? FEWER_BLOCKS : RESIDENT_BLOCKS;
 
 // Each pair of types has a kernel of its own, so that it takes no more registers than it needs.
 #define ROPE_KERNEL(name, From, To) \

@@ -12,7 +12,7 @@ const STEP_MOVES: usize = 128;
 const STRIP_BYTES: usize = 256;
 /// The same for octets of moves.
 const STEP_OCTETS: usize = 32;
-const STRIP_ELEMENTS: usize = 64;
+const STRIP_ELEMENTS: usize = 32;
 
 // Any two neighbouring bundles have more than one step's moves.
 const _: () = assert!(

@@ -1,8 +1,8 @@
 // A preload that stands for a llama.cpp whose private methods do not do what a direct reservation expects.
 // The calls of llama.cpp itself are left alone. OTHER_RESERVING chooses how a direct reservation goes wrong:
 //
-//     cells    Its first two cells are swapped.
-//     tokens   Its cells get another token.
+//     cells       Its first two cells are swapped.
+//     positions   Its last cell gets another position.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdbool.h>
@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     uint32_t has_equal_sequences, count, others[4];
-    int32_t *tokens;
+    int32_t *tokens, *arrays[];
 } MicroBatch;
 
 static bool is_chosen(const char *fault) {
@@ -34,6 +34,8 @@ Slots FIND_SLOT(void *cache, MicroBatch *batch, bool is_contiguous) {
     if (strstr(caller.dli_fname, "libllama") || !slots.cells[0] || batch->count < 2) return slots;
     uint32_t *cells = slots.cells[0][0], first = cells[0];
     if (is_chosen("cells")) cells[0] = cells[1], cells[1] = first;
-    if (is_chosen("tokens")) batch->tokens[1]++;
+    int32_t **positions = batch->arrays;
+    while (!*positions) positions++;
+    if (is_chosen("positions")) (*positions)[batch->count - 1]++;
     return slots;
 }

@@ -64,7 +64,7 @@ fn a_batch_is_saved_once_the_next_is_under_way_by_a_writer_that_does_not_spin() 
     // It stays inside its third batch, so the sequence is not idle.
     server.hold_at(600);
     let _request = crate::visibility::send(&server, &words(1, 1000), json!({}));
-    server.wait_until("save", |_| cache.stat("blocks") == 1);
+    server.wait_until("save", |_| cache.stat("tokens") >= 256);
     let waits = fs::read_to_string(waits).unwrap();
     assert!(waits.contains("kvkeep-writer sleeps") && !waits.contains("kvkeep-writer spins"));
     server.release();

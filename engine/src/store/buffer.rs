@@ -6,6 +6,9 @@ use super::Store;
 use crate::pool::Extent;
 use crate::{PayloadMut, staged};
 
+/// A smaller buffer is not worth the hole that it would leave in the pool.
+const MIN_POOLED_BYTES: usize = 4 << 20;
+
 /// Host memory, which may be borrowed from the RAM pool.
 pub enum Buffer {
     /// It counts towards the pool's budget until it is dropped.
@@ -19,13 +22,14 @@ impl Store {
     /// faults. `None` if memory is short.
     pub fn buffer(&self, bytes: usize) -> Option<Buffer> {
         let ram = self.common.pools.lock().ram.clone();
-        ram.filter(|_| bytes > 0).and_then(|pool| pool.lend(bytes)).map(Buffer::Pooled).or_else(
-            || {
+        ram.filter(|_| bytes >= MIN_POOLED_BYTES)
+            .and_then(|pool| pool.lend(bytes))
+            .map(Buffer::Pooled)
+            .or_else(|| {
                 let mut heap = Vec::new();
                 staged(&mut heap, bytes)?;
                 Some(Buffer::Heap(heap))
-            },
-        )
+            })
     }
 }
 

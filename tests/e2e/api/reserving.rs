@@ -3,6 +3,7 @@
 use std::fs;
 
 use kvkeep_tests::{Cache, Launch, Token, preload, words};
+use serde_json::json;
 
 use super::{NEW, OLD, Outcome, Program, batch, entry, interpreter, twice};
 use crate::fill;
@@ -82,7 +83,7 @@ fn nor_does_that_of_a_draft_head() {
         fill(&launch.clone().env("GRAPHS_FILE", "/dev/null"), &cache, &[&prompt]);
         let graphs = cache.scratch().join("graphs");
         let server = launch.env("GRAPHS_FILE", &graphs).cached(&cache);
-        server.complete(&prompt);
+        server.complete_with(&prompt, json!({"n_predict": 1}));
         assert_eq!(server.logged("restored"), 1);
         fs::metadata(graphs).unwrap().len()
     });
@@ -92,10 +93,10 @@ fn nor_does_that_of_a_draft_head() {
 #[test]
 fn a_direct_reservation_that_fails_its_self_test_is_left_to_dry_runs_with_a_line_in_the_log() {
     for program in programs() {
-        assert_eq!(restore(program, "cells", 2).0.logged(FALLBACK), 1, "{program:?}");
+        for fault in ["cells", "positions"] {
+            assert_eq!(restore(program, fault, 2).0.logged(FALLBACK), 1, "{program:?} {fault}");
+        }
     }
-    let keeps_tokens = Program { llama: NEW, arguments: "4096 2" };
-    assert_eq!(restore(keeps_tokens, "tokens", 2).0.logged(FALLBACK), 1);
 }
 
 #[test]
