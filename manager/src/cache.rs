@@ -135,7 +135,7 @@ impl Shared {
             prefetches: VecDeque::new(),
             leases: BTreeMap::new(),
             draft: None,
-            stats: Stats { noted_pace: store.folder().pace(options.root), ..Stats::default() },
+            stats: Stats::new(store.folder().pace(options.root)),
             writer: WriterState::default(),
             is_closed: false,
             has_met_bad_values: false,

@@ -43,6 +43,7 @@ mod receipts;
 mod reports;
 mod requests;
 mod reservation;
+mod run_cost;
 mod sequence;
 mod sharing;
 mod shifting;

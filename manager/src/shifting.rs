@@ -18,6 +18,7 @@ use crate::layout::Shifting;
 use crate::manager::CacheManager;
 use crate::pending::Pending;
 use crate::plan::{Plan, Source};
+use crate::run_cost::Cut;
 use crate::sequence::first_moved;
 use crate::sharing::{self, Prompt};
 use crate::tail::{Shifts, tail_start};
@@ -59,6 +60,7 @@ pub fn restore_moved_runs(manager: &mut CacheManager, pending: &mut Pending<'_>)
             reservation::decode_own(manager, part, mode).map_err(|_| Error::fatal())?;
         }
         let mut rest = &entries[..];
+        let mut gap = None;
         loop {
             let is_first = rest.len() == entries.len();
             let rows = match manager
@@ -71,10 +73,17 @@ pub fn restore_moved_runs(manager: &mut CacheManager, pending: &mut Pending<'_>)
                         let gap = Batch::new(rest[..rows].into(), mode);
                         sharing::wait_for_peers(manager, &gap, sharing::paged_prompt);
                     }
+                    gap = Some((rows, manager.host.now()));
                     reservation::decode_own(manager, &rest[..rows], mode).map(|()| rows)?
                 }
                 Some(Next::Move(run)) => {
-                    manager.cache.with(|cache| run.restore(cache, rest, mode)).unwrap_or(0)
+                    let rows = manager.cache.with(|cache| run.restore(cache, rest, mode));
+                    // Only a restore waits until a device has computed the gap, so both are timed.
+                    if let Some((tokens, began)) = gap.take() {
+                        let cut = Cut { tokens, began, ended: manager.host.now() };
+                        manager.cache.ask(|it| it.stats.run_cost.record_cut(cut));
+                    }
+                    rows.unwrap_or(0)
                 }
                 None => 0,
             };
@@ -106,7 +115,11 @@ fn next(
     let mut cursor = cache.sequence(prompt.seq).run_cursor.clone();
     let limits = RunLimits { head: settings.head, shortest: MIN_MOVED_ROWS };
     let find = if is_first { Store::find_runs } else { Store::find_known_runs };
-    let runs = cache.unlocked(|| find(store, &prompt.prefix, known, limits, &mut cursor));
+    let mut runs = cache.unlocked(|| find(store, &prompt.prefix, known, limits, &mut cursor));
+    runs.retain(|run| !is_repetition(cache, &prompt, run));
+    let break_even = cache.stats.run_cost.break_even(cache.host.now());
+    // The host cuts a batch into micro-batches itself, so one more cut costs at most one of those.
+    let break_even = break_even.min(cache.host.limits().micro_batch);
     let mut shifts = shifts_of(cache, prompt.seq);
     shifts.extend(runs.iter().map(|run| run.shift));
     let sequence = cache.sequence(prompt.seq);
@@ -117,14 +130,26 @@ fn next(
     // The finder also counts equal tokens of earlier batches, so it may offer a few rows. An exact
     // sequence only takes those if they are all of a batch, and more are likely to follow.
     let is_exact = sequence.metadata().boundaries().is_empty();
-    let least = if is_exact { MIN_MOVED_ROWS.min(entries.len()) } else { 1 };
+    let least = if is_exact { MIN_MOVED_ROWS.max(break_even).min(entries.len()) } else { 1 };
     runs.into_iter().find_map(|run| match run.rows.start - prompt.start {
         0 => {
             let planned = Move::of(run, sequence.prefix(), sequence.metadata().ends_moved(), tail);
             (planned.rows >= least).then_some(Next::Move(planned))
         }
-        gap => (Move::of(run, &prompt.prefix, false, tail).rows >= least).then_some(Next::Gap(gap)),
+        gap => {
+            let rows = Move::of(run, &prompt.prefix, false, tail).rows;
+            (rows >= least.max(break_even)).then_some(Next::Gap(gap))
+        }
     })
+}
+
+/// Whether a run's source was computed for this very prompt. The writer may have saved that by now,
+/// but a prompt that is new to the cache has to get the host's own answer.
+fn is_repetition(cache: &mut Cache<'_>, prompt: &Prompt, run: &MovedRun) -> bool {
+    let restored = cache.stats.hits.get(&prompt.seq).map_or(0, |hit| hit.tokens + hit.shifted);
+    let old_rows = cache.sequence(prompt.seq).activity.answered + restored;
+    let end = run.source_rows().end;
+    old_rows < end && end <= prompt.start && end <= run.source().shared_len(&prompt.prefix)
 }
 
 impl Move {

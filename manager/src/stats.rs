@@ -7,6 +7,7 @@ use kvkeep_engine::counters::{self, Counter, Reason, TIERS};
 use kvkeep_engine::folder::Counters;
 
 use crate::batch::SeqId;
+use crate::run_cost::RunCost;
 use crate::tail::Shifts;
 
 /// What was restored of a prompt.
@@ -101,9 +102,14 @@ pub struct Stats {
     pub noted_pace: Option<Duration>,
     /// The time for a token in the last batch that was worth timing.
     pub latest_pace: Option<Duration>,
+    pub run_cost: RunCost,
 }
 
 impl Stats {
+    pub fn new(noted_pace: Option<Duration>) -> Self {
+        Self { noted_pace, run_cost: RunCost::new(noted_pace), ..Self::default() }
+    }
+
     pub fn add_hit(&mut self, seq: SeqId, hit: &Hit) {
         if hit.tokens + hit.shifted > 0 {
             self.hits.entry(seq).or_default().add(hit);

@@ -119,6 +119,8 @@ pub fn record_pace(cache: &mut Cache<'_>, tokens: usize, time: Duration) {
     if tokens >= MIN_TIMED_TOKENS {
         cache.stats.latest_pace = Some(time / tokens as u32);
     }
+    let micro_batch = cache.host.limits().micro_batch;
+    cache.stats.run_cost.record_batch(tokens, time, micro_batch);
     // A draft head's rows are worth fetching where the target's are.
     let parts = cache.draft.iter().flat_map(|draft| &draft.parts);
     for store in parts.map(|part| &part.store).chain([cache.store]) {

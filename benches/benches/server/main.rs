@@ -1,6 +1,6 @@
 //! kvkeep under the real llama-server, always as a ratio to a stock server in the same run.
 //!
-//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0|defrag|doors]`
+//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0|defrag|doors|reordered]`
 
 mod bookkeeping;
 mod conversation;
@@ -9,6 +9,7 @@ mod doors;
 mod hits;
 mod misses;
 mod q8_0;
+mod reordered;
 mod scaling;
 
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use serde_json::Value;
 
 fn main() {
     let chosen = Vec::from_iter(env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let all: [(&str, fn()); 9] = [
+    let all: [(&str, fn()); 10] = [
         ("hits", hits::run),
         ("drafts", hits::with_draft_heads),
         ("misses", misses::run),
@@ -29,6 +30,7 @@ fn main() {
         ("doors", doors::run),
         ("q8_0", q8_0::run),
         ("defrag", defrag::run),
+        ("reordered", reordered::run),
     ];
     for (name, run) in all {
         if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {

@@ -62,6 +62,12 @@ impl MovedRun {
         &self.source.prefix
     }
 
+    /// Where they lie in that prefix.
+    pub fn source_rows(&self) -> Range<usize> {
+        let start = self.rows.start.wrapping_add_signed(-(self.shift as isize));
+        start..start + self.rows.len()
+    }
+
     /// The names of the tiers that supply it.
     pub fn tiers(&self) -> Vec<&'static str> {
         let mut names =
@@ -72,8 +78,8 @@ impl MovedRun {
 
     /// The lookup for its first rows.
     fn lookup(&self, rows: usize) -> Lookup {
-        let start = self.rows.start.wrapping_add_signed(-(self.shift as isize));
-        self.source.lookup.within(start..start + rows.min(self.rows.len()))
+        let Range { start, end } = self.source_rows();
+        self.source.lookup.within(start..end.min(start + rows))
     }
 }
 

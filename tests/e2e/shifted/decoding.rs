@@ -185,3 +185,25 @@ fn a_prompt_whose_source_is_stuck_on_its_way_to_the_disk_is_computed() {
         reply.assert_equals(&stock.complete(&stamped(line, &text)));
     }
 }
+
+#[test]
+fn runs_that_save_less_than_a_decode_costs_are_computed_once_that_is_measured() {
+    let launch = launch(ONE_LAYER);
+    let cache = Cache::default();
+    let documents = Vec::from_iter((0..20).map(|seed| stamped(20 + seed, &words(seed as u64, 40))));
+    let prompt = |line, step: usize| {
+        let order = (0..20).map(|index| &documents[index * step % 20][..]);
+        stamped(line, &Vec::from_iter(order).concat())
+    };
+    let server = shifted(&launch.clone().preload(&preload("slow_decode")), &cache);
+    server.complete(&prompt(10, 1));
+    // Four runs are moved and timed.
+    let first = prompt(11, 19);
+    assert!((1..4 * 80).contains(&(first.len() - server.complete(&first).computed)));
+    let second = prompt(12, 7);
+    let reply = server.complete(&second);
+    assert_eq!(reply.computed, second.len());
+    reply.assert_equals(&launch.stock().complete(&second));
+    // A long run still pays.
+    assert_eq!(server.complete(&prompt(13, 1)).computed, 13 + HEAD + TAIL);
+}

@@ -1,6 +1,6 @@
 //! Approximate rows never reach exact reuse, and no run crosses what else rows depend on.
 
-use kvkeep_tests::{Cache, model, then, words};
+use kvkeep_tests::{Cache, model, preload, then, words};
 use serde_json::json;
 
 use super::{HEAD, SHIFTED, TAIL, launch, shifted, stamped};
@@ -51,6 +51,32 @@ fn without_a_moved_run_shifted_reuse_is_exact_reuse() {
         server.stop();
     }
     assert_eq!(["tokens_restored", "tokens_shifted"].map(|field| cache.stat(field)), [400, 0]);
+}
+
+#[test]
+fn a_prompt_with_nothing_to_reuse_is_computed_and_stored_exactly_even_if_it_repeats_itself() {
+    // Slow batches give the writer the time to save the text before it comes again.
+    let launch = launch("plain").args("-b 256");
+    let cache = Cache::default();
+    fill(&launch, &cache, &[&words(1, 300)]);
+    let prompt = stamped(10, &words(100, 300).repeat(4));
+    let server = shifted(&launch.clone().preload(&preload("slow_decode")), &cache);
+    let reply = server.complete(&prompt);
+    assert_eq!(reply.computed, prompt.len());
+    reply.assert_equals(&launch.stock().complete(&prompt));
+    server.stop();
+    assert_eq!(launch.cached(&cache).complete(&prompt).computed, 1);
+}
+
+#[test]
+fn text_that_an_earlier_prompt_has_left_in_the_prefix_is_moved() {
+    let launch = launch("plain");
+    let cache = Cache::default();
+    let text = words(100, 300);
+    let first = stamped(10, &text);
+    fill(&launch, &cache, &[&first]);
+    let prompt = [first, stamped(20, &text)].concat();
+    assert_eq!(shifted(&launch, &cache).complete(&prompt).computed, 20 + HEAD + TAIL);
 }
 
 #[test]
