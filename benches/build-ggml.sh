@@ -1,17 +1,20 @@
 #!/bin/sh
-# Builds ggml's row conversions for AVX2, unless that is done, and prints the library's path.
+# Builds ggml's row conversions for this processor, unless that is done, and prints the library's path.
 #
-# Packaged builds are scalar or choose AVX-512, and neither is a fair peer for AVX2 kernels.
+#     build-ggml.sh [ARCHITECTURE]    # one of the compiler's -march, to run on another machine
 set -eu
 
 cd "$(dirname "$0")/.."
 version=$(sed -n 's/^LLAMA_VERSION := //p' scripts/llama.mk)
 source=.deps/llama.cpp-$version
-library=$PWD/.deps/ggml-avx2/$version-$(cksum <benches/build-ggml.sh | cut -d ' ' -f 1).so
+march=-march=${1:-native}
+# The compiler's macros tell one processor from another.
+recipe=$(${CC:-cc} "$march" -dM -E - </dev/null | sort | cat - benches/build-ggml.sh | cksum)
+library=$PWD/.deps/ggml/$version-${recipe%% *}.so
 
 if [ ! -f "$library" ]; then
     make "$source" >&2
-    echo "Building ggml for AVX2 into $library" >&2
+    echo "Building ggml with $march into $library" >&2
     mkdir -p "$(dirname "$library")"
     scratch=$(mktemp -d "$library.XXXXXX")
     trap 'rm -rf "$scratch"' EXIT
@@ -20,7 +23,7 @@ if [ ! -f "$library" ]; then
 
     # The linker drops all that these four do not use, so the rest of ggml is not needed.
     ggml=$source/ggml
-    ${CC:-cc} -std=gnu11 -O3 -DNDEBUG -D_GNU_SOURCE -mavx2 -mf16c -mfma -mbmi2 -fPIC -shared \
+    ${CC:-cc} -std=gnu11 -O3 -DNDEBUG -D_GNU_SOURCE "$march" -fPIC -shared \
         -ffunction-sections -fdata-sections -Wl,--gc-sections,--version-script="$scratch/exports" \
         -I "$ggml/include" -I "$ggml/src" -I "$ggml/src/ggml-cpu" "$ggml/src/ggml-quants.c" \
         "$ggml/src/ggml-cpu/ggml-cpu.c" "$ggml/src/ggml-cpu/arch/x86/quants.c" \

@@ -44,7 +44,7 @@ carry_program kernel-benchmarks "$profile" --workspace --bench kernels
 strip -o "$bundle/lib/libkvkeep.so.0" "${CARGO_TARGET_DIR:-target}"/libkvkeep/*/release/libkvkeep.so
 cc -O1 -I ffi/include tests/c/abi/kernels.c -o "$bundle/bin/api-kernel-tests" \
     -L "$bundle/lib" -l:libkvkeep.so.0 -Wl,-rpath,"\$ORIGIN/../lib" -ldl -lm
-ggml=$(benches/build-ggml.sh)
+ggml=$(benches/build-ggml.sh haswell)
 strip -o "$bundle/lib/ggml-avx2.so" "$ggml"
 
 for preload in count count_cuda_graphs; do
