@@ -30,6 +30,13 @@ macro_rules! family {
             }
 
             #[test]
+            #[cfg(target_arch = "x86_64")]
+            fn avx2_without_avx512_writes_the_models_bytes() {
+                let Some(avx2) = kernels::Avx2::detect() else { return };
+                suite::$family::run::<Host>(&(Arc::new(avx2.without_avx512()) as _));
+            }
+
+            #[test]
             fn huge_calls_are_complete() {
                 suite::$family::run_huge::<Host>(&kernels::for_host());
             }

@@ -10,6 +10,9 @@ use super::{Factors, Tile};
 /// A band has as many whole rows as fit in this, and at least one.
 const BAND_VALUES: usize = 4096;
 
+/// How many streams ahead memory is asked for. One of q8_0 is over before the next has arrived.
+const LEAD: usize = 3;
+
 /// The rows of a band.
 pub(super) fn band_rows(values: usize) -> usize {
     (BAND_VALUES / values).max(1)
@@ -21,19 +24,20 @@ pub(super) struct Stream {
     pub tile: Tile,
     /// The values in a row.
     pub values: usize,
-    /// What will be read next, to be prefetched in step. Any address will do.
+    /// What will be read soon, to be prefetched in step. Any address will do.
     pub ahead: usize,
 }
 
-/// These rows of each tile. Each stream leads to the next, and the last to the first's next band.
+/// These rows of each tile. Each stream leads to a later one, the last ones to the next band.
 pub(super) fn streams(
     tiles: impl Iterator<Item = Tile> + Clone,
     rows: Range<usize>,
     values: usize,
 ) -> impl Iterator<Item = Stream> {
-    let from = |row: usize| tiles.clone().map(move |tile| tile.behind(row * values));
-    let next = from(rows.start).skip(1).chain(from(rows.end));
-    from(rows.start).zip(next).map(move |(tile, next)| Stream { tile, values, ahead: next.address })
+    let from = move |row: usize| tiles.clone().map(move |tile| tile.behind(row * values));
+    let these = from(rows.start);
+    let later = (rows.start..).step_by(rows.len()).flat_map(from).skip(LEAD);
+    these.zip(later).map(move |(tile, later)| Stream { tile, values, ahead: later.address })
 }
 
 /// What the loops ask of a processor for one band. Each method computes the bits of

@@ -33,6 +33,12 @@ pub(super) trait Moves: Copy + Sync {
     /// Hints that these bytes will be read soon. Any address will do.
     fn prefetch(self, _start: *const u8, _bytes: usize) {}
 
+    /// The same for bytes that need not start a line, and so may reach into one more.
+    #[inline]
+    fn prefetch_all(self, start: *const u8, bytes: usize) {
+        self.prefetch(start, start.addr() % LINE + bytes);
+    }
+
     /// Prefetches the first and the last line of a target. Those that it fills only in part may get
     /// plain stores, and the streaming ones behind those would wait until the line is read.
     #[inline]

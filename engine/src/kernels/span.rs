@@ -44,6 +44,19 @@ impl Span {
         })
     }
 
+    /// As many whole pieces of this size as it has, and the rest. A result is as large as its source.
+    #[cfg(target_arch = "x86_64")]
+    pub fn split(self, piece_bytes: usize) -> (Self, Self) {
+        let bytes = self.bytes - self.bytes % piece_bytes;
+        let rest = Self {
+            to: self.to.wrapping_add(bytes),
+            from: self.from.wrapping_add(bytes),
+            bytes: self.bytes - bytes,
+            ahead: self.ahead.wrapping_add(bytes),
+        };
+        (Self { bytes, ..self }, rest)
+    }
+
     /// # Safety
     ///
     /// The source can be read, and nobody writes it while the result is in use.

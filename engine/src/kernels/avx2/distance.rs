@@ -41,7 +41,7 @@ pub(super) unsafe fn compare<G: Group>(
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn total([a, b, c, d]: Wide) -> f32 {
+pub(super) fn total([a, b, c, d]: Wide) -> f32 {
     let eight = _mm256_add_ps(_mm256_add_ps(a, c), _mm256_add_ps(b, d));
     let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
     let two = _mm_add_ps(four, _mm_movehl_ps(four, four));

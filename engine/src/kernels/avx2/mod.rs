@@ -1,10 +1,11 @@
-//! The back end for x86-64 processors with AVX2 and F16C.
+//! The back end for x86-64 processors with AVX2 and F16C. A few kernels use AVX-512 where it is there.
 
 #[macro_use]
 mod floats;
 #[macro_use]
 mod groups;
 
+mod avx512;
 mod blend;
 mod defrag;
 mod dequantize;
@@ -30,12 +31,20 @@ use super::{
 
 /// The AVX2 back end, for host memory. Having one proves that the processor can run it.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2 {
+    has_avx512: bool,
+}
 
 impl Avx2 {
     /// The back end, if this processor has AVX2 and F16C.
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Self(()))
+        let has_avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c");
+        has_avx2.then(|| Self { has_avx512: avx512::is_detected() })
+    }
+
+    /// The back end as a processor without AVX-512 runs it.
+    pub fn without_avx512(self) -> Self {
+        Self { has_avx512: false }
     }
 }
 
@@ -133,9 +142,17 @@ impl Arithmetic for Avx2 {
         with_target!(to, span, stores, F, S => unsafe { dequantize::dequantize::<F, S>(span, to) })
     }
 
-    unsafe fn rotate(self, span: Span, rotator: &Rotator, row: &mut [f32], stores: Stores) {
+    unsafe fn rotate(self, mut span: Span, rotator: &Rotator, mut row: &mut [f32], stores: Stores) {
         // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
         unsafe {
+            let is_wide = self.has_avx512 && rotator.to == Element::Q8_0;
+            if let Some(size) = rotator.rope.hadamard.filter(|_| is_wide) {
+                span = avx512::rope::rotate(span, rotator, size);
+                // The rest may begin within a row, and each head can pass for one.
+                if !span.bytes.is_multiple_of(Element::Q8_0.bytes(row.len())) {
+                    row = &mut row[..rotator.rope.head];
+                }
+            }
             if rope::suits(rotator) {
                 rope::rotate(span, rotator, row, stores);
             } else {
@@ -172,7 +189,9 @@ impl Bands for Avx2 {
     unsafe fn compare(self, band: &[f32], anchor: Stream, rows: &mut [f32], columns: &mut [f32]) {
         // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
         unsafe {
-            if anchor.values.is_multiple_of(Q8_VALUES) {
+            if self.has_avx512 && anchor.tile.element == Element::Q8_0 {
+                avx512::distance::compare(band, anchor, rows, columns);
+            } else if anchor.values.is_multiple_of(Q8_VALUES) {
                 let element = anchor.tile.element;
                 with_group!(element, G => distance::compare::<G>(band, anchor, rows, columns));
             } else {
@@ -184,7 +203,9 @@ impl Bands for Avx2 {
     unsafe fn add(self, band: &mut [f32], term: Stream, factors: Factors) {
         // SAFETY: `self` proves the features, and the caller's guarantees are passed on.
         unsafe {
-            if term.values.is_multiple_of(Q8_VALUES) {
+            if self.has_avx512 && term.tile.element == Element::Q8_0 {
+                avx512::blend::add(band, term, factors);
+            } else if term.values.is_multiple_of(Q8_VALUES) {
                 with_group!(term.tile.element, G => blend::add::<G>(band, term, factors));
             } else {
                 Portable.add(band, term, factors);

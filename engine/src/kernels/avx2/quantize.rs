@@ -7,6 +7,7 @@ use half::f16;
 
 use super::floats::{Float, LANES};
 use super::memory::prefetch;
+use crate::kernels::lookahead::AHEAD_BYTES;
 use crate::kernels::span::Span;
 use crate::kernels::{Q8_VALUES, Q8Group};
 
@@ -39,6 +40,7 @@ pub(super) unsafe fn quantize<F: Float>(span: Span) {
         let factors = zip(scales.as_flattened(), inverses.as_flattened());
         for (group, (&scale, &inverse)) in factors.enumerate().take(groups) {
             prefetch(batch.ahead.wrapping_add(group * group_bytes), group_bytes);
+            prefetch(to.wrapping_add(group).wrapping_byte_add(AHEAD_BYTES).cast(), 1);
             // SAFETY: the group lies in the span, at an even address.
             unsafe {
                 let codes = bytemuck::cast(codes(from.add(group), inverse));

@@ -73,7 +73,8 @@ impl<M: Moves> Mover<'_, M> {
         });
     }
 
-    /// Takes all steps for the first element of each row, then for the second, and so on.
+    /// Takes all steps for the first element of each row, then for the second, and so on. Most are a
+    /// few lines long and fill their ends only in part, which streaming stores are slow at.
     unsafe fn move_elements(&self, steps: &[Step]) {
         let (size, stride) = self.plane.pieces();
         let spans: Vec<_> = steps.iter().map(|step| self.span(step)).collect();
@@ -84,11 +85,20 @@ impl<M: Moves> Mover<'_, M> {
         };
         for element in 0..self.plane.row_bytes / size {
             for &Span { to, from, bytes, .. } in &spans {
-                self.processor.prefetch_ends(at(to, element + lead), bytes);
-                let to = at(to, element).cast_mut();
                 let ahead = at(from, element + lead);
+                let later = at(to, element + lead);
+                let to = at(to, element).cast_mut();
+                let from = at(from, element);
                 // SAFETY: the caller vouches for the step, and each row has this element.
-                unsafe { self.slide(Span { to, from: at(from, element), bytes, ahead }) };
+                unsafe {
+                    if bytes < AHEAD_BYTES {
+                        self.processor.prefetch_all(later, bytes);
+                        self.processor.prefetch_all(ahead, bytes);
+                        moves::copy(to, from, bytes);
+                    } else {
+                        self.slide(Span { to, from, bytes, ahead });
+                    }
+                }
             }
         }
     }

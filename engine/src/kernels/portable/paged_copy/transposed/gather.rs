@@ -115,10 +115,7 @@ impl Unwritten {
 #[inline]
 fn prefetch(processor: impl Moves, pieces: &[Section], element: usize, size: usize) {
     for Section { cells, elements } in pieces {
-        let start = elements.at(element, 0).start;
-        let bytes = cells.len() * size;
-        processor.prefetch(start, bytes);
-        processor.prefetch(start.wrapping_add(bytes - 1), 1);
+        processor.prefetch_all(elements.at(element, 0).start, cells.len() * size);
     }
 }
 
