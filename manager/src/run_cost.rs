@@ -23,7 +23,7 @@ pub struct RunCost {
     cuts: [Option<Cut>; CUTS],
 }
 
-/// The decode of the tokens before a run, and the run's restore.
+/// The search for a run, the decode of the tokens before it, and its restore.
 #[derive(Clone, Copy)]
 pub struct Cut {
     pub tokens: usize,

@@ -62,6 +62,7 @@ pub fn restore_moved_runs(manager: &mut CacheManager, pending: &mut Pending<'_>)
         let mut rest = &entries[..];
         let mut gap = None;
         loop {
+            let began = manager.host.now();
             let is_first = rest.len() == entries.len();
             let rows = match manager
                 .cache
@@ -73,7 +74,7 @@ pub fn restore_moved_runs(manager: &mut CacheManager, pending: &mut Pending<'_>)
                         let gap = Batch::new(rest[..rows].into(), mode);
                         sharing::wait_for_peers(manager, &gap, sharing::paged_prompt);
                     }
-                    gap = Some((rows, manager.host.now()));
+                    gap = Some((rows, began));
                     reservation::decode_own(manager, &rest[..rows], mode).map(|()| rows)?
                 }
                 Some(Next::Move(run)) => {

@@ -14,10 +14,10 @@ const ROUNDS: u64 = 6;
 pub fn run() {
     println!("\nCPU time for {PROMPT} tokens of reversed documents, beside a stock prefill\n");
     println!(
-        "| Server | Documents | First prompt | Median of the next {} | Tokens computed |",
+        "| Server | Documents | First prompt | Median of the next {} | Tokens computed | A miss |",
         ROUNDS - 1
     );
-    println!("|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|");
     for llama in ["llama", "llama-9222"] {
         // Its one layer is nearly all attention, where short decodes lose the most.
         let launch = Launch::new("rope-single").llama(llama).args("-np 1 -fa on");
@@ -35,13 +35,15 @@ fn measure(name: &str, launch: &Launch, count: usize) {
         let text = words(100 + round, PROMPT);
         let documents = text.chunks(PROMPT.div_ceil(count));
         let reversed = Vec::from_iter(documents.rev().flatten().copied());
-        cpu_ms(&shifted, &[words(2 * round, 1), text].concat());
+        let (miss, _) = cpu_ms(&shifted, &[words(2 * round, 1), text].concat());
         let prompt = [words(2 * round + 1, 1), reversed].concat();
         let (ours, computed) = cpu_ms(&shifted, &prompt);
-        [ours / cpu_ms(&stock, &prompt).0, 100.0 * computed as f64 / prompt.len() as f64]
+        let (prefill, _) = cpu_ms(&stock, &prompt);
+        [ours / prefill, 100.0 * computed as f64 / prompt.len() as f64, miss / prefill]
     }));
-    let [ratio, share] = [0, 1].map(|column| median(rounds[1..].iter().map(|it| it[column])));
-    println!("| {name} | {count} | {:.2} | {ratio:.2} | {share:.1}% |", rounds[0][0]);
+    let [ratio, share, miss] =
+        [0, 1, 2].map(|column| median(rounds[1..].iter().map(|it| it[column])));
+    println!("| {name} | {count} | {:.2} | {ratio:.2} | {share:.1}% | {miss:.2} |", rounds[0][0]);
 }
 
 /// The time of all a server's threads until a prompt's rows are saved, and the tokens computed.
