@@ -172,10 +172,11 @@ impl Block<'_> {
 pub struct Access {
     /// When it began by the wall clock, which only expiry goes by.
     pub time: SystemTime,
-    /// When a client last sent its prefix. A tier that was cleared since then takes no block of it.
+    /// When a client last sent its prefix. Accesses with the same time count as one use, and a
+    /// tier that was cleared since then takes no block of it.
     pub(crate) sent: SystemTime,
     /// Its path in each tier, keyed by the tier's address.
-    paths: RefCell<BTreeMap<usize, Path>>,
+    paths: RefCell<BTreeMap<usize, Option<Path>>>,
 }
 
 impl Access {
@@ -189,8 +190,8 @@ impl Access {
         Self { sent: prefix.sent(), ..Self::at(SystemTime::now()) }
     }
 
-    /// The blocks that it has passed in a tier.
-    pub(crate) fn path_in(&self, tier: &impl Tier) -> RefMut<'_, Path> {
+    /// The blocks that it has passed in a tier, once it has begun there.
+    pub(crate) fn path_in(&self, tier: &impl Tier) -> RefMut<'_, Option<Path>> {
         let address = std::ptr::from_ref(tier).addr();
         RefMut::map(self.paths.borrow_mut(), |paths| paths.entry(address).or_default())
     }
@@ -203,7 +204,8 @@ pub enum Put {
     Stored,
     /// Another block has its name. That one has the same first token, and may differ after it.
     Taken,
-    /// It does not fit beside the access's path, or its parent has gone or was cleared meanwhile.
+    /// It does not fit beside the access's path, it gives way to blocks that are wanted sooner, or
+    /// its parent has gone or was cleared meanwhile.
     Full,
 }
 

@@ -1,20 +1,28 @@
 //! What a tier remembers of the blocks that it has dropped: a table of fixed size, in which a
 //! block's name decides its slot, and a later block overwrites an earlier one.
 //!
-//! A slot is 64 bits: from the top, 32 of the block's name, 24 of the tick at which it was dropped,
-//! and 8 of its credit. Nothing guards them, since a wrong one merely misjudges a block.
+//! A slot is 64 bits: from the top, 24 of the block's name, 20 of the tick at which it was dropped,
+//! 13 of the ticks for which it had been idle then, and 7 of its pause. Nothing guards them, since a
+//! wrong one merely misjudges a block.
 
-use super::{Evicted, Priority, TURNOVER};
+use super::{Pause, Priority};
 use crate::{BlockId, BlockKind};
 
-/// A block that was dropped longer ago than this is forgotten.
-const HORIZON: i64 = 14 * TURNOVER;
-const TICK_MASK: i64 = (1 << 24) - 1;
+const TICK_MASK: i64 = (1 << 20) - 1;
+const MAX_IDLE: i64 = (1 << 13) - 1;
 /// A tier has a slot for this much of its budget.
 const BYTES_PER_SLOT: u64 = 16 << 10;
 /// These fill one sector with the folder's ledger.
 const MIN_SLOTS: u64 = 448;
 const MAX_SLOTS: u64 = 1 << 22;
+
+/// What is remembered of a block that was evicted.
+#[derive(Clone, Copy, Debug)]
+pub struct Evicted {
+    /// The ticks since it was dropped.
+    pub age: i64,
+    pub priority: Priority,
+}
 
 /// The shape of a tier's table. Its slots are the tier's to keep.
 #[derive(Clone, Copy, Debug)]
@@ -33,24 +41,28 @@ impl History {
 
     /// The content of the slot of a block that is dropped now.
     pub fn remember(id: BlockId, priority: Priority, now: i64) -> u64 {
-        fingerprint(id) << 32 | (now & TICK_MASK).cast_unsigned() << 8 | u64::from(priority.credit)
+        let idle = (now - priority.tick).clamp(0, MAX_IDLE);
+        let fields = (now & TICK_MASK) << 20 | idle << 7 | i64::from(priority.pause.level());
+        fingerprint(id) << 40 | fields.cast_unsigned()
     }
 
     /// What the content of a block's slot says of it.
     pub fn recall(id: BlockId, content: u64, now: i64) -> Option<Evicted> {
-        let age = (now - (content >> 8).cast_signed()) & TICK_MASK;
-        let credit = (content as u8).min(Priority::MAX_CREDIT);
-        (content >> 32 == fingerprint(id) && age < HORIZON).then_some(Evicted { age, credit })
+        let fields = content.cast_signed();
+        let age = (now - (fields >> 20)) & TICK_MASK;
+        let tick = now - age - (fields >> 7 & MAX_IDLE);
+        let priority = Priority { tick, pause: Pause::at(content as u8 & 0x7f) };
+        (content >> 40 == fingerprint(id)).then_some(Evicted { age, priority })
     }
 }
 
 /// 64 bits of all of a block's name.
-pub(super) fn digest(id: BlockId) -> u64 {
+fn digest(id: BlockId) -> u64 {
     let words = id.key.0.as_chunks().0.iter().copied().map(u64::from_le_bytes);
     words.fold(u64::from(id.kind == BlockKind::Checkpoint), |all, word| all ^ word)
 }
 
 /// Never that of an empty slot.
 fn fingerprint(id: BlockId) -> u64 {
-    digest(id) >> 32 | 1
+    digest(id) >> 32 & 0xff_ffff | 1
 }

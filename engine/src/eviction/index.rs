@@ -5,20 +5,23 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Evicted, History, Path, Pins, Policy, Priority, Retention, pinned_share};
+use super::{
+    Evicted, History, Path, Pause, Pins, Policy, Priority, Requests, Retention, pinned_share,
+};
 use crate::BlockId;
 
-/// A place among the blocks of one credit. The first goes first, whatever credit is worth.
+/// A place among the blocks of one pause. The first goes first, whatever pauses weigh.
 type Place = (i64, Reverse<usize>, BlockId);
 
 /// Blocks, each with a `T` that stands for its content.
 pub struct Index<T> {
     budget: u64,
     entries: HashMap<BlockId, Entry<T>>,
-    /// One for each credit. Together with `spared`, they have each block once.
+    /// One for each level of pause. Together with `spared`, they have each block once.
     queues: Vec<BTreeSet<Place>>,
     spared: Spared,
     policy: Policy,
+    requests: Requests,
     history: History,
     slots: Vec<u64>,
     retention: Arc<Retention>,
@@ -46,9 +49,10 @@ impl<T> Index<T> {
         Self {
             budget,
             entries: HashMap::new(),
-            queues: vec![BTreeSet::new(); usize::from(Priority::MAX_CREDIT) + 1],
+            queues: vec![BTreeSet::new(); Pause::LEVELS.into()],
             spared: Spared::default(),
-            policy: Policy::default(),
+            policy: Policy::starting_at(0),
+            requests: Requests::default(),
             history,
             slots: vec![0; history.slots],
             retention,
@@ -70,11 +74,15 @@ impl<T> Index<T> {
         self.entries.iter().map(|(id, entry)| (*id, &entry.value))
     }
 
+    /// The path of an access that begins now, for the request that was sent at this time.
+    pub fn new_path(&mut self, sent: SystemTime) -> Path {
+        Path::new(self.requests.find(sent, &self.policy), &self.policy)
+    }
+
     /// Puts a block on a path, as used at `time`.
     pub fn touch(&mut self, id: BlockId, path: &mut Path, time: SystemTime) {
-        path.begin(self.policy.now());
         if let Some(entry) = self.entries.get(&id).filter(|_| !path.contains(id)) {
-            path.pass(id, entry.priority);
+            path.pass(id, self.share(entry.bytes), entry.priority);
             self.store(path, time);
         }
     }
@@ -93,7 +101,6 @@ impl<T> Index<T> {
             return false;
         }
         self.remove(id);
-        path.begin(self.policy.now());
         let evicted = self.recall(id);
         let priority = path.add(id, self.share(bytes), evicted, &mut self.policy);
         self.entries.insert(id, Entry { value, bytes, priority, used: time });
@@ -102,14 +109,20 @@ impl<T> Index<T> {
         true
     }
 
-    /// Drops the next block that is neither on the path nor guarded. False if there is none.
-    pub fn evict_one(&mut self, path: &Path) -> bool {
-        let Some(id) = self.next_to_go(path) else { return false };
-        if let Some(Entry { bytes, priority, .. }) = self.take(id) {
-            self.policy.evict(self.share(bytes), priority);
-            let content = History::remember(id, priority, self.policy.now());
-            self.slots[self.history.slot_of(id)] = content;
+    /// Drops the next block that is neither on the path nor guarded. False if there is none, or if
+    /// the `incoming` block gives way to it.
+    pub fn evict_one(&mut self, path: &Path, incoming: Option<BlockId>) -> bool {
+        let Some(victim) = self.next_to_go(path) else { return false };
+        let Entry { bytes, priority, .. } = self.entries[&victim];
+        if let Some(id) = incoming.filter(|id| !self.retention.protects(*id))
+            && let Some(own) = path.gives_way(id, self.recall(id), priority, &self.policy)
+        {
+            self.remember(id, own);
+            return false;
         }
+        self.take(victim);
+        self.policy.evict(self.share(bytes), priority);
+        self.remember(victim, priority);
         true
     }
 
@@ -140,8 +153,11 @@ impl<T> Index<T> {
         }
     }
 
+    fn remember(&mut self, id: BlockId, priority: Priority) {
+        self.slots[self.history.slot_of(id)] = History::remember(id, priority, self.policy.now());
+    }
+
     fn next_to_go(&mut self, path: &Path) -> Option<BlockId> {
-        let order = self.policy.order();
         self.follow_pins();
         let retention = Arc::clone(&self.retention);
         let may_go = |id: &BlockId| !path.contains(*id) && !retention.is_guarded(*id);
@@ -151,8 +167,8 @@ impl<T> Index<T> {
             {
                 return Some(id);
             }
-            let heads = self.queues.iter().filter_map(|it| it.iter().map(|it| it.2).find(may_go));
-            let id = heads.min_by_key(|id| order.place(self.entries[id].priority, id.start))?;
+            // Most often the lowest of all may go, and no other has to be asked.
+            let id = self.lowest(|_| true).filter(may_go).or_else(|| self.lowest(may_go))?;
             if !self.spared.pins.cover(id) {
                 return Some(id);
             }
@@ -161,6 +177,16 @@ impl<T> Index<T> {
             self.spared.by_start.insert((id.start, id));
             self.spared.bytes += bytes;
         }
+    }
+
+    /// The block with the lowest rank among those in the queues that are admitted.
+    fn lowest(&self, admits: impl Fn(&BlockId) -> bool) -> Option<BlockId> {
+        let order = self.policy.order();
+        let heads = (0..).map(Pause::at).zip(&self.queues).filter_map(|(pause, queue)| {
+            let &(tick, _, id) = queue.iter().find(|(.., id)| admits(id))?;
+            Some((order.place(Priority { tick, pause }, id.start), id))
+        });
+        heads.min_by_key(|(place, _)| *place).map(|(_, id)| id)
     }
 
     /// When the pins change, the spared blocks take their places again.
@@ -175,10 +201,11 @@ impl<T> Index<T> {
     }
 
     fn store(&mut self, path: &mut Path, time: SystemTime) {
+        let began = path.began();
         for &(id, priority) in path.take_changes() {
             let Some(entry) = self.entries.get_mut(&id) else { continue };
             let before = entry.priority;
-            let after = entry.priority.merged(priority);
+            let after = priority.over(before, began);
             entry.priority = after;
             entry.used = time;
             let bytes = entry.bytes;
@@ -194,11 +221,19 @@ impl<T> Index<T> {
     }
 
     fn enqueue(&mut self, id: BlockId, priority: Priority) {
-        self.queues[usize::from(priority.credit)].insert((priority.tick, Reverse(id.start), id));
+        self.queues[usize::from(priority.pause.level())].insert((
+            priority.tick,
+            Reverse(id.start),
+            id,
+        ));
     }
 
     fn dequeue(&mut self, id: BlockId, priority: Priority, bytes: u64) {
-        self.queues[usize::from(priority.credit)].remove(&(priority.tick, Reverse(id.start), id));
+        self.queues[usize::from(priority.pause.level())].remove(&(
+            priority.tick,
+            Reverse(id.start),
+            id,
+        ));
         if self.spared.by_start.remove(&(id.start, id)) {
             self.spared.bytes -= bytes;
         }

@@ -57,12 +57,15 @@ impl Retention {
         self.guards.lock().iter().filter_map(Weak::upgrade).any(covers)
     }
 
+    /// Whether a block is pinned or guarded.
+    pub fn protects(&self, id: BlockId) -> bool {
+        self.pins().cover(id) || self.is_guarded(id)
+    }
+
     /// Whether a block that was last used at this time has expired. A time that far ahead means
     /// that the clock was set back, and the block could be of any age.
     pub fn has_expired(&self, id: BlockId, used: SystemTime) -> bool {
         let distance = || used.elapsed().unwrap_or_else(|ahead| ahead.duration());
-        self.expiry.is_some_and(|expiry| distance() > expiry)
-            && !self.pins().cover(id)
-            && !self.is_guarded(id)
+        self.expiry.is_some_and(|expiry| distance() > expiry) && !self.protects(id)
     }
 }

@@ -21,7 +21,7 @@ use super::sums::Totals;
 use super::victim_scan::{STEP_FILES, Victim, VictimScan, Victims};
 use crate::BlockId;
 use crate::counters::{self, Counter};
-use crate::eviction::{self, WINDOW};
+use crate::eviction::{self, Priority};
 use crate::tier::Tier;
 
 /// Others get the lock after this many files are dropped, or after this time.
@@ -34,6 +34,8 @@ const FILES_PER_WRITE: u64 = 1024;
 const MAX_EVICTION_FACTOR: u64 = 2;
 /// A write starts a shrink if the folder is too large by one part in this many of its budget.
 const EXCESS_PARTS: u64 = 32;
+/// A list of victims is made anew once one part in this many of the budget has been added.
+const RESCAN_PARTS: u64 = 64;
 /// Others may take all victims of a scan first, so one that finds none is tried again.
 const MAX_EMPTY_SCANS: usize = 3;
 
@@ -67,10 +69,17 @@ impl Shrink {
 pub(super) struct Search<'a> {
     folder: &'a Folder,
     evictor: &'a mut Evictor,
-    path: &'a mut eviction::Path,
-    /// What a write needs. A shrink has `None`.
-    needed: Option<u64>,
+    path: &'a eviction::Path,
+    /// A shrink has none.
+    incoming: Option<Incoming>,
     progress: &'a mut SearchProgress,
+}
+
+/// The block that a write needs room for.
+#[derive(Clone, Copy)]
+struct Incoming {
+    id: BlockId,
+    needed: u64,
 }
 
 /// What a search has done so far.
@@ -88,7 +97,7 @@ pub(super) struct SearchProgress {
 /// How one hold of the ledger's lock ended.
 pub(super) enum Round<T> {
     Fits(T),
-    /// Nothing is left that may be dropped.
+    /// Nothing is left that may be dropped, or the incoming block gives way.
     Full,
     Paused,
     NeedsScan,
@@ -105,8 +114,9 @@ impl Folder {
     /// what that returned, unless there is no room.
     pub(super) fn make_room<T>(
         &self,
+        id: BlockId,
         bytes: u64,
-        path: &mut eviction::Path,
+        path: &eviction::Path,
         take: impl Fn() -> io::Result<T>,
     ) -> io::Result<Option<T>> {
         let needed = charge(bytes);
@@ -115,7 +125,8 @@ impl Folder {
         }
         let evictor = &mut *self.evictor.lock();
         let progress = &mut SearchProgress::default();
-        let mut search = Search { folder: self, evictor, path, needed: Some(needed), progress };
+        let incoming = Some(Incoming { id, needed });
+        let mut search = Search { folder: self, evictor, path, incoming, progress };
         loop {
             match self.with_ledger(|locked| search.round(locked, &take))? {
                 Round::Fits(taken) => return Ok(Some(taken)),
@@ -203,16 +214,16 @@ impl<'a> Search<'a> {
     pub fn for_shrink(
         folder: &'a Folder,
         evictor: &'a mut Evictor,
-        path: &'a mut eviction::Path,
+        path: &'a eviction::Path,
         progress: &'a mut SearchProgress,
     ) -> Self {
-        Self { folder, evictor, path, needed: None, progress }
+        Self { folder, evictor, path, incoming: None, progress }
     }
 
     /// Advances the victim scan by one step.
     pub fn scan(&mut self) -> io::Result<()> {
         self.progress.has_looked = true;
-        let files = if self.needed.is_some() { FILES_PER_WRITE } else { STEP_FILES };
+        let files = if self.incoming.is_some() { FILES_PER_WRITE } else { STEP_FILES };
         if self.folder.scan_step(self.evictor, files)? {
             *self.progress.empty_scans.get_or_insert(0) += 1;
         }
@@ -225,8 +236,6 @@ impl<'a> Search<'a> {
         locked: &mut Locked,
         take: impl Fn() -> io::Result<T>,
     ) -> io::Result<Round<T>> {
-        let now = locked.ledger.policy.now();
-        self.path.begin(now);
         // Each process counts a small folder once, as files may have been changed in place.
         let is_first = self.evictor.victims.is_none() && locked.ledger.totals.files() < STEP_FILES;
         let needs_count = is_first || locked.ledger.is_in_doubt();
@@ -235,7 +244,7 @@ impl<'a> Search<'a> {
         }
         let (over_budget, over_disk) = self.excess(locked)?;
         let excess = over_budget.max(over_disk);
-        let due = self.needed.map_or(u64::MAX, |needed| MAX_EVICTION_FACTOR * needed);
+        let due = self.incoming.map_or(u64::MAX, |it| MAX_EVICTION_FACTOR * it.needed);
         let mut lack = excess.min(due.saturating_sub(self.progress.dropped));
 
         let pins = self.folder.retention.pins();
@@ -243,8 +252,10 @@ impl<'a> Search<'a> {
         if let Some(victims) = victims.as_mut().filter(|it| !Arc::ptr_eq(&it.pins, &pins)) {
             victims.list.clear();
         }
-        // Blocks that have come since a victim scan are not due before the window has passed.
-        let is_stale = victims.as_ref().is_none_or(|it| !(0..WINDOW).contains(&(now - it.tick)));
+        // Blocks that have come since a victim scan may be due before those that it found.
+        let added = |it: &Victims| locked.ledger.added.charged.wrapping_sub(it.added);
+        let is_stale =
+            victims.as_ref().is_none_or(|it| added(it) >= self.folder.budget() / RESCAN_PARTS);
         let is_far_over = excess - lack > self.folder.budget() / EXCESS_PARTS;
         if !self.progress.has_looked && (needs_count || lack > 0 && is_stale && !is_far_over) {
             return Ok(Round::NeedsScan);
@@ -271,7 +282,7 @@ impl<'a> Search<'a> {
                     Ok(Round::NeedsScan)
                 };
             };
-            let bytes = self.evict(locked, &victim);
+            let Some(bytes) = self.evict(locked, victim) else { return Ok(Round::Full) };
             self.progress.dropped += bytes;
             self.progress.freed += if self.progress.freed < enough { bytes } else { 0 };
             lack = lack.saturating_sub(bytes);
@@ -282,7 +293,7 @@ impl<'a> Search<'a> {
     /// By how much the folder would exceed its budget, and by how much what it may take of its disk.
     fn excess(&mut self, locked: &Locked) -> io::Result<(u64, u64)> {
         let layout = &self.folder.layout;
-        let needed = self.needed.unwrap_or(0);
+        let needed = self.incoming.map_or(0, |it| it.needed);
         let used = locked.ledger.totals.charged.saturating_add(layout.transient_bytes()?);
         let is_unmeasured = *self.folder.limit.lock() == Limit::Unmeasured;
         let room = if is_unmeasured { u64::MAX } else { self.folder.room() };
@@ -308,22 +319,38 @@ impl<'a> Search<'a> {
         self.evictor.victims.as_mut()?.list.pop_if(|victim| is_fresh || !victim.rank.is_recent)
     }
 
-    /// Returns the bytes that were freed.
-    fn evict(&mut self, locked: &mut Locked, victim: &Victim) -> u64 {
+    /// Returns the bytes that were freed, or `None` if the incoming block gives way to the victim.
+    fn evict(&mut self, locked: &mut Locked, victim: Victim) -> Option<u64> {
         let folder = self.folder;
         let id = victim.id;
-        if self.path.contains(id)
-            || folder.retention.is_guarded(id)
-            || !folder.drop_file(locked, id, victim.bytes, victim.stamp)
-        {
-            return 0;
+        if self.path.contains(id) || folder.retention.is_guarded(id) {
+            return Some(0);
         }
         let priority = stamp::priority(victim.stamp, locked.ledger.policy.now());
+        if folder.stamp_of(id).is_ok_and(|stamp| stamp == victim.stamp)
+            && self.gives_way(locked, priority)
+        {
+            self.evictor.victims.as_mut()?.list.push(victim);
+            return None;
+        }
+        if !folder.drop_file(locked, id, victim.bytes, victim.stamp) {
+            return Some(0);
+        }
         locked.ledger.policy.evict(folder.share(victim.bytes), priority);
         locked.remember(folder.history(), id, priority);
         counters::add(Counter::Evictions(folder.name()), 1);
         self.progress.empty_scans = self.progress.empty_scans.map(|_| 0);
-        charge(victim.bytes)
+        Some(charge(victim.bytes))
+    }
+
+    /// Whether the incoming block stays out for a victim's sake, which the history then notes.
+    fn gives_way(&self, locked: &Locked, victim: Priority) -> bool {
+        let history = self.folder.history();
+        let incoming = self.incoming.filter(|it| !self.folder.retention.protects(it.id));
+        let Some(Incoming { id, .. }) = incoming else { return false };
+        let evicted = locked.recall(history, id);
+        let own = self.path.gives_way(id, evicted, victim, &locked.ledger.policy);
+        own.inspect(|own| locked.remember(history, id, *own)).is_some()
     }
 }
 

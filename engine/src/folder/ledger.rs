@@ -70,7 +70,7 @@ pub(super) struct Locked<'a> {
 impl Ledger {
     /// Its clock starts anywhere, so that the blocks of a lost ledger do not look recent.
     fn new() -> Self {
-        let policy = Policy::starting_at((wall_nanos() % u64::from(stamp::TICKS)) as u32);
+        let policy = Policy::starting_at((wall_nanos() % u64::from(stamp::TICKS)).cast_signed());
         Self { preamble: PREAMBLE, doubt: wall_nanos(), policy, ..Zeroable::zeroed() }
     }
 
@@ -239,6 +239,7 @@ fn read(file: &File) -> Result<Ledger, Unusable> {
     let ledger = unseal(&sealed)
         .map(|record| bytemuck::pod_read_unaligned::<Ledger>(&record[..size_of::<Ledger>()]))
         .filter(|ledger| ledger.preamble == PREAMBLE)
+        .map(|ledger| Ledger { policy: ledger.policy.checked(), ..ledger })
         .ok_or_else(|| Unusable::Damaged("its checksum is wrong".into()));
     if is_later { Err(Unusable::of_later_version(ledger)) } else { ledger }
 }

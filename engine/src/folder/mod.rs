@@ -51,7 +51,7 @@ use self::roots::OwnNotes;
 pub use self::status::{StatusFile, statuses};
 pub use self::sums::Counters;
 use self::sums::Totals;
-use crate::eviction::{Clears, History, Retention};
+use crate::eviction::{Clears, History, Requests, Retention};
 use crate::tier::Tier;
 
 /// A cache folder.
@@ -64,6 +64,7 @@ pub struct Folder {
     disk: fn(&Path) -> io::Result<Disk>,
     retention: Arc<Retention>,
     evictor: Mutex<Evictor>,
+    requests: Mutex<Requests>,
     header_cache: Mutex<HeaderCache>,
     own_notes: OwnNotes,
     /// How many files this process has added to `blocks/`.
@@ -164,6 +165,7 @@ impl Folder {
             disk: Disk::of,
             retention,
             evictor: Mutex::default(),
+            requests: Mutex::default(),
             header_cache: Mutex::default(),
             own_notes: OwnNotes::default(),
             written: AtomicU64::default(),

@@ -67,11 +67,11 @@ impl Folder {
             return Ok(Step::Ended(0));
         };
         self.read_pins();
-        let mut path = eviction::Path::default();
+        let path = eviction::Path::default();
         // A victim scan that has begun comes first, or it would count files that are dropped behind
         // it.
         let is_scanning = needs_scan || evictor.is_scanning();
-        let mut search = Search::for_shrink(self, evictor, &mut path, &mut progress);
+        let mut search = Search::for_shrink(self, evictor, &path, &mut progress);
         let round = match is_scanning {
             true => search.scan().map(|()| Round::Paused),
             false => self.with_ledger(|locked| search.round(locked, || Ok(()))),

@@ -1,5 +1,6 @@
 //! The folder as a tier: opens, stamps, writes and removes blocks' files.
 
+use std::cell::RefMut;
 use std::fs::{self, Metadata};
 use std::io::{self, Write};
 use std::path::Path;
@@ -42,13 +43,14 @@ impl Tier for Folder {
     }
 
     fn touch(&self, id: BlockId, access: &Access) {
-        let path = &mut *access.path_in(self);
-        let began = path.began().or_else(|| Some(path.begin(self.now()?)));
-        if let Some(began) = began.filter(|_| !path.contains(id))
-            && let Ok(stamp) = self.stamp_of(id)
+        if let Ok(mut path) = self.path_of(access)
+            && !path.contains(id)
+            && let Ok(metadata) = fs::symlink_metadata(self.layout.block_path(id))
+            && let Ok(stamp) = metadata.modified()
         {
-            path.pass(id, stamp::priority(stamp, began));
-            self.store_stamps(path, access.time);
+            let priority = stamp::priority(stamp, path.began());
+            path.pass(id, self.share(metadata.len()), priority);
+            self.store_stamps(&mut path, access.time);
         }
     }
 
@@ -87,12 +89,16 @@ impl Folder {
         Some(metadata)
     }
 
-    /// The folder's time. A ledger that has none yet gets one.
-    fn now(&self) -> Option<i64> {
-        let ledger = ledger::peek(&self.layout);
-        ledger
-            .or_else(|| self.with_ledger(|locked| Ok(locked.ledger)).ok())
-            .map(|it| it.policy.now())
+    /// A ledger that has no time yet gets one.
+    fn path_of<'a>(&self, access: &'a Access) -> io::Result<RefMut<'a, eviction::Path>> {
+        let mut slot = access.path_in(self);
+        if slot.is_none() {
+            let ledger = ledger::peek(&self.layout);
+            let policy = ledger.map_or_else(|| self.with_ledger(|it| Ok(it.ledger)), Ok)?.policy;
+            let request = self.requests.lock().find(access.sent, &policy);
+            *slot = Some(eviction::Path::new(request, &policy));
+        }
+        Ok(RefMut::map(slot, Option::get_or_insert_default))
     }
 
     pub(super) fn stamp_of(&self, id: BlockId) -> io::Result<SystemTime> {
@@ -101,10 +107,11 @@ impl Folder {
 
     /// Another process may have given a block a better priority meanwhile, and so may its children.
     fn store_stamps(&self, path: &mut eviction::Path, time: SystemTime) {
+        let began = path.began();
         for &(id, priority) in path.take_changes() {
             let Ok(before) = self.stamp_of(id) else { continue };
             let known = stamp::priority(before, priority.tick);
-            let merged = priority.merged(known);
+            let merged = priority.over(known, began);
             let after = stamp::new(time, merged);
             // Among equals the earlier second goes first, and that must not be a parent's.
             if merged != known || after > before {
@@ -116,17 +123,17 @@ impl Folder {
 
     /// There is no `fsync`: after a power cut, the checksums tell which files are whole.
     fn write(&self, block: &Block<'_>, access: &Access) -> io::Result<Put> {
-        let path = &mut *access.path_in(self);
         let time = access.time;
         if self.stamp_of(block.id).is_ok() {
             return Ok(Put::Taken);
         }
+        let path = &mut *self.path_of(access)?;
         let header = block_file::header(block);
         let bytes = (header.len() + block.payload.len()) as u64;
         let temp_file = self.layout.new_temp_file_path();
         self.read_pins();
         let Some(mut file) =
-            self.make_room(bytes, path, || layout::create_temp_file(&temp_file, bytes))?
+            self.make_room(block.id, bytes, path, || layout::create_temp_file(&temp_file, bytes))?
         else {
             return Ok(Put::Full);
         };

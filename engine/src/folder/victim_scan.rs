@@ -41,7 +41,7 @@ pub(super) struct Victim {
     is_spared: bool,
     pub rank: Rank,
     /// Tells blocks apart on a file system that has no room for priorities.
-    second: u64,
+    second: Option<u64>,
     start: Reverse<usize>,
     pub id: BlockId,
     pub bytes: u64,
@@ -54,8 +54,8 @@ pub(super) struct Victim {
 pub(super) struct Victims {
     /// The next to go is at the end.
     pub list: Vec<Victim>,
-    /// The folder's time and its pins when the victim scan began.
-    pub tick: i64,
+    /// The bytes that had ever been added to the folder when the victim scan began, and its pins.
+    pub added: u64,
     pub pins: Arc<Pins>,
 }
 
@@ -119,14 +119,14 @@ impl VictimScan {
         }
         let mut list = self.victims.into_sorted_vec();
         list.reverse();
-        Victims { list, tick: self.ledger.policy.now(), pins: self.pins }
+        Victims { list, added: self.ledger.added.charged, pins: self.pins }
     }
 
     fn judge(&self, &Listed { id, bytes, used }: &Listed) -> Victim {
         let rank = self.order.rank(stamp::priority(used, self.ledger.policy.now()));
-        let second = stamp::seconds(used);
+        let second = stamp::bare_second(used);
         let start = Reverse(id.start);
-        let is_spared = self.spared_from.is_some_and(|from| second >= from);
+        let is_spared = self.spared_from.is_some_and(|from| stamp::seconds(used) >= from);
         Victim { is_spared, rank, second, start, id, bytes, stamp: used }
     }
 

@@ -80,7 +80,7 @@ impl Pool {
         let mut above = Vec::from_iter(self.layout().into_values());
         above.retain(|(_, block)| block.upgrade().is_some_and(|block| block.range().end > limit));
         if self.defrag_thold >= 0.0 && !above.is_empty() {
-            let evict = || self.evict_one(&Path::default());
+            let evict = || self.evict_one(&Path::default(), None);
             while self.arena.usage().used > limit && evict() {}
             let mut moved = Moved::default();
             while let Some((id, block)) = above.last().filter(|_| moved.is_below(SHRINK_BYTES)) {

@@ -12,9 +12,10 @@ mod holes;
 mod host;
 mod sizing;
 
+use std::cell::RefMut;
 use std::io;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -124,14 +125,14 @@ impl Pool {
         if self.get(id).is_some() {
             return Some(Put::Taken);
         }
-        let Some(mut extent) = self.make_room(bytes, access) else {
+        let Some(mut extent) = self.make_room(bytes, &self.path_of(access), Some(id)) else {
             Put::count(None, self.name, bytes);
             return Some(Put::Full);
         };
         let put = fill(&mut extent).then(|| {
             let block = Arc::new(PoolBlock::new(root, tokens, extent));
+            let mut path = self.path_of(access);
             let mut index = self.index.lock();
-            let mut path = access.path_in(self);
             if index.get(id).is_some() {
                 return Put::Taken;
             }
@@ -144,7 +145,7 @@ impl Pool {
 
     /// Memory that no block uses for as long as the result lives.
     pub(crate) fn lend(&self, bytes: usize) -> Option<Extent> {
-        self.make_room(bytes, &Access::at(SystemTime::now()))
+        self.make_room(bytes, &Path::default(), None)
     }
 
     /// Whether it remembers having dropped this block to make room.
@@ -152,14 +153,20 @@ impl Pool {
         self.index.lock().recall(id).is_some()
     }
 
-    /// Drops the next block that is not on a path. False if there is none.
-    fn evict_one(&self, path: &Path) -> bool {
-        let is_dropped = self.index.lock().evict_one(path);
+    /// The caller must not hold the index's lock.
+    fn path_of<'a>(&self, access: &'a Access) -> RefMut<'a, Path> {
+        let begin = || self.index.lock().new_path(access.sent);
+        RefMut::map(access.path_in(self), |path| path.get_or_insert_with(begin))
+    }
+
+    /// See [`Index::evict_one`].
+    fn evict_one(&self, path: &Path, incoming: Option<BlockId>) -> bool {
+        let is_dropped = self.index.lock().evict_one(path, incoming);
         counters::add(Counter::Evictions(self.name), is_dropped.into());
         is_dropped
     }
 
-    fn make_room(&self, bytes: usize, access: &Access) -> Option<Extent> {
+    fn make_room(&self, bytes: usize, path: &Path, incoming: Option<BlockId>) -> Option<Extent> {
         let sizing = &mut *self.sizing.lock();
         sizing.compaction.is_settled = false;
         let (limit, _) = self.fit(sizing);
@@ -168,7 +175,7 @@ impl Pool {
         }
         loop {
             match self.arena.allocate(bytes, limit) {
-                Ok(None) if self.evict_one(&access.path_in(self)) => {}
+                Ok(None) if self.evict_one(path, incoming) => {}
                 Ok(range) => return range.map(|range| Extent::new(&self.arena, range, bytes)),
                 Err(error) => {
                     self.back_off(sizing, Instant::now(), &error);
@@ -193,7 +200,8 @@ impl Tier for Pool {
     }
 
     fn touch(&self, id: BlockId, access: &Access) {
-        self.index.lock().touch(id, &mut access.path_in(self), access.time);
+        let mut path = self.path_of(access);
+        self.index.lock().touch(id, &mut path, access.time);
     }
 
     fn put(&self, block: &Block<'_>, access: &Access) -> io::Result<Put> {

@@ -1,5 +1,6 @@
 //! The store and its tiers, with a KV cache in plain memory in the place of llama.cpp.
 
+mod agents;
 mod budgets;
 mod checkpoints;
 #[path = "../churn/mod.rs"]

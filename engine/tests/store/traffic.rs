@@ -3,9 +3,9 @@
 use fastrand::Rng;
 use kvkeep_engine::eviction::Simulation;
 
-type Trace = Vec<Vec<u64>>;
+pub type Trace = Vec<Vec<u64>>;
 
-fn blocks(random: &mut Rng, count: std::ops::Range<usize>) -> Vec<u64> {
+pub fn blocks(random: &mut Rng, count: std::ops::Range<usize>) -> Vec<u64> {
     (0..random.usize(count)).map(|_| random.u64(..)).collect()
 }
 
@@ -43,7 +43,27 @@ fn documents(random: &mut Rng, requests: usize) -> Trace {
     (0..requests).map(ask).collect()
 }
 
-fn lru_hits(trace: &Trace, capacity: usize) -> usize {
+/// Coding agents: few and long conversations, each at its own pace, with breaks between bursts of
+/// turns. Most turns replace the last block and add a few, and some drop all but the start.
+pub fn agents(random: &mut Rng, count: usize, system: &[u64]) -> Trace {
+    let mut requests = Vec::new();
+    for start in 0..count {
+        let mut time = start as f64 + random.f64();
+        let pace = 0.02 * 30_f64.powf(random.f64());
+        let mut prompt = [system, &blocks(random, 20..50)].concat();
+        for _ in 0..random.usize(10..60) {
+            requests.push((time, prompt.clone()));
+            let is_compacted = random.u8(..40) == 0;
+            prompt.truncate(if is_compacted { system.len() + 10 } else { prompt.len() - 1 });
+            prompt.extend(blocks(random, if is_compacted { 10..30 } else { 1..4 }));
+            time += pace * pareto(random).powf(0.7);
+        }
+    }
+    requests.sort_by(|a, b| a.0.total_cmp(&b.0));
+    requests.into_iter().map(|(_, prompt)| prompt).collect()
+}
+
+pub fn lru_hits(trace: &Trace, capacity: usize) -> usize {
     let mut newest_first = Vec::new();
     let serve = |request: &Vec<u64>| {
         let hits = request.iter().take_while(|block| newest_first.contains(*block)).count();
@@ -55,7 +75,7 @@ fn lru_hits(trace: &Trace, capacity: usize) -> usize {
     trace.iter().map(serve).sum()
 }
 
-fn hits(trace: &Trace, capacity: usize) -> usize {
+pub fn hits(trace: &Trace, capacity: usize) -> usize {
     let mut tier = Simulation::new(capacity);
     trace.iter().map(|request| tier.request(request)).sum()
 }
@@ -84,7 +104,7 @@ fn chats_of_which_a_few_go_on_for_long_hit_more_than_under_lru() {
 /// Here the past says nothing of the future, so there is nothing to gain.
 #[test]
 fn chats_that_end_by_chance_hit_about_as_under_lru() {
-    assert_gains([0.97, 0.97], |random| {
+    assert_gains([0.99, 0.99], |random| {
         let turns = |random: &mut Rng| 1 + (3.0 * pareto(random).ln()) as usize;
         conversations(random, &vec![vec![0]], turns, 20.0)
     });
@@ -92,10 +112,20 @@ fn chats_that_end_by_chance_hit_about_as_under_lru() {
 
 #[test]
 fn agents_with_shared_system_prompts_hit_more_than_under_lru_where_room_is_short() {
-    assert_gains([1.0, 0.98], |random| {
+    assert_gains([1.0, 0.99], |random| {
         let systems = Vec::from_iter((0..12).map(|_| blocks(random, 20..21)));
         conversations(random, &systems, |random| random.usize(3..13), 8.0)
     });
+}
+
+#[test]
+fn coding_agents_hit_more_than_under_lru_where_room_is_short() {
+    assert_gains([1.05, 0.99], |random| agents(random, 30, &[]));
+}
+
+#[test]
+fn coding_agents_gain_behind_a_shared_system_prompt_too() {
+    assert_gains([1.03, 0.99], |random| agents(random, 30, &Vec::from_iter(0..15)));
 }
 
 #[test]
@@ -115,7 +145,7 @@ fn a_scan_does_not_flush_what_is_popular() {
 
 #[test]
 fn a_new_working_set_takes_the_place_of_the_old() {
-    assert_gains([1.05, 0.98], |random| (0..4).flat_map(|_| documents(random, 800)).collect());
+    assert_gains([1.05, 0.99], |random| (0..4).flat_map(|_| documents(random, 800)).collect());
 }
 
 #[test]

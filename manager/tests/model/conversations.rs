@@ -332,3 +332,19 @@ fn nothing_waits_while_another_process_is_on_the_folder() {
     server.quick_turn(&mut chat);
     assert_eq!(server.written(), 7);
 }
+
+/// Eviction counts time in requests, and takes each for one use of its blocks.
+#[test]
+fn all_batches_checkpoints_and_reply_of_a_request_are_one_tick_of_the_folder() {
+    let mut server = Server::new();
+    let mut chat = text(0, SYSTEM);
+    let ticks = [(); 4].map(|()| {
+        chat.extend(question(chat.len(), 2 * BATCH));
+        let reply = text(chat.len(), 300);
+        server.ask(&chat, &reply);
+        chat.extend(reply);
+        let ledger = std::fs::read(server.dir.path().join("kvkeep.ledger")).unwrap();
+        bytemuck::pod_read_unaligned::<u64>(&ledger[136..144]) >> 20
+    });
+    assert_eq!(ticks.map(|tick| tick - ticks[0]), [0, 1, 2, 3]);
+}

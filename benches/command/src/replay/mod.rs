@@ -6,12 +6,13 @@ mod report;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use kvkeep_cli_common::output::Format;
 
-use self::policies::Policy;
+use self::policies::{Policy, Request};
 use self::report::Report;
 use super::input::record::{Fields, Hints};
 use super::input::trace;
@@ -44,8 +45,12 @@ pub fn main(mut args: Args) -> Result<()> {
     let records = trace::records(&args.trace, fields, Hints::default())?;
     let mut records: Vec<_> = records.collect::<Result<_>>()?;
     records.sort_by_key(|record| record.time.micros());
-    let requests = Vec::from_iter(records.into_iter().filter_map(|record| record.blocks));
-    let has_blocks = requests.iter().any(|blocks| !blocks.is_empty());
+    let start = records.first().map_or(0, |record| record.time.micros());
+    let requests = Vec::from_iter(records.into_iter().filter_map(|record| {
+        let time = Duration::from_micros(record.time.micros().abs_diff(start));
+        Some(Request { time, blocks: record.blocks? })
+    }));
+    let has_blocks = requests.iter().any(|request| !request.blocks.is_empty());
     ensure!(has_blocks, "{} has no request with hash_ids", args.trace.display());
 
     args.capacity_blocks.sort_unstable();

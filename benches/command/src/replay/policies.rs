@@ -5,9 +5,17 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use kvkeep_engine::eviction::Simulation;
 use serde::Serialize;
+
+/// One request of a trace.
+pub struct Request {
+    /// From the trace's start.
+    pub time: Duration,
+    pub blocks: Vec<u64>,
+}
 
 #[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -30,12 +38,19 @@ impl Policy {
     }
 
     /// The number of blocks that are hit.
-    pub fn hits(self, requests: &[Vec<u64>], capacity: usize) -> usize {
+    pub fn hits(self, requests: &[Request], capacity: usize) -> usize {
         match self {
             Self::Lru => by_priority(requests, capacity, |time, _| time),
             Self::Kvkeep => {
                 let mut tier = Simulation::new(capacity);
-                requests.iter().map(|blocks| tier.request(blocks)).sum()
+                let mut now = Duration::ZERO;
+                let mut hits = 0;
+                for Request { time, blocks } in requests {
+                    tier.wait(*time - now);
+                    now = *time;
+                    hits += tier.request(blocks);
+                }
+                hits
             }
             Self::Optimum => {
                 let uses = next_uses(requests);
@@ -47,14 +62,14 @@ impl Policy {
 
 /// Drops the lowest priority first. A block gets one from the number of its request and its depth.
 fn by_priority<P: Ord + Copy>(
-    requests: &[Vec<u64>],
+    requests: &[Request],
     capacity: usize,
     priority: impl Fn(usize, usize) -> P,
 ) -> usize {
     let mut cache = HashMap::new();
     let mut order = BTreeSet::new();
     let mut hits = 0;
-    for (time, blocks) in requests.iter().enumerate() {
+    for (time, Request { blocks, .. }) in requests.iter().enumerate() {
         hits += blocks.iter().take_while(|block| cache.contains_key(*block)).count();
         for (depth, &block) in blocks.iter().enumerate().rev() {
             let place = (priority(time, depth), Reverse(depth), block);
@@ -73,10 +88,10 @@ fn by_priority<P: Ord + Copy>(
 }
 
 /// For each block of each request, the next request that has it.
-fn next_uses(requests: &[Vec<u64>]) -> Vec<Vec<usize>> {
+fn next_uses(requests: &[Request]) -> Vec<Vec<usize>> {
     let mut next = HashMap::new();
     let mut uses = vec![Vec::new(); requests.len()];
-    for (time, blocks) in requests.iter().enumerate().rev() {
+    for (time, Request { blocks, .. }) in requests.iter().enumerate().rev() {
         uses[time].extend(blocks.iter().map(|block| *next.get(block).unwrap_or(&usize::MAX)));
         next.extend(blocks.iter().map(|block| (*block, time)));
     }

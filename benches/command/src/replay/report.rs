@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 
-use super::policies::Policy;
+use super::policies::{Policy, Request};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -31,8 +31,8 @@ pub struct Outcome {
 
 impl Report {
     /// Runs the replays.
-    pub fn of(requests: &[Vec<u64>], capacities: &[NonZeroUsize], policies: &[Policy]) -> Self {
-        let blocks = requests.iter().map(Vec::len).sum();
+    pub fn of(requests: &[Request], capacities: &[NonZeroUsize], policies: &[Policy]) -> Self {
+        let blocks = requests.iter().map(|request| request.blocks.len()).sum();
         let mut results = Vec::new();
         for capacity_blocks in capacities.iter().map(|capacity| capacity.get()) {
             for &policy in policies {
