@@ -65,7 +65,7 @@ impl Segments {
             let side = plane.role.side as usize;
             let sums = &by_element[plane.elements.clone()];
             values[side] += sums.len();
-            squares[side] += sums.iter().copied().map(f64::from).sum::<f64>();
+            squares[side] += total(sums);
         }
         for (sums, values) in zip(&mut by_token, values) {
             for sum in sums.iter_mut() {
@@ -77,6 +77,16 @@ impl Segments {
         }
         Distances { by_token, by_element, whole: squares.map(|sum| sum.sqrt() as f32) }
     }
+}
+
+/// In several lanes, so that no addition waits for the last.
+fn total(sums: &[f32]) -> f64 {
+    let mut lanes = [0.0; 16];
+    let (whole, rest) = sums.as_chunks::<16>();
+    for sums in whole {
+        lanes = std::array::from_fn(|lane| lanes[lane] + f64::from(sums[lane]));
+    }
+    lanes.into_iter().chain(rest.iter().copied().map(f64::from)).sum()
 }
 
 fn add(totals: &mut [f32], sums: &[f32]) {

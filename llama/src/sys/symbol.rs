@@ -33,11 +33,11 @@ impl Symbol {
     }
 
     fn find(&self) -> usize {
+        let name = self.name.to_bytes();
+        let is_delete = name == private_symbol!(operator_delete).as_bytes();
         let address = if is_linked_statically() {
             // Where llama.cpp lacks a function, the loader may bind it to the hook of a preloaded kvkeep.
-            let name = self.name.to_bytes();
-            let is_llamas = name.starts_with(b"llama_")
-                || name.starts_with(b"_Z") && name != private_symbol!(operator_delete).as_bytes();
+            let is_llamas = name.starts_with(b"llama_") || name.starts_with(b"_Z") && !is_delete;
             let address = (self.linked)();
             if is_llamas && !loader::is_beside_us(address) { MISSING } else { address }
         } else {
@@ -46,7 +46,10 @@ impl Symbol {
                 // One that is loaded later may bring a ggml of its own.
                 return Loaded::with(|all| all.any(self.name, global)).flatten().unwrap_or(MISSING);
             }
-            Loaded::with(|all| all.real(self.name, global)).flatten().unwrap_or(MISSING)
+            // A program may replace `delete`, together with the `new` that llama.cpp calls.
+            let replaced = Some(global.first).filter(|first| is_delete && *first != MISSING);
+            let real = || Loaded::with(|all| all.real(self.name, global)).flatten();
+            replaced.or_else(real).unwrap_or(MISSING)
         };
         self.address.store(address, Ordering::Relaxed);
         address

@@ -109,7 +109,7 @@ fn is_libkvkeep(object: Object<'_>) -> bool {
 /// What the loader's global scope has under one name.
 #[derive(Clone, Copy)]
 pub(super) struct Global {
-    first: usize,
+    pub first: usize,
     /// The first behind our own file.
     next: usize,
 }
