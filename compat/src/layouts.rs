@@ -1,10 +1,12 @@
-//! The private C++ types that a `llama_kv_cache`'s table of cells is read and changed with.
+//! The private C++ types that a `llama_kv_cache`'s table of cells is read and changed with, and the
+//! server's list of tokens.
 //!
 //! None of them is handed to llama.cpp before one of llama.cpp's own was seen to have this layout.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::ops::RangeInclusive;
 use std::slice;
 
 /// A `std::vector` that is only read. libstdc++ and libc++ agree on it.
@@ -34,12 +36,22 @@ impl<'a, T> Vector<'a, T> {
     ///
     /// If they are, it is a live vector.
     pub unsafe fn elements(&self, most: usize) -> Option<&'a [T]> {
+        // SAFETY: the caller's guarantee is passed on.
+        unsafe { self.elements_within(1..=most) }
+    }
+
+    /// The same for any bounds on their number.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::elements`].
+    pub unsafe fn elements_within(&self, lengths: RangeInclusive<usize>) -> Option<&'a [T]> {
         let bytes = self.end.addr().checked_sub(self.begin.addr())?;
         let len = bytes / size_of::<T>();
         let is_vector = is_pointer(self.begin)
             && self.end <= self.capacity
             && bytes.is_multiple_of(size_of::<T>())
-            && (1..=most).contains(&len);
+            && lengths.contains(&len);
         // SAFETY: the caller vouches for what looks so much like a vector.
         is_vector.then(|| unsafe { slice::from_raw_parts(self.begin, len) })
     }
@@ -59,6 +71,15 @@ impl<T> Padded<T> {
 /// Whether a word can be a pointer to a `T`, rather than a count or two.
 pub fn is_pointer<T>(word: *const T) -> bool {
     word.addr() >= 1 << 16 && word.is_aligned()
+}
+
+/// The start of llama-server's `server_tokens`, with libstdc++.
+#[repr(C)]
+pub struct ServerTokens<'a> {
+    /// A flag, and a `std::map`.
+    media: MaybeUninit<[usize; 7]>,
+    /// Those of media are negative.
+    pub tokens: Vector<'a, i32>,
 }
 
 /// `llama_kv_cache::cell_ranges_t`: some cells of one stream.

@@ -14,6 +14,7 @@
 //! | [`window`]: a window's state | `unpaged_test`, `self_test` | The context passes through |
 //! | [`values`]: where a checkpoint has its values | `sample` | The context passes through |
 //! | [`programs`]: the server's calls at a prompt's start | Each request anew | It is not cached |
+//! | [`layouts`]: the server's list of tokens | Its length, at each request | Files are read ahead a batch at a time |
 //! | [`names`] | `copy_test`, `draft`, and the root's fingerprint | ggml moves the rows; the context passes through; a miss |
 //!
 //! [`server_options`] and [`server_log`] only serve `kvkeep doctor`, and [`retired`] only changes

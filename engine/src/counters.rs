@@ -75,7 +75,7 @@ pub enum Reason {
     Evicted,
     /// The cache was not asked.
     PassedThrough,
-    /// The remote tier has its rows, but computing was faster.
+    /// The folder or the remote tier may have its rows, but computing was faster.
     ComputingFaster,
     /// Its rows are stored, but no checkpoint that goes with them.
     NoCheckpoint,

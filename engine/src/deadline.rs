@@ -1,4 +1,4 @@
-//! How long a tier behind a network may keep its caller waiting.
+//! How long a tier on a disk or behind a network may keep its caller waiting.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,6 +10,12 @@ pub const MAX_TRANSFERS: usize = 8;
 const SLOW_LINK: f64 = 1e6;
 /// Work that nobody waits for gets this many times `--remote-deadline`.
 const BACKGROUND_TIMEOUTS: u32 = 10;
+const SLACK_DIVISOR: u32 = 10;
+
+/// The part of a deadline that may be lost on a wait that gains nothing.
+pub fn slack(timeout: Duration) -> Duration {
+    timeout / SLACK_DIVISOR
+}
 
 /// A deadline that each transferred byte extends. So a large transfer may take long, but
 /// one that stalls or trickles loses no more than the grace period against a given speed.
@@ -53,6 +59,11 @@ impl Deadline {
         self.began.elapsed()
     }
 
+    /// How far it has fallen behind its speed.
+    pub fn lost(&self) -> Duration {
+        self.elapsed().saturating_sub(self.earned(self.moved()))
+    }
+
     /// Starts a transfer.
     pub fn transfer(&self) -> Transfer {
         let now = Instant::now();
@@ -61,8 +72,11 @@ impl Deadline {
 
     /// What is left of the grace period for something that began at a time, and has moved bytes.
     fn left(&self, began: Instant, bytes: u64) -> Duration {
-        let earned = Duration::try_from_secs_f64(bytes as f64 / self.bytes_per_second);
-        self.grace.saturating_add(earned.unwrap_or_default()).saturating_sub(began.elapsed())
+        self.grace.saturating_add(self.earned(bytes)).saturating_sub(began.elapsed())
+    }
+
+    fn earned(&self, bytes: u64) -> Duration {
+        Duration::try_from_secs_f64(bytes as f64 / self.bytes_per_second).unwrap_or_default()
     }
 }
 
@@ -74,6 +88,15 @@ impl Transfer {
             self.moved += bytes;
             self.moved_at = Instant::now();
         }
+    }
+
+    /// Counts what the other transfers have moved as its own, for a thread that waits for them all.
+    pub fn follow_others(&mut self) -> &Self {
+        let moved = self.deadline.moved();
+        if std::mem::replace(&mut self.moved, moved) < moved {
+            self.moved_at = Instant::now();
+        }
+        self
     }
 
     /// How much longer it may be waited for. It must not stall, and it must do its share: one slow

@@ -1,13 +1,17 @@
-//! Learns from llama-server's own calls whether a request has `cache_prompt` on.
+//! Learns from llama-server's own calls whether a request has `cache_prompt` on, and its prompt.
 //!
 //! The server validates a task when it gives it a slot. To begin its prompt, it compares the slot's
 //! tokens with the task's, but only if caching is on. It then keeps the first of them, and removes
 //! the others from the slot's sequence in each of its contexts. All that is on one thread.
 
 use std::cell::RefCell;
+use std::ffi::c_void;
+use std::sync::Arc;
 
+use kvkeep_compat::layouts::ServerTokens;
 use kvkeep_compat::private_symbol;
 use kvkeep_compat::programs::{CommandLine, REQUEST_SYMBOLS};
+use kvkeep_engine::Token;
 use parking_lot::Once;
 
 use crate::api::SeqId;
@@ -20,12 +24,22 @@ pub(crate) enum Privacy {
     Private,
 }
 
+/// A prompt that is beginning.
+#[derive(Clone)]
+pub(crate) struct Beginning {
+    pub privacy: Privacy,
+    /// Its tokens up to the first medium, as a hint. A private prompt has none.
+    pub text: Arc<[Token]>,
+}
+
 #[derive(Default)]
 struct Calls {
     /// The addresses of the lists of tokens that were compared since a task was launched or begun.
     compared: Vec<usize>,
-    /// The prompt that is beginning, with its sequence once a removal has named that.
-    beginning: Option<(Privacy, Option<SeqId>)>,
+    /// The address and the text of the last list that they were compared with.
+    prompt: (usize, Arc<[Token]>),
+    /// With its sequence, once a removal has named that.
+    beginning: Option<(Beginning, Option<SeqId>)>,
 }
 
 /// Other threads compare too, and never begin a prompt.
@@ -44,30 +58,47 @@ pub fn launches_task() {
     with_calls(|calls| *calls = Calls::default());
 }
 
-/// It compares the list of tokens at this address with another.
-pub fn compares(tokens: usize) {
-    with_calls(|Calls { compared, .. }| {
+/// It compares the list of tokens at this address with another, whose text is only read if it is new.
+pub fn compares(tokens: usize, other: usize, text: impl FnOnce() -> Arc<[Token]>) {
+    let text = (with_calls(|calls| calls.prompt.0 != other) == Some(true)).then(text);
+    with_calls(|Calls { compared, prompt, .. }| {
+        if let Some(text) = text {
+            *prompt = (other, text);
+        }
         compared.drain(..(compared.len() + 1).saturating_sub(MAX_COMPARED));
         compared.push(tokens);
     });
 }
 
+/// The text of a list, or none unless it has a vector of just its length where that is expected.
+///
+/// # Safety
+///
+/// It is a live `server_tokens` with `len` tokens.
+pub unsafe fn text_of(list: *const c_void, len: usize) -> Arc<[Token]> {
+    // SAFETY: it has a map and a vector in any layout, and words that fit so well are that vector.
+    let tokens = unsafe { (*list.cast::<ServerTokens>()).tokens.elements_within(len..=len) };
+    tokens.and_then(|it| it.split(|token| *token < 0).next()).unwrap_or_default().into()
+}
+
 /// It cuts such a list. Without a comparison, a prompt keeps nothing, and a rejected draft some.
 pub fn keeps_first(tokens: usize, count: usize) {
     with_calls(|calls| {
-        let privacy = match calls.compared.contains(&tokens) {
-            true => Some(Privacy::Cached),
-            false => (count == 0).then_some(Privacy::Private),
+        let Calls { compared, prompt: (_, text), .. } = std::mem::take(calls);
+        let private = || Beginning { privacy: Privacy::Private, text: Arc::default() };
+        let beginning = match compared.contains(&tokens) {
+            true => Some(Beginning { privacy: Privacy::Cached, text }),
+            false => (count == 0).then(private),
         };
-        *calls = Calls { compared: Vec::new(), beginning: privacy.map(|it| (it, None)) };
+        calls.beginning = beginning.map(|it| (it, None));
     });
 }
 
-/// It removes rows of a sequence. If that begins a prompt there, this says what kind.
-pub(crate) fn removes_from(seq: SeqId) -> Option<Privacy> {
+/// It removes rows of a sequence. If that begins a prompt there, this says which.
+pub(crate) fn removes_from(seq: SeqId) -> Option<Beginning> {
     with_calls(|Calls { beginning, .. }| {
         beginning.take_if(|(_, named)| *named.get_or_insert(seq) != seq);
-        beginning.map(|(privacy, _)| privacy)
+        beginning.as_ref().map(|(beginning, _)| beginning.clone())
     })?
 }
 

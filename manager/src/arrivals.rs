@@ -45,10 +45,11 @@ impl Arrivals {
 /// Records that a client has sent all that a sequence holds. If that was cleared, it is unsaved.
 pub fn renew(cache: &mut Cache<'_>, seq: SeqId) {
     let store = cache.store;
+    let is_cleared = cache.unlocked(|| store.cleared());
     // A prompt must not count on a checkpoint that is not going to be written.
-    cache.checkpoints.retain(|checkpoint| !store.is_cleared(checkpoint.prefix()));
+    cache.checkpoints.retain(|checkpoint| !is_cleared(checkpoint.prefix()));
     let sequence = cache.sequence(seq);
-    if store.is_cleared(sequence.prefix()) {
+    if is_cleared(sequence.prefix()) {
         sequence.saved = sequence.lossy;
     }
     sequence.transcript.prefix.renew();

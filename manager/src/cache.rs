@@ -11,7 +11,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvkeep_engine::counters::{self, Counter};
-use kvkeep_engine::folder::Lease;
 use kvkeep_engine::kernels::KernelError;
 use kvkeep_engine::tier::Tier;
 use kvkeep_engine::{Buffer, Checkpoint, Key, Prefix, Role, Store};
@@ -23,6 +22,7 @@ use crate::checkpoints::messages::Chat;
 use crate::draft::{self, Draft, DraftPart};
 use crate::host::Host;
 use crate::layout::{MemoryLayout, Options};
+use crate::leases::Leases;
 use crate::sequence::{Sequence, StateSync, Transcript};
 use crate::stats::Stats;
 
@@ -41,7 +41,7 @@ pub struct Shared {
     cells: Mutex<()>,
     /// Tells the writer that there is work, and the host that the writer has ended.
     pub writer_signal: Condvar,
-    /// Tells the leases' thread that there is a lease, or that the cache is closed.
+    /// Tells the leases' thread that they have changed, and the host that it has written them.
     pub lease_signal: Condvar,
 }
 
@@ -59,7 +59,7 @@ pub struct State {
     pub checkpoints: CheckpointQueue,
     /// The oldest first.
     pub prefetches: VecDeque<Prefetch>,
-    pub leases: BTreeMap<SeqId, HeldLease>,
+    pub leases: Leases,
     pub draft: Option<Arc<Draft>>,
     pub stats: Stats,
     pub writer: WriterState,
@@ -83,17 +83,6 @@ pub struct Prefetch {
     pub prefix: Prefix,
     /// Whether they have just been restored, so that reading their files would gain nothing.
     pub is_restored: bool,
-}
-
-/// Tells other processes that this context is computing a cold prompt.
-pub struct HeldLease {
-    pub lease: Lease,
-    /// It ends where the leased rows do.
-    pub prefix: Prefix,
-    /// Whether more of its prompt is to come.
-    pub is_open: bool,
-    /// When the host's decode of its latest batch ended, if it has.
-    pub decoded: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -133,7 +122,7 @@ impl Shared {
                 store.folder().budget(),
             ),
             prefetches: VecDeque::new(),
-            leases: BTreeMap::new(),
+            leases: Leases::default(),
             draft: None,
             stats: Stats::new(store.folder().pace(options.root)),
             writer: WriterState::default(),
@@ -261,7 +250,7 @@ impl Cache<'_> {
     pub fn close(&mut self) {
         self.wait_until_no_cell_is_read();
         self.is_closed = true;
-        self.leases.clear();
+        self.leases.held.clear();
         self.wake_writer();
         self.shared.lease_signal.notify_all();
     }

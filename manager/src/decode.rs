@@ -27,7 +27,7 @@ impl CacheManager {
         let now = self.host.now();
         self.arrivals.decoded = Some(now);
         self.cache.ask(|cache| {
-            for lease in cache.leases.values_mut() {
+            for lease in cache.leases.held.values_mut() {
                 lease.decoded.get_or_insert(now);
             }
         });

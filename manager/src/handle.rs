@@ -89,7 +89,7 @@ impl CacheHandle {
     pub fn finish(&mut self) {
         self.forget_if_forked();
         if let Some(shared) = &self.shared {
-            contain(|| writer::finish(shared));
+            finish(shared);
         }
         self.turn_off();
     }
@@ -110,12 +110,17 @@ impl Drop for CacheHandle {
     }
 }
 
+fn finish(shared: &Shared) {
+    contain(|| writer::finish(shared));
+    leases::finish(shared);
+}
+
 /// Not every program frees its contexts.
 extern "C" fn finish_all() {
     if !FORK_WATCH.is_fork() {
         let caches = CACHES.try_lock().map(|caches| caches.clone()).unwrap_or_default();
         for shared in caches.iter().filter_map(Weak::upgrade) {
-            contain(|| writer::finish(&shared));
+            finish(&shared);
         }
     }
 }

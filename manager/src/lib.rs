@@ -39,6 +39,7 @@ mod outputs;
 mod pass_log;
 mod pending;
 mod plan;
+mod read_ahead;
 mod receipts;
 mod reports;
 mod requests;

@@ -21,7 +21,7 @@ pub struct Plan<'a> {
     pub wanted: usize,
     /// The row up to which the local tiers have them.
     pub stored: usize,
-    /// Whether the remote tier has further rows, which are faster to compute.
+    /// Whether a tier may have further rows, which are faster to compute.
     pub is_declined: bool,
     /// How long it took to find all that.
     pub time: Duration,
@@ -75,6 +75,7 @@ impl<'a> Plan<'a> {
         let spills = Vec::from_iter(cache.spills.iter().cloned());
 
         let local = cache.unlocked(|| store.look_up(prefix, start, &mut cursor));
+        let local = store.decline_slow_reads(local);
         plan.stored = local.positions.end;
         // Rows that a sequence has computed are better than those of a lossy tier.
         let computed = |other: &Sequence| start.max(other.lossy)..plan.stored;
@@ -98,7 +99,7 @@ impl<'a> Plan<'a> {
         }
 
         let remote = cache.unlocked(|| store.look_up_remote(prefix, plan.rows.end, &mut cursor));
-        plan.is_declined = remote.is_declined;
+        plan.is_declined = local.is_declined || remote.is_declined;
         plan.load_blocks(remote, prefix);
         draft::rows::limit(cache, seq, prefix, &mut plan);
         Self { cursor, time: began.elapsed(), ..plan }
@@ -139,9 +140,17 @@ impl<'a> Plan<'a> {
     }
 
     /// The sequence's next lookup is going to begin where this one has ended.
-    pub fn adopt(self, cache: &mut Cache<'_>, seq: SeqId) -> Self {
+    pub fn adopt(&self, cache: &mut Cache<'_>, seq: SeqId) {
         cache.sequence(seq).cursor = self.cursor.clone();
-        self
+    }
+
+    /// Has its files loaded in the background, while the host reserves cells.
+    pub fn start_reading(&self, store: &Store) {
+        for step in &self.steps {
+            if let Step::Load { from: Source::Tiers(lookup, _), .. } = step {
+                store.start_reading(lookup);
+            }
+        }
     }
 
     pub fn has_checkpoint(&self) -> bool {

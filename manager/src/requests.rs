@@ -195,6 +195,7 @@ fn restore_rows(cache: &mut Cache<'_>, entries: Vec<Entry>, mode: DecodeMode) ->
     run.restorable = run.entries.len();
     let prefix = cache.sequence(run.seq).prefix_with(&run);
     let plan = resume::look_up(cache, run.seq, prefix, run.start);
+    plan.start_reading(cache.store);
     reservation::restore(cache, run, &plan).map(drop)
 }
 
@@ -212,8 +213,8 @@ fn restore_to_checkpoint(
     let mut transcript = held.clone();
     transcript.extend(entries, mode);
     let reached = manager.cache.with(|cache| {
-        let known = resume::look_up(cache, seq, transcript.prefix.clone(), held.len()).rows.end;
-        resume::jump_to_latest(cache, seq, &transcript, known).map(|()| cache.sequence(seq).len())
+        let plan = resume::look_up(cache, seq, transcript.prefix.clone(), held.len());
+        resume::jump_to_latest(cache, seq, &transcript, plan).map(|()| cache.sequence(seq).len())
     });
     if !reached.as_ref().is_ok_and(|len| *len >= held.len()) {
         defer_instead(manager, seq, held);

@@ -182,7 +182,8 @@ impl Reservation {
             let prefix = Arc::new(cache.sequence(seq).prefix_with(&self.run));
             Plan::find(cache, seq, &prefix, start)
         });
-        let plan = plan.adopt(cache, seq);
+        plan.adopt(cache, seq);
+        plan.start_reading(cache.store);
         match self.fill(cache, &plan) {
             Err(error) if !error.is_full() => Err(error),
             _ => Ok(()),

@@ -8,4 +8,4 @@ mod threads;
 
 pub use background::{become_background_thread, is_background_thread};
 pub use fork::{ForkWatch, Uninherited};
-pub use threads::{THREADS, Wakeup, at_exit, contain, spawn};
+pub use threads::{THREADS, Wakeup, at_exit, contain, is_own_thread, spawn};

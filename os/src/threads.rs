@@ -1,5 +1,6 @@
 //! Threads that stay out of the program's way.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,6 +14,15 @@ use crate::fork::ForkWatch;
 /// Starts with the first of our threads.
 pub static THREADS: ForkWatch = ForkWatch::new();
 
+thread_local! {
+    static IS_OWN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether [`spawn`] has started this thread, so that the program does not wait if it blocks.
+pub fn is_own_thread() -> bool {
+    IS_OWN.get()
+}
+
 /// Starts a thread that never gets a signal. The program's handlers expect the program's threads,
 /// and a limit on the size of files must not end the process.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
@@ -24,7 +34,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thr
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
     }
-    let spawned = thread::Builder::new().name(name.into()).spawn(work);
+    let spawned = thread::Builder::new().name(name.into()).spawn(|| {
+        IS_OWN.set(true);
+        work();
+    });
     // SAFETY: the call above has filled this set.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     Ok(spawned?.thread().clone())

@@ -32,6 +32,8 @@ impl Cache {
     /// `kvkeep run OPTIONS -- PROGRAM` on this folder.
     pub fn run(&self, options: &str, program: &Path) -> Command {
         let mut command = self.kvkeep("run");
+        // A busy machine must not turn a hit into a miss.
+        command.env("KVKEEP_DISK_DEADLINE", "10m");
         command.args(options.split_whitespace()).arg("--").arg(program);
         command
     }

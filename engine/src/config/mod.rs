@@ -15,6 +15,7 @@ use std::{env, fmt};
 
 pub use self::address::parse_address;
 pub use self::anchors::AnchorConfig;
+use self::remote::parse_deadline;
 pub use self::remote::{REMOTE, REMOTE_CA, RemoteConfig, RemoteUrl, parse_remote};
 pub use self::reuse::{DEFAULT_REUSE_HEAD, DEFAULT_REUSE_TAIL, Reuse};
 use self::reuse::{parse_reuse, parse_tokens};
@@ -57,6 +58,10 @@ settings! {
     /// [default: the last one given, or else 20GiB or the folder's size]
     disk: Option<u64> = "";
     "disk", "KVKEEP_DISK", Value::Number("SIZE"), canonical(parse_size);
+
+    /// How long the folder may keep a request waiting before its prompt is computed
+    disk_deadline: Duration = "500ms";
+    "disk-deadline", "KVKEEP_DISK_DEADLINE", Value::Number("TIME"), verbatim(parse_deadline);
 
     /// The budget of a pool in the process's own memory; 0 turns it off
     /// [default: 0, or with CUDA an eighth of the memory, up to 4GiB]

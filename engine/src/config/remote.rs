@@ -148,7 +148,7 @@ fn parse_replicas(text: &str) -> Result<usize, String> {
 }
 
 /// Reads a deadline.
-fn parse_deadline(text: &str) -> Result<Duration, String> {
+pub(super) fn parse_deadline(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_millis(1)..=MAX_DEADLINE;
     let time = parse_duration(text).ok().filter(|time| allowed.contains(time));
     time.ok_or_else(|| "expected a time from 1ms to 1h with its unit, such as 500ms or 2s".into())

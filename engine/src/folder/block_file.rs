@@ -2,17 +2,20 @@
 //! payload. `docs/format.md` has the table.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+
+use rustix::fs::{Advice, fadvise, sendfile};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::damage::{self, Preamble, Unusable, ensure};
 use crate::checksum::{Checksum, Hasher, checksum, seal, unseal};
 use crate::config::MAX_BLOCK_SIZE;
 use crate::counters::{self, Counter, Fault};
 use crate::finite::NOT_FINITE;
-use crate::tier::{Block, OpenBlock};
+use crate::tier::{Block, Deadline, OpenBlock};
 use crate::{BlockId, Key, ParentLink, Shape, Token, staged};
 
 const PREAMBLE: Preamble = Preamble::of(b'b');
@@ -66,7 +69,7 @@ fn payload_start(shape: Shape) -> usize {
 }
 
 /// An open file whose header is verified.
-pub(super) struct BlockFile {
+pub(crate) struct BlockFile {
     path: PathBuf,
     file: File,
     root: Key,
@@ -74,16 +77,18 @@ pub(super) struct BlockFile {
     shape: Shape,
     tokens: Vec<Token>,
     checksums: Vec<Checksum>,
+    /// What its reads count for.
+    deadline: Option<Deadline>,
 }
 
 impl BlockFile {
     /// Opens a file for a lookup. A damaged one is dropped.
-    pub fn open(path: PathBuf, id: BlockId) -> Option<Self> {
+    pub(super) fn open(path: PathBuf, id: BlockId) -> Option<Self> {
         Self::examine(&path, id).inspect_err(|why| discard(&path, why)).ok()
     }
 
     /// Opens a file, and changes nothing.
-    pub fn examine(path: &Path, id: BlockId) -> Result<Self, Unusable> {
+    pub(super) fn examine(path: &Path, id: BlockId) -> Result<Self, Unusable> {
         let (file, size) = damage::open(path)?;
         let mut header: Header = bytemuck::Zeroable::zeroed();
         // A later version's file may be shorter than our header.
@@ -121,7 +126,16 @@ impl BlockFile {
         let checksums = checksums.as_chunks().0.to_vec();
         let root = Key(header.root);
         let parent_link = header.parent_link;
-        Ok(Self { path: path.into(), file, root, parent_link, shape, tokens, checksums })
+        Ok(Self {
+            path: path.into(),
+            file,
+            root,
+            parent_link,
+            shape,
+            tokens,
+            checksums,
+            deadline: None,
+        })
     }
 
     /// The root of its chain of keys.
@@ -129,8 +143,47 @@ impl BlockFile {
         self.root
     }
 
+    /// Its pages are going to be read in order, and each byte extends a deadline.
+    pub fn stream(&mut self, deadline: &Deadline) {
+        self.advise_sequential();
+        self.deadline = Some(deadline.clone());
+    }
+
+    /// Whether its end is in the page cache. A file system that cannot tell is taken to say no.
+    pub fn is_cached(&self) -> bool {
+        let last = size(self.shape) - 1;
+        let read =
+            preadv2(&self.file, &mut [IoSliceMut::new(&mut [0])], last, ReadWriteFlags::NOWAIT);
+        !matches!(read, Err(Errno::AGAIN | Errno::OPNOTSUPP))
+    }
+
+    /// Reads it into the page cache. `POSIX_FADV_WILLNEED` would take twice the processor time, as
+    /// it makes no large folios, and would queue the whole file ahead of more urgent reads.
+    pub fn load(&self) -> io::Result<()> {
+        self.advise_sequential();
+        let nowhere = File::options().write(true).open("/dev/null")?;
+        let mut offset = 0;
+        while sendfile(&nowhere, &self.file, Some(&mut offset), size(self.shape) as usize)? > 0 {}
+        Ok(())
+    }
+
+    /// Reads and verifies pages, as [`OpenBlock::read_watched`] does, into a buffer of their size.
+    pub fn read_into(
+        &self,
+        pages: Range<usize>,
+        buffer: &mut [u8],
+        see: &mut dyn FnMut(&[u8]),
+    ) -> Option<()> {
+        self.unless_damaged(self.read_pages(pages, buffer, see))
+    }
+
+    /// This doubles what the system keeps in flight for the file.
+    fn advise_sequential(&self) {
+        let _ = fadvise(&self.file, 0, None, Advice::Sequential);
+    }
+
     /// Verifies all pages, and has `is_finite` look at each.
-    pub fn verify_pages(&self, is_finite: impl Fn(&[u8]) -> bool) -> Result<(), Unusable> {
+    pub(super) fn verify_pages(&self, is_finite: impl Fn(&[u8]) -> bool) -> Result<(), Unusable> {
         let mut staging = Vec::new();
         (0..self.shape.pages()).try_for_each(|page| {
             let content = staged(&mut staging, self.shape.page_bytes(page..page + 1).len());
@@ -150,17 +203,38 @@ impl BlockFile {
         for page in pages {
             let bytes = self.shape.page_bytes(page..page + 1);
             let mut hasher = Hasher::default();
-            for piece in pieces(bytes.start - first..bytes.end - first, READ_BYTES) {
-                let offset = payload_start(self.shape) + first + piece.start;
-                self.file.read_exact_at(&mut buffer[piece.clone()], offset as u64)?;
-                for piece in pieces(piece, HASH_BYTES) {
-                    hasher.write(&buffer[piece.clone()]);
-                    see(&buffer[..piece.end]);
-                }
-            }
+            let place = bytes.start - first..bytes.end - first;
+            self.read_hashed(bytes.start, buffer, place, &mut hasher, see)?;
             ensure(hasher.finish() == self.checksums[page], WRONG_PAGE)?;
         }
         Ok(())
+    }
+
+    /// Fills a place in a buffer with the payload from an offset on, and hashes that.
+    fn read_hashed(
+        &self,
+        offset: usize,
+        buffer: &mut [u8],
+        place: Range<usize>,
+        hasher: &mut Hasher,
+        see: &mut dyn FnMut(&[u8]),
+    ) -> Result<(), Unusable> {
+        for piece in pieces(place.clone(), READ_BYTES) {
+            let offset = payload_start(self.shape) + offset + piece.start - place.start;
+            self.file.read_exact_at(&mut buffer[piece.clone()], offset as u64)?;
+            if let Some(deadline) = &self.deadline {
+                deadline.transfer().advance(piece.len() as u64);
+            }
+            for piece in pieces(piece, HASH_BYTES) {
+                hasher.write(&buffer[piece.clone()]);
+                see(&buffer[..piece.end]);
+            }
+        }
+        Ok(())
+    }
+
+    fn unless_damaged(&self, read: Result<(), Unusable>) -> Option<()> {
+        read.inspect_err(|why| discard(&self.path, why)).ok()
     }
 }
 
@@ -192,8 +266,32 @@ impl OpenBlock for BlockFile {
         see: &mut dyn FnMut(&[u8]),
     ) -> Option<&'a [u8]> {
         let buffer = staged(staging, self.shape.page_bytes(pages.clone()).len())?;
-        self.read_pages(pages, buffer, see).inspect_err(|why| discard(&self.path, why)).ok()?;
+        self.read_into(pages, buffer, see)?;
         Some(buffer)
+    }
+
+    fn read_slices(
+        &self,
+        page: usize,
+        sizes: &[usize],
+        staging: &mut Vec<u8>,
+        take: &mut dyn FnMut(usize, &[u8]) -> Option<()>,
+    ) -> Option<()> {
+        let mut offset = self.shape.page_bytes(page..page + 1).start;
+        let mut hasher = Hasher::default();
+        for (index, &size) in sizes.iter().enumerate() {
+            let slice = staged(staging, size)?;
+            self.unless_damaged(self.read_hashed(
+                offset,
+                slice,
+                0..size,
+                &mut hasher,
+                &mut |_| (),
+            ))?;
+            take(index, slice)?;
+            offset += size;
+        }
+        self.unless_damaged(ensure(hasher.finish() == self.checksums[page], WRONG_PAGE))
     }
 
     fn discard(&self, why: &str) {

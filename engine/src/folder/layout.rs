@@ -35,12 +35,15 @@ const NOTES: &str = "notes";
 const PINS: &str = "pins";
 const PROCESSES: &str = "processes";
 pub(super) const LEDGER: &str = "kvkeep.ledger";
+/// The extension of a checkpoint's file.
+pub(super) const CHECKPOINT: &str = "state";
 pub(super) const FINGERPRINT: &str = "fingerprint";
 pub(super) const LABEL: &str = "label";
 pub(super) const PACE: &str = "pace";
+pub(super) const RECEIPT: &str = "receipt";
 pub(super) const VERDICT: &str = "verdict";
 /// The kinds of notes. Each is the extension of its files.
-pub(super) const NOTE_KINDS: [&str; 6] = ["identity", "receipt", LABEL, PACE, FINGERPRINT, VERDICT];
+pub(super) const NOTE_KINDS: [&str; 6] = ["identity", RECEIPT, LABEL, PACE, FINGERPRINT, VERDICT];
 /// The unit in which file systems allocate.
 pub(super) const SECTOR_BYTES: u64 = 4096;
 
@@ -91,6 +94,7 @@ impl Subfolder {
 }
 
 /// The paths of a folder.
+#[derive(Clone)]
 pub(super) struct Layout {
     dir: PathBuf,
     /// The names of our own leases begin with this.
@@ -253,7 +257,7 @@ fn serial() -> u64 {
 fn extension(kind: BlockKind) -> &'static str {
     match kind {
         BlockKind::Rows => "kv",
-        BlockKind::Checkpoint => "state",
+        BlockKind::Checkpoint => CHECKPOINT,
     }
 }
 

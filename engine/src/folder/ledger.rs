@@ -220,6 +220,19 @@ pub(super) fn current_totals(layout: &Layout) -> Option<Totals> {
     (!ledger.is_in_doubt()).then_some(ledger.totals)
 }
 
+/// Changes whenever a checkpoint is added, through the ledger or behind its back.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct CheckpointVersion([u64; 3]);
+
+/// That version, and about how many files there are. It never waits for the lock.
+pub(super) fn checkpoint_version(layout: &Layout) -> Option<(CheckpointVersion, u64)> {
+    let ledger = read_unlocked(layout)?;
+    let changed = last_change(layout).ok()?;
+    let unrecorded = if changed == ledger.changed { 0 } else { changed };
+    let version = CheckpointVersion([ledger.added.checkpoints, ledger.doubt, unrecorded]);
+    Some((version, ledger.totals.files()))
+}
+
 /// Whether the history has a block.
 pub(super) fn recalls(layout: &Layout, history: History, id: BlockId) -> bool {
     let opened = damage::open(&layout.ledger_path()).ok().zip(peek(layout));

@@ -2,13 +2,18 @@
 //!
 //! Files are the truth. They are written aside and published by a rename, never change, and are
 //! never mapped, since a mapped file that is cut short would kill the host.
+//!
+//! Its methods block for as long as the disk does, but for those of notes. The host's threads reach
+//! the others through [`IoThreads`].
 
 mod block_file;
 mod budget;
+mod checkpoint_search;
 mod damage;
 mod disk;
 mod evidence;
 mod header_cache;
+mod io_threads;
 mod labels;
 mod layout;
 mod leases;
@@ -28,16 +33,20 @@ mod tier;
 pub mod upkeep;
 mod victim_scan;
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
+pub(crate) use self::block_file::BlockFile;
 use self::budget::Evictor;
+use self::checkpoint_search::Listing;
 use self::disk::Disk;
 use self::header_cache::HeaderCache;
+use self::io_threads::IoThreads;
 pub use self::labels::Label;
 use self::layout::Layout;
 pub use self::leases::{Lease, PeerLease};
@@ -45,6 +54,7 @@ use self::ledger::Locked;
 use self::limit::Limit;
 pub use self::limit::{budget_of, remembered_budget};
 pub(crate) use self::new_block_scan::NewBlockScan;
+use self::notes::NoteFiles;
 pub use self::notes::{Notes, copy_model_notes};
 pub use self::pins::unpin_all;
 use self::roots::OwnNotes;
@@ -57,6 +67,7 @@ use crate::tier::Tier;
 /// A cache folder.
 pub struct Folder {
     layout: Layout,
+    pub(crate) io: Arc<IoThreads>,
     limit: Mutex<Limit>,
     /// Whether the log has said that the budget is too small.
     has_warned_of_room: AtomicBool,
@@ -66,6 +77,9 @@ pub struct Folder {
     evictor: Mutex<Evictor>,
     requests: Mutex<Requests>,
     header_cache: Mutex<HeaderCache>,
+    checkpoints: Mutex<Option<Arc<Listing>>>,
+    /// When `processes/` was last changed, if it then had no other process's file.
+    alone_since: Mutex<Option<SystemTime>>,
     own_notes: OwnNotes,
     /// How many files this process has added to `blocks/`.
     written: AtomicU64,
@@ -146,7 +160,7 @@ impl Folder {
     /// Opens a folder, and makes it if needed. A full or read-only disk is no error until a write.
     /// A folder that is neither empty nor a cache is refused, and stays as it is.
     pub fn open(dir: &Path, budget: u64) -> io::Result<Self> {
-        Self::with_retention(dir, Some(budget), Arc::default())
+        Self::with_retention(dir, Some(budget), Arc::default(), Duration::MAX)
     }
 
     /// Without a budget, it has the one that it remembers.
@@ -154,12 +168,27 @@ impl Folder {
         dir: &Path,
         budget: Option<u64>,
         retention: Arc<Retention>,
+        deadline: Duration,
+    ) -> io::Result<Self> {
+        let io = Arc::new(IoThreads::new(deadline));
+        let theirs = Arc::clone(&io);
+        let dir = dir.to_owned();
+        let opened = io.call_at_start(move || Self::create(&dir, budget, retention, theirs));
+        opened.ok_or_else(|| io::Error::new(ErrorKind::TimedOut, "it does not answer"))?
+    }
+
+    fn create(
+        dir: &Path,
+        budget: Option<u64>,
+        retention: Arc<Retention>,
+        io: Arc<IoThreads>,
     ) -> io::Result<Self> {
         let layout = Layout::of_cache(dir)?;
         layout.create().or_else(|e| if layout.is_usable_despite(&e) { Ok(()) } else { Err(e) })?;
         let limit = Limit::new(&layout, budget);
         let folder = Self {
             layout,
+            io,
             limit: limit.into(),
             has_warned_of_room: AtomicBool::default(),
             disk: Disk::of,
@@ -167,6 +196,8 @@ impl Folder {
             evictor: Mutex::default(),
             requests: Mutex::default(),
             header_cache: Mutex::default(),
+            checkpoints: Mutex::default(),
+            alone_since: Mutex::default(),
             own_notes: OwnNotes::default(),
             written: AtomicU64::default(),
         };
@@ -180,7 +211,8 @@ impl Folder {
 
     /// The small facts that are kept beside the blocks.
     pub fn notes(&self, kind: &'static str) -> Notes<'_> {
-        Notes::new(&self.layout, kind, limit::notes_within(self.budget(), kind) as usize)
+        let limit = limit::notes_within(self.budget(), kind) as usize;
+        Notes { io: &self.io, files: NoteFiles::new(&self.layout, kind, limit) }
     }
 
     /// Adds to the counters that [`stats`] reports.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::damage::{self, Preamble, Unusable, ensure};
+use super::io_threads::IoThreads;
 use super::layout::{self, Layout};
 use crate::checksum::{seal, unseal};
 use crate::{Key, identity};
@@ -13,9 +14,16 @@ const PREAMBLE: Preamble = Preamble::of(b'n');
 /// One sector, which is what the budget sets aside for each.
 const MAX_NOTE_BYTES: usize = 4096;
 
-/// The notes of one kind. Any of them may be lost at any time.
+/// The notes of one kind. Any of them may be lost at any time, as one is whose disk does not answer.
 pub struct Notes<'a> {
-    layout: &'a Layout,
+    pub(super) io: &'a IoThreads,
+    pub(super) files: NoteFiles,
+}
+
+/// Their files.
+#[derive(Clone)]
+pub(super) struct NoteFiles {
+    layout: Layout,
     kind: &'static str,
     limit: usize,
 }
@@ -28,26 +36,54 @@ pub(super) struct NoteFile {
     pub used: Option<SystemTime>,
 }
 
-impl<'a> Notes<'a> {
-    pub(super) fn new(layout: &'a Layout, kind: &'static str, limit: usize) -> Self {
-        Self { layout, kind, limit }
-    }
-
+impl Notes<'_> {
     /// What is noted under `key` in a folder that need not exist, and is not changed.
     pub(crate) fn peek(dir: &Path, kind: &'static str, key: Key) -> Option<Vec<u8>> {
-        read(&Notes::new(&Layout::new(dir), kind, 0).path(key), key).ok()
+        read(&NoteFiles::new(&Layout::new(dir), kind, 0).path(key), key).ok()
     }
 
     /// What was noted under `key`.
     pub fn get(&self, key: Key) -> Option<Vec<u8>> {
+        self.ask(key)?
+    }
+
+    /// The same, or `None` if the disk does not answer.
+    pub(super) fn ask(&self, key: Key) -> Option<Option<Vec<u8>>> {
+        self.call(move |files| files.get(key))
+    }
+
+    /// Notes a value, and forgets the oldest notes if there are too many.
+    pub fn put(&self, key: Key, value: &[u8]) {
+        let value = value.to_vec();
+        self.call(move |files| files.put(key, &value));
+    }
+
+    /// Only receipts are needed within a request.
+    fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(NoteFiles) -> T + Send + 'static,
+    ) -> Option<T> {
+        let files = self.files.clone();
+        match files.kind {
+            layout::RECEIPT => self.io.call(|| work(files)),
+            _ => self.io.call_at_start(|| work(files)),
+        }
+    }
+}
+
+impl NoteFiles {
+    pub fn new(layout: &Layout, kind: &'static str, limit: usize) -> Self {
+        Self { layout: layout.clone(), kind, limit }
+    }
+
+    fn get(&self, key: Key) -> Option<Vec<u8>> {
         let path = self.path(key);
         let value = read(&path, key).ok()?;
         let _ = layout::options().open(path).and_then(|file| file.set_modified(SystemTime::now()));
         Some(value)
     }
 
-    /// Notes a value, and forgets the oldest notes if there are too many.
-    pub fn put(&self, key: Key, value: &[u8]) {
+    fn put(&self, key: Key, value: &[u8]) {
         let sealed = seal(&[bytemuck::bytes_of(&PREAMBLE), &key.0, value].concat());
         if sealed.len() > MAX_NOTE_BYTES || self.limit == 0 {
             return;
@@ -68,7 +104,7 @@ impl<'a> Notes<'a> {
     }
 
     fn prune(&self) -> io::Result<()> {
-        let mut notes = list(self.layout)?;
+        let mut notes = list(&self.layout)?;
         notes.retain(|note| note.kind == self.kind);
         notes.sort_unstable_by_key(|note| note.used);
         for note in notes.iter().rev().skip(self.limit) {
@@ -96,7 +132,7 @@ pub fn copy_model_notes(from: &Path, to: &Path) -> io::Result<()> {
         if [identity::NOTE_KIND, layout::VERDICT].contains(&note.kind)
             && let Ok(value) = note.read()
         {
-            Notes::new(&layout, note.kind, usize::MAX).put(note.key, &value);
+            NoteFiles::new(&layout, note.kind, usize::MAX).put(note.key, &value);
         }
     }
     Ok(())

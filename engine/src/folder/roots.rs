@@ -18,16 +18,16 @@ impl Folder {
     }
 
     /// Whether a root's rows are those of a process with this fingerprint. A root that has none
-    /// gets this one.
-    pub(crate) fn admits(&self, root: Key, fingerprint: &Fingerprint) -> bool {
-        let noted = self.notes(FINGERPRINT).get(root);
+    /// gets this one. `None` if the disk does not answer.
+    pub(crate) fn admits(&self, root: Key, fingerprint: &Fingerprint) -> Option<bool> {
+        let noted = self.notes(FINGERPRINT).ask(root)?;
         let own = || self.own_notes.lock().get(&(root, FINGERPRINT)).cloned();
         let note = noted.clone().or_else(own).unwrap_or_else(|| fingerprint.to_note());
         let agrees = fingerprint.agrees_with(&note);
         if agrees {
             self.keep_note(FINGERPRINT, root, note, noted);
         }
-        agrees
+        Some(agrees)
     }
 
     /// Makes a note one of ours, and writes it unless it is the one that was just `noted` there.
@@ -46,9 +46,11 @@ impl Folder {
 
     /// Writes our notes for this root again if they are lost, or those for all roots.
     pub(super) fn restore_notes(&self, only: Option<Key>) {
-        for (&(root, kind), note) in self.own_notes.lock().iter() {
+        // The lock is not held over file calls.
+        let own_notes = self.own_notes.lock().clone();
+        for ((root, kind), note) in own_notes {
             if only.is_none_or(|only| only == root) && self.notes(kind).get(root).is_none() {
-                self.notes(kind).put(root, note);
+                self.notes(kind).put(root, &note);
             }
         }
     }

@@ -8,12 +8,13 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 use std::{process, thread};
 
 use kvkeep_os::Uninherited;
 
 use super::damage::{self, Preamble};
-use super::layout::{self, Layout};
+use super::layout::{self, Layout, Subfolder};
 use super::{Folder, ledger, upkeep};
 use crate::checksum::{Checksum, seal, unseal};
 
@@ -23,6 +24,8 @@ const FILE_BYTES: usize = 3840;
 const RECORD_BYTES: usize = FILE_BYTES - size_of::<Checksum>();
 /// A read that meets a write is tried again.
 const READS: usize = 5;
+/// Two changes within one tick of a file system's clock get the same time.
+const COARSEST_TICK: Duration = Duration::from_secs(2);
 
 /// This process's file in a folder. Dropping it removes that.
 pub struct StatusFile {
@@ -65,13 +68,21 @@ impl Drop for StatusFile {
 }
 
 impl Folder {
-    /// Whether another process is using it.
+    /// Whether another process is using it. While there is no other's file, that takes one call.
     pub fn is_shared(&self) -> bool {
+        let dir = self.layout.path_of(Subfolder::Processes);
+        let changed = fs::metadata(dir).and_then(|dir| dir.modified()).ok();
+        if changed.is_some() && *self.alone_since.lock() == changed {
+            return false;
+        }
         let own = format!("{}-", process::id());
         let is_own = |path: &Path| {
             path.file_name().is_some_and(|name| name.as_bytes().starts_with(own.as_bytes()))
         };
         let mut live = self.layout.list_statuses().unwrap_or_default();
+        let is_alone = live.len() <= 1 && live.iter().all(|path| is_own(path));
+        let is_settled = |time: &SystemTime| time.elapsed().is_ok_and(|age| age > COARSEST_TICK);
+        *self.alone_since.lock() = changed.filter(|time| is_alone && is_settled(time));
         // A file is empty until it is locked, and our look must not keep its process from that.
         live.retain(|path| {
             damage::open(path).is_ok_and(|(file, size)| size > 0 && file.try_lock_shared().is_err())

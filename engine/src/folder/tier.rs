@@ -25,14 +25,7 @@ impl Tier for Folder {
     }
 
     fn open(&self, id: BlockId) -> Option<Box<dyn OpenBlock>> {
-        let path = self.layout.block_path(id);
-        let file = FileIdentity::of(&self.unexpired(&path, id)?);
-        let Some(block) = BlockFile::open(path, id) else {
-            self.header_cache.lock().forget(id);
-            return None;
-        };
-        self.header_cache.lock().insert(id, file, block.tokens());
-        Some(Box::new(block))
+        Some(Box::new(self.open_file(id)?))
     }
 
     fn matching(&self, id: BlockId, prefix: &Prefix) -> Option<usize> {
@@ -75,6 +68,18 @@ impl Tier for Folder {
 }
 
 impl Folder {
+    /// As [`Tier::open`].
+    pub(crate) fn open_file(&self, id: BlockId) -> Option<BlockFile> {
+        let path = self.layout.block_path(id);
+        let file = FileIdentity::of(&self.unexpired(&path, id)?);
+        let Some(block) = BlockFile::open(path, id) else {
+            self.header_cache.lock().forget(id);
+            return None;
+        };
+        self.header_cache.lock().insert(id, file, block.tokens());
+        Some(block)
+    }
+
     /// A block's metadata. One that has expired is deleted, so that it can be put again.
     fn unexpired(&self, path: &Path, id: BlockId) -> Option<Metadata> {
         let metadata = fs::symlink_metadata(path).ok()?;

@@ -1,8 +1,6 @@
 //! A KV cache whose payloads hold q8_0, and the conversions of payloads that go with it.
 
-use std::sync::Arc;
-
-use super::{KvCache, PlaneGroup};
+use super::KvCache;
 use crate::config::StoreType;
 use crate::kernels::{Codec, Plane, Q8_VALUES, Scalar};
 
@@ -12,12 +10,7 @@ impl KvCache {
     ///
     /// It is the same memory, so what `new` asks holds for calls to it too.
     pub fn stored_as(&self, store_type: StoreType) -> Self {
-        let copy = |PlaneGroup { kernels, planes, place }: &PlaneGroup| PlaneGroup {
-            kernels: Arc::clone(kernels),
-            planes: planes.clone(),
-            place: *place,
-        };
-        let mut groups = Vec::from_iter(self.groups.iter().map(copy));
+        let mut groups = self.alias().groups;
         let mut planes = Vec::from_iter(groups.iter_mut().flat_map(|group| &mut group.planes));
         planes.sort_by_key(|plane| plane.offset);
         let mut token_bytes = 0;

@@ -196,6 +196,17 @@ impl KvCache {
         }
     }
 
+    /// A copy for another thread. It is the same memory, so what `new` asks holds for calls to it too.
+    pub(crate) fn alias(&self) -> Self {
+        let copy = |PlaneGroup { kernels, planes, place }: &PlaneGroup| PlaneGroup {
+            kernels: Arc::clone(kernels),
+            planes: planes.clone(),
+            place: *place,
+        };
+        let groups = self.groups.iter().map(copy).collect();
+        Self { groups, origins: self.origins.clone(), ..*self }
+    }
+
     /// A cache for each group, whose payloads hold that group's planes alone. They are the same
     /// memory, so what `new` asks holds for calls to them too.
     pub(crate) fn split(&self) -> Vec<Self> {

@@ -55,6 +55,14 @@ impl Extent {
         unsafe { PayloadMut::at(self.address, self.bytes, self.place) }
     }
 
+    /// Its bytes, to be filled in place, unless they lie on a GPU.
+    pub(crate) fn in_host_memory_mut(&mut self) -> Option<&mut [u8]> {
+        let start = self.address as *mut u8;
+        // SAFETY: the bytes are ours and in host memory, and the result borrows them alone.
+        let bytes = || unsafe { slice::from_raw_parts_mut(start, self.bytes) };
+        (!matches!(self.place, Place::Gpu(_))).then(bytes)
+    }
+
     /// Replaces all its bytes.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         assert_eq!(bytes.len(), self.bytes);

@@ -125,22 +125,39 @@ impl Pool {
         if self.get(id).is_some() {
             return Some(Put::Taken);
         }
-        let Some(mut extent) = self.make_room(bytes, &self.path_of(access), Some(id)) else {
+        let Some(mut extent) = self.reserve(id, bytes, access) else {
             Put::count(None, self.name, bytes);
             return Some(Put::Full);
         };
-        let put = fill(&mut extent).then(|| {
-            let block = Arc::new(PoolBlock::new(root, tokens, extent));
-            let mut path = self.path_of(access);
-            let mut index = self.index.lock();
-            if index.get(id).is_some() {
-                return Put::Taken;
-            }
-            let is_kept = !self.clears.lock().cover(root, access.sent)
-                && index.insert(id, block, bytes as u64, &mut path, access.time);
-            if is_kept { Put::Stored } else { Put::Full }
-        });
-        put.inspect(|put| Put::count(Some(put), self.name, bytes))
+        fill(&mut extent).then(|| self.insert(root, id, tokens, extent, access))
+    }
+
+    /// Memory for a block, for which it drops others that are not on an access's path.
+    pub(crate) fn reserve(&self, id: BlockId, bytes: usize, access: &Access) -> Option<Extent> {
+        self.make_room(bytes, &self.path_of(access), Some(id))
+    }
+
+    /// Keeps a block whose payload is in an extent from [`Self::reserve`].
+    pub(crate) fn insert(
+        &self,
+        root: Key,
+        id: BlockId,
+        tokens: &[Token],
+        extent: Extent,
+        access: &Access,
+    ) -> Put {
+        let bytes = extent.payload().bytes;
+        let block = Arc::new(PoolBlock::new(root, tokens, extent));
+        let mut path = self.path_of(access);
+        let mut index = self.index.lock();
+        if index.get(id).is_some() {
+            return Put::Taken;
+        }
+        let is_kept = !self.clears.lock().cover(root, access.sent)
+            && index.insert(id, block, bytes as u64, &mut path, access.time);
+        let put = if is_kept { Put::Stored } else { Put::Full };
+        Put::count(Some(&put), self.name, bytes);
+        put
     }
 
     /// Memory that no block uses for as long as the result lives.

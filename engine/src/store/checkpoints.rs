@@ -1,16 +1,17 @@
 //! Finds, reads, keeps and drops checkpoints, in the RAM pool and all slower tiers.
 //!
-//! Like blocks they are found by name alone. A search tries each position from the latest down, so
-//! it costs a few microseconds for each token that then has to be computed.
+//! Like blocks they are found by name alone. A search of the pool tries each position from the
+//! latest down, so it costs a microsecond for each token that then has to be computed.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Store;
+use super::disk::FolderCheckpoint;
 use super::remote::RemoteCheckpoint;
-use super::tier_view::{Shard, TierView};
+use super::tier_view::TierView;
 use crate::tier::{OpenBlock, REMOTE, Tier};
-use crate::{BlockId, Checkpoint, KvCache, Prefix, StateFormat, finite};
+use crate::{BlockId, Checkpoint, Prefix, StateFormat, finite};
 
 /// A checkpoint that was found. It stays readable if its tier drops it.
 pub struct OpenCheckpoint {
@@ -21,22 +22,23 @@ pub struct OpenCheckpoint {
     /// Whether a faster tier lacks it.
     pub is_slow: bool,
     place: Place,
-    /// `None` if it need not be scanned, as in a pool, which takes nothing but finite values.
     format: Option<Arc<dyn StateFormat>>,
 }
 
 enum Place {
-    Local(Box<dyn OpenBlock>),
+    /// A pool takes nothing but finite values, so this one need not be scanned.
+    Pool(Box<dyn OpenBlock>),
+    Folder(Box<FolderCheckpoint>),
     Remote(RemoteCheckpoint),
 }
 
 impl OpenCheckpoint {
     /// Its payload, verified. One that turns out to be damaged is logged and dropped.
     pub fn read<'a>(&'a self, staging: &'a mut Vec<u8>) -> Option<&'a [u8]> {
-        let format = self.format.as_deref();
         match &self.place {
-            Place::Local(block) => finite::read_checkpoint(&**block, format, staging),
-            Place::Remote(found) => found.read(format, staging),
+            Place::Pool(block) => finite::read_checkpoint(&**block, None, staging),
+            Place::Folder(found) => found.read(self.format.clone(), staging),
+            Place::Remote(found) => found.read(self.format.as_deref(), staging),
         }
     }
 }
@@ -64,44 +66,32 @@ impl Store {
         prefix: &Prefix,
         positions: RangeInclusive<usize>,
     ) -> Option<OpenCheckpoint> {
-        let views = Vec::from_iter(self.host_views());
-        positions.rev().filter(|&position| position > 0).find_map(|position| {
-            let id = prefix.checkpoint_at(position);
-            let open = |(index, view): (usize, &TierView)| {
-                let Shard { tier, pool, .. } = &view.shards[0];
-                let block = tier.open(id)?;
-                (block.tokens() == &prefix.tokens()[position - 1..position]).then_some(())?;
-                let place = Place::Local(block);
-                let format = self.state_format.clone().filter(|_| pool.is_none());
-                Some(OpenCheckpoint {
-                    position,
-                    tier: tier.name(),
-                    is_slow: index > 0,
-                    place,
-                    format,
-                })
-            };
-            let found = views.iter().enumerate().find_map(open)?;
-            for view in self.host_views() {
-                view.touch(id, &view.touch_prefix(prefix, position));
-            }
-            Some(found)
-        })
-    }
-
-    /// Reads the folder's blocks along a prefix, which drops those that are damaged. This is for when
-    /// its checkpoint was: no restore reaches them then, and they would spoil the next one too.
-    pub fn drop_damaged_blocks(&self, prefix: &Prefix, cache: &KvCache) {
-        let folder = &self.common.folder;
-        let blocks = Vec::from_iter(TierView::whole(folder.clone()).walk(prefix, 0..prefix.len()));
-        self.with_staging(|staging| {
-            for block in blocks.into_iter().filter_map(|(id, _)| folder.open(id)) {
-                let is_ours = block.shape().token_bytes == cache.token_bytes();
-                for page in (0..block.shape().pages()).filter(|_| is_ours) {
-                    cache.read_finite(&*block, page..page + 1, staging);
-                }
-            }
+        let ram = self.current_ram();
+        let first = *positions.start().max(&1);
+        let last = *positions.end();
+        let in_ram = ram.as_ref().and_then(|ram| {
+            (first..=last).rev().find_map(|position| {
+                let block = ram.shards[0].tier.open(prefix.checkpoint_at(position))?;
+                let is_ours = block.tokens() == &prefix.tokens()[position - 1..position];
+                is_ours.then(|| (position, ram.name(), Place::Pool(block)))
+            })
         });
+        let first = in_ram.as_ref().map_or(first, |(position, ..)| position + 1);
+        let in_folder = self.find_folder_checkpoint(prefix, first..=last);
+        let is_slow = ram.is_some() && in_folder.is_some();
+        let in_folder =
+            in_folder.map(|it| (it.position, self.folder().name(), Place::Folder(it.into())));
+        let (position, tier, place) = in_folder.or(in_ram)?;
+
+        let touch = move |view: TierView, prefix: &Prefix| {
+            view.touch(prefix.checkpoint_at(position), &view.touch_prefix(prefix, position));
+        };
+        ram.into_iter().for_each(|ram| touch(ram, prefix));
+        if let Some(folder) = self.folder_view() {
+            let prefix = prefix.clone();
+            self.try_call(move |_| touch(folder, &prefix));
+        }
+        Some(OpenCheckpoint { position, tier, is_slow, place, format: self.state_format.clone() })
     }
 
     /// Whether any tier's budget has room for a checkpoint of this size.

@@ -17,20 +17,29 @@ impl Store {
     /// Whether the cache has been cleared of a prefix since it was last [sent](Prefix::renew).
     /// Nothing of it is saved then.
     pub fn is_cleared(&self, prefix: &Prefix) -> bool {
-        self.follow_clears().cover(prefix.root(), prefix.sent())
+        self.cleared()(prefix)
     }
 
-    /// Catches up with the folder's clears, and has the pools do so. Each lookup begins with this.
+    /// The same test for any number of prefixes, at the cost of one.
+    pub fn cleared(&self) -> impl Fn(&Prefix) -> bool + use<> {
+        let clears = self.follow_clears();
+        move |prefix| clears.cover(prefix.root(), prefix.sent())
+    }
+
+    /// Catches up with the folder's clears, unless that is too slow, and has the pools do so.
     pub(super) fn follow_clears(&self) -> Clears {
-        let mut known = self.common.clears.lock();
-        let before = *known;
-        known.merge(&self.folder().clears());
-        let clears = *known;
-        if clears != before {
-            // The pools spare what is pinned, and the clear may have undone pins.
-            self.folder().read_pins();
-        }
-        drop(known);
+        self.call(|store| {
+            let read = store.folder().clears();
+            let known = *store.common.clears.lock();
+            let mut merged = known;
+            merged.merge(&read);
+            if merged != known {
+                // The pools spare what is pinned, and the clear may have undone pins.
+                store.folder().read_pins();
+                store.common.clears.lock().merge(&read);
+            }
+        });
+        let clears = *self.common.clears.lock();
         self.each_pool(|pool| pool.follow(&clears));
         clears
     }

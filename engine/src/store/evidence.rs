@@ -17,7 +17,7 @@ impl Store {
         Self::viewing(Arc::clone(&self.common))
     }
 
-    /// Whether a remote checkpoint has been passed over since the last call, as computing is faster.
+    /// Whether a checkpoint has been passed over since the last call, as computing is faster.
     pub fn take_declined_checkpoint(&self) -> bool {
         self.has_declined_checkpoint.swap(false, Ordering::Relaxed)
     }

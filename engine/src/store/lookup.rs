@@ -13,7 +13,7 @@ pub struct Lookup {
     pub positions: Range<usize>,
     /// The pieces, in order.
     pub pieces: Vec<Piece>,
-    /// Whether the remote tier has further rows, which are faster to compute.
+    /// Whether a tier may have further rows, which are faster to compute.
     pub is_declined: bool,
 }
 
@@ -80,12 +80,13 @@ impl Store {
             if lookup.positions.end == prefix.len() {
                 break;
             }
-            let walk_from = |start| view.walk(prefix, start..prefix.len()).peekable();
-            let mut blocks = walk_from(if *hint <= from { *hint } else { 0 });
-            if *hint > 0 && blocks.peek().is_none() {
-                blocks = walk_from(0);
-            }
-            for (block, matched) in blocks {
+            let start = if *hint <= from { *hint } else { 0 };
+            let blocks = match view.pools().next() {
+                Some(_) => Some(view.walk_from(prefix, start).collect()),
+                None => self.walk_folder(prefix, start, lookup.positions.end),
+            };
+            lookup.is_declined = blocks.is_none();
+            for (block, matched) in blocks.into_iter().flatten() {
                 *hint = block.start;
                 if matched.end > lookup.positions.end {
                     let positions = lookup.positions.end..matched.end;

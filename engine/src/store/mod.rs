@@ -3,6 +3,8 @@
 mod buffer;
 mod checkpoints;
 mod clears;
+mod cost_model;
+mod disk;
 mod evidence;
 mod lookup;
 mod moved;
@@ -26,11 +28,12 @@ use parking_lot::{Mutex, RwLock};
 
 pub use self::buffer::Buffer;
 pub use self::checkpoints::OpenCheckpoint;
+use self::cost_model::PrefillCost;
+use self::disk::DiskCost;
 pub use self::lookup::{Cursor, Lookup, Piece};
 use self::moved::Tracked;
 pub use self::moved::{MovedRun, RunCursor};
 use self::pools::Pools;
-use self::remote::PrefillCost;
 pub use self::remote::{decode_text, encode_text};
 use self::tier_view::TierView;
 use crate::config::{self, Config, GpuBudget};
@@ -46,8 +49,7 @@ pub struct Store {
     common: Arc<Common>,
     /// The GPU tier depends on where a context's layers are.
     gpu: RwLock<Option<TierView>>,
-    /// What a fetch from the remote tier is weighed against, and the sizes of a token and
-    /// of a checkpoint.
+    /// What a read or a fetch is weighed against, and the sizes of a token and of a checkpoint.
     prefill: Mutex<PrefillCost>,
     token_bytes: usize,
     checkpoint_bytes: usize,
@@ -59,6 +61,7 @@ pub struct Store {
 struct Common {
     config: Config,
     folder: Arc<Folder>,
+    disk_cost: Mutex<DiskCost>,
     pools: Mutex<Pools>,
     remote: Option<remote::Owner>,
     retention: Arc<Retention>,
@@ -79,10 +82,12 @@ impl Store {
     /// any case.
     pub fn open(config: &Config) -> io::Result<Self> {
         let retention = Arc::new(Retention::new(config.expire));
-        let folder = Arc::new(Folder::with_retention(&config.dir, config.disk, retention.clone())?);
+        let Config { dir, disk, disk_deadline, .. } = config;
+        let folder = Folder::with_retention(dir, *disk, retention.clone(), *disk_deadline)?;
         let common = |common: &Weak<Common>| Common {
             config: config.clone(),
-            folder,
+            folder: Arc::new(folder),
+            disk_cost: Mutex::default(),
             remote: remote::Owner::open(config, common),
             pools: Mutex::new(Pools::new(config, retention.clone())),
             retention,
@@ -197,19 +202,43 @@ impl Store {
         gpu.iter().flat_map(TierView::pools).chain(ram.as_deref()).map(work).collect()
     }
 
-    /// The local tiers, the fastest first.
+    /// The local tiers, the fastest first. The pools have followed the folder's clears.
     fn views(&self) -> Vec<TierView> {
-        let gpu = self.gpu.read().clone();
-        gpu.into_iter().chain(self.host_views()).collect()
+        self.current_pools().into_iter().chain(self.folder_view()).collect()
     }
 
-    /// The tiers that are not on a GPU. Each is whole. All have followed the folder's clears.
+    /// Those that are not on a GPU. Each is whole.
     fn host_views(&self) -> impl Iterator<Item = TierView> {
-        self.follow_clears();
-        let Common { folder, pools, .. } = &*self.common;
-        let ram = pools.lock().ram.clone().map(TierView::of_pool);
-        let folder = (folder.budget() > 0).then(|| TierView::whole(folder.clone()));
-        ram.into_iter().chain(folder)
+        self.current_ram().into_iter().chain(self.folder_view())
+    }
+
+    /// The pools, once they have followed the folder's clears.
+    fn current_pools(&self) -> Vec<TierView> {
+        let pools = self.pool_views();
+        if !pools.is_empty() {
+            self.follow_clears();
+        }
+        pools
+    }
+
+    /// The same for the RAM pool.
+    fn current_ram(&self) -> Option<TierView> {
+        self.ram_view().inspect(|_| _ = self.follow_clears())
+    }
+
+    fn pool_views(&self) -> Vec<TierView> {
+        let gpu = self.gpu.read().clone();
+        gpu.into_iter().chain(self.ram_view()).collect()
+    }
+
+    fn ram_view(&self) -> Option<TierView> {
+        self.common.pools.lock().ram.clone().map(TierView::of_pool)
+    }
+
+    /// Its calls block, so they are not for the host's threads.
+    fn folder_view(&self) -> Option<TierView> {
+        let folder = &self.common.folder;
+        (folder.budget() > 0).then(|| TierView::whole(folder.clone()))
     }
 
     /// Logs the first failed write of each kind; a full disk would fill the log too.

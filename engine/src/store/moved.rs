@@ -100,7 +100,7 @@ impl Store {
         cursor: &mut RunCursor,
     ) -> Vec<MovedRun> {
         let Some(Tracked { texts, .. }) = self.common.tracked.get() else { return Vec::new() };
-        self.scan_texts(true);
+        self.try_call(|store| _ = store.scan_texts(true));
         if self.remote().is_some() {
             let known = texts.lock().search(prompt, from, limits);
             let starts = iter::once(from).chain(known.iter().map(|found| found.rows.end));
@@ -147,9 +147,7 @@ impl Store {
             // An access starts at the root, so one for each batch would be quadratic.
             let len = prefix.len().min(end.max(2 * before));
             touched.store(len, Ordering::Relaxed);
-            for view in self.views() {
-                view.touch_prefix(prefix, len);
-            }
+            self.touch_first(prefix, len);
             self.note_text(prefix, end);
             self.touch_remote(prefix, len, cache);
         }

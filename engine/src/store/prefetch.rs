@@ -1,7 +1,6 @@
 //! Brings a prefix's rows closer before they are needed.
 
 use super::{Cursor, Store};
-use crate::tier::Tier;
 use crate::{Checkpoint, KvCache, Prefix};
 
 impl Store {
@@ -24,15 +23,12 @@ impl Store {
         prefix: &Prefix,
         has_checkpoints: bool,
         staging: &mut Vec<u8>,
-        go_on: impl Fn() -> bool,
+        go_on: impl Fn() -> bool + Sync,
     ) {
-        let lookup = self.look_up(prefix, 0, &mut Cursor::default());
-        let in_folder = lookup.pieces.iter().filter(|piece| piece.tier == self.folder().name());
-        for piece in in_folder.take_while(|_| go_on()) {
-            if let Some(block) = self.folder().open(piece.block) {
-                block.read(0..block.shape().pages(), staging);
-            }
+        if self.folder_view().is_some() {
+            self.load_files(prefix, 0, false, &go_on);
         }
+        let lookup = self.look_up(prefix, 0, &mut Cursor::default());
         if has_checkpoints
             && go_on()
             && let Some(found) = self.find_local_checkpoint(prefix, 1..=lookup.positions.end)

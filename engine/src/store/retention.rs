@@ -25,7 +25,8 @@ impl Store {
 
     /// Undoes the pin of exactly this prefix. False if there was none.
     pub fn unpin(&self, prefix: &Prefix) -> io::Result<bool> {
-        self.folder().unpin(prefix.key(prefix.len()))
+        let key = prefix.key(prefix.len());
+        self.call_or_fail(move |store| store.folder().unpin(key))?
     }
 
     /// The means to keep this process from dropping a prefix for a while.
@@ -35,8 +36,17 @@ impl Store {
 
     /// Marks a prefix's blocks as used, which makes them the last to go in other processes too.
     pub fn touch(&self, prefix: &Prefix) {
-        for view in self.views() {
-            view.touch_prefix(prefix, prefix.len());
+        self.touch_first(prefix, prefix.len());
+    }
+
+    /// The same for its first rows.
+    pub(super) fn touch_first(&self, prefix: &Prefix, len: usize) {
+        for pool in self.current_pools() {
+            pool.touch_prefix(prefix, len);
+        }
+        if let Some(folder) = self.folder_view() {
+            let prefix = prefix.clone();
+            self.try_call(move |_| _ = folder.touch_prefix(&prefix, len));
         }
     }
 
@@ -74,6 +84,8 @@ impl Store {
     fn add_pin(&self, prefix: &Prefix, cache: &KvCache, absorbs: bool) -> Result<(), PinError> {
         let budget_of = |view: &TierView| view.shards.iter().map(|shard| shard.tier.budget()).sum();
         let budget = self.views().iter().map(budget_of).max().unwrap_or(0);
-        self.folder().pin(prefix, cache.shape(1).bytes() as u64, budget, absorbs)
+        let token_bytes = cache.token_bytes() as u64;
+        let prefix = prefix.clone();
+        self.call_or_fail(move |store| store.folder().pin(&prefix, token_bytes, budget, absorbs))?
     }
 }

@@ -12,9 +12,14 @@ impl Store {
     pub fn claim_root(&self, key: Key, fingerprint: Fingerprint) -> Result<Key, &'static str> {
         let variant = |number| KeyBuilder::new("variant").bytes(key.0).number(number).finish();
         let mut roots = [key].into_iter().chain((1..MAX_VARIANTS).map(variant));
-        let root = roots.find(|root| self.folder().admits(*root, &fingerprint));
-        let root =
-            root.ok_or("it computes other rows than every earlier start with these settings")?;
+        let root = loop {
+            let root = roots.next();
+            let root =
+                root.ok_or("it computes other rows than every earlier start with these settings")?;
+            if self.folder().admits(root, &fingerprint).ok_or("the cache folder does not answer")? {
+                break root;
+            }
+        };
         if root != key {
             log::info!("an earlier start with these settings computed other rows; they stay apart");
         }

@@ -85,6 +85,19 @@ impl TierView {
         access
     }
 
+    /// The blocks along a whole prefix, from the one at `hint` on, or else from the first.
+    pub fn walk_from<'a>(
+        &'a self,
+        prefix: &'a Prefix,
+        hint: usize,
+    ) -> impl Iterator<Item = (BlockId, Range<usize>)> + 'a {
+        let mut blocks = self.walk(prefix, hint..prefix.len()).peekable();
+        if hint > 0 && blocks.peek().is_none() {
+            blocks = self.walk(prefix, 0..prefix.len()).peekable();
+        }
+        blocks
+    }
+
     /// The blocks along a prefix, from the one at `positions.start` on, each with the positions for
     /// which it matches. Tokens are compared, so a match never rests on a key alone.
     ///

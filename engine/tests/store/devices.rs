@@ -243,6 +243,36 @@ fn rows_that_have_left_their_cells_move_up_from_the_folder_to_both_pools() {
 }
 
 #[test]
+fn the_folders_blocks_are_read_into_the_pinned_pool_as_far_as_that_has_room() {
+    let (dir, process, driver) = process(|config| {
+        config.gpu = GpuBudget::OFF;
+        config.ram = Some(2 * 256 * 4 * ROW_BYTES as u64);
+    });
+    Context::new(&store(dir.path(), |_| {}), &driver, [Heap; 4]).save(&prefix(0..600));
+    let mut context = Context::new(&process, &driver, ONE_GPU);
+    assert_eq!(context.restore(&prefix(0..600)), [("disk", 0..600)]);
+    assert_eq!(*context.calls.lock(), [[Pinned], [Pinned], [Heap]]);
+    assert_eq!(context.restore(&prefix(0..600)), [("ram", 0..512), ("disk", 512..600)]);
+}
+
+#[test]
+fn a_damaged_block_does_not_reach_the_pinned_pool_and_neither_do_its_children() {
+    let (dir, process, driver) = process(|config| config.gpu = GpuBudget::OFF);
+    let prompt = prefix(0..600);
+    Context::new(&store(dir.path(), |_| {}), &driver, [Heap; 4]).save(&prompt);
+    let file = crate::support::block_file(dir.path(), &prompt, 256);
+    let mut bytes = std::fs::read(&file).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    std::fs::write(file, bytes).unwrap();
+
+    let mut context = Context::new(&process, &driver, ONE_GPU);
+    let lookup = context.store.look_up(&prompt, 0, &mut Cursor::default());
+    assert_eq!(context.store.restore(&lookup, &prompt, &context.cache, &cells(0..600)), 256);
+    assert!(context.bytes == rows(&prompt, 256), "wrong rows");
+    assert_eq!(context.restore(&prompt), [("ram", 0..256)]);
+}
+
+#[test]
 fn a_gpus_pool_is_shared_and_goes_with_its_last_context() {
     let (_dir, process, driver) = process(|_| {});
     let [split, whole] = [SPLIT, ONE_GPU].map(|places| Context::new(&process, &driver, places));

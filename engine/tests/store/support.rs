@@ -24,6 +24,8 @@ pub fn prefix(tokens: impl IntoIterator<Item = Token>) -> Prefix {
 
 pub fn store(dir: &Path, change: impl FnOnce(&mut Config)) -> Store {
     let mut config = Config::new(dir.into());
+    // A busy machine must not turn a hit into a miss.
+    config.disk_deadline = Duration::from_secs(600);
     change(&mut config);
     Store::open(&config).unwrap()
 }

@@ -1,4 +1,5 @@
-//! The methods of llama-server's `server_tokens` that show whether a request may be cached.
+//! The methods of llama-server's `server_tokens` that show a request's prompt, and whether it may be
+//! cached.
 
 use std::ffi::c_void;
 
@@ -9,9 +10,10 @@ hooks!(private {
         server::launches_task();
         real()
     };
-    fn get_common_prefix(tokens: *const c_void, other: *const c_void) -> usize = |real| {
-        server::compares(tokens.addr());
-        real()
+    fn get_common_prefix(tokens: *const c_void, other: *const c_void) -> usize = |real with tokens| {
+        // SAFETY: it is a live `server_tokens`, and has all its tokens in common with itself.
+        server::compares(tokens.addr(), other.addr(), || unsafe { server::text_of(other, real(other)) });
+        real(tokens)
     };
     fn keep_first(tokens: *mut c_void, count: usize) = |real| {
         server::keeps_first(tokens.addr(), count);

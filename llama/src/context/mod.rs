@@ -312,7 +312,11 @@ impl ContextState {
 
     /// Runs a call that changes the memory. It returns whether llama.cpp did.
     pub fn edit(&mut self, edit: Edit, real: impl FnOnce() -> bool) -> bool {
-        self.privacies.follow(edit);
+        if let (Some(prompt), Edit::Remove(_, removed)) = (self.privacies.follow(edit), edit)
+            && let Some(manager) = self.manager()
+        {
+            manager.expect_prompt(&prompt, removed.range().start);
+        }
         self.as_head().inspect(|head| head.see_change(Some(edit)));
         match self.manager() {
             Some(manager) => manager.edit(edit, real),

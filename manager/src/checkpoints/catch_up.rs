@@ -46,7 +46,7 @@ impl CatchUp<'_> {
             let stop = self
                 .manager
                 .cache
-                .ask(|cache| stops::next(cache, seq, transcript, hints))
+                .ask(|cache| stops::next(cache, seq, Some(transcript), hints))
                 .flatten();
             let end = stop.map_or(least.max(here), |(at, _)| at);
             self.compute(here..end)?;

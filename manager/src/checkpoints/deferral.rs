@@ -10,14 +10,15 @@ use crate::batch::{Batch, DecodeMode, Entry, SeqId, count_before_output};
 use crate::error::{Error, Result};
 use crate::manager::CacheManager;
 use crate::pending::Pending;
+use crate::plan::Plan;
 use crate::reservation::{self, Plans};
 use crate::sequence::{PROMPT_TAIL, Shape, Transcript};
 use crate::sharing::{self, BranchPoint, Prompt};
 
 /// One sequence's entries in a batch, where they continue its transcript.
 struct Continuation {
-    /// What the host takes the sequence to hold before them.
-    before: Transcript,
+    /// How many rows the host takes the sequence to hold before them.
+    start: usize,
     mode: DecodeMode,
     tokens: usize,
     /// How many of the first ones may leave the batch.
@@ -49,18 +50,16 @@ impl Continuation {
     fn describe(manager: &mut CacheManager, batch: &Batch, entries: &[Entry]) -> Option<Self> {
         let seq = entries[0].seq;
         let mode = batch.mode.filter(|_| !batch.private.contains(&seq))?;
-        let before = match manager.deferred.get(seq) {
-            Some(transcript) => transcript.clone(),
-            None => manager.cache.ask(|it| it.exact_transcript(seq))??,
-        };
-        before.is_continued_by(entries, mode, manager.layout.has_window()).then_some(())?;
+        let has_window = manager.layout.has_window();
+        let start = with_transcript(manager, seq, |before| {
+            before.is_continued_by(entries, mode, has_window).then(|| before.len())
+        })??;
 
         let shape = Shape::of(entries);
         let activity = manager.cache.ask(|cache| cache.sequence(seq).activity.clone());
         let is_draft_step = activity.as_ref().is_some_and(|it| it.is_draft_step(shape));
         let removable = if is_draft_step { 0 } else { count_before_output(entries) };
-        let can_wait =
-            removable == entries.len() || is_output_in_vain(manager, entries, before.len());
+        let can_wait = removable == entries.len() || is_output_in_vain(manager, entries, start);
         let role = if can_wait && !manager.options.on_request {
             Part::PromptGoesOn
         } else if activity.is_some_and(|it| it.ends_prompt(shape))
@@ -71,7 +70,7 @@ impl Continuation {
             Part::Other
         };
         Some(Self {
-            before,
+            start,
             mode,
             tokens: entries.len(),
             removable,
@@ -89,20 +88,27 @@ impl Continuation {
     }
 
     fn hints(&self) -> CheckpointHints {
-        let end = self.before.len() + self.removable;
+        let end = self.start + self.removable;
         CheckpointHints {
             // A stop at the batch's end is left to the next batch, which spares this one a split.
-            last: end.min(self.before.len() + self.tokens - 1),
+            last: end.min(self.start + self.tokens - 1),
             prompt: (self.role == Part::PromptEnds).then(|| (end + 1).saturating_sub(PROMPT_TAIL)),
             ..CheckpointHints::default()
         }
     }
+}
 
-    /// The transcript with some of the entries.
-    fn with(&self, entries: &[Entry]) -> Transcript {
-        let mut transcript = self.before.clone();
-        transcript.extend(entries, self.mode);
-        transcript
+/// Shows `look` what the host takes a sequence to hold, if that is known.
+fn with_transcript<T>(
+    manager: &mut CacheManager,
+    seq: SeqId,
+    look: impl FnOnce(&Transcript) -> T,
+) -> Option<T> {
+    match manager.deferred.get(seq) {
+        Some(transcript) => Some(look(transcript)),
+        None => {
+            manager.cache.ask(|it| it.is_exact(seq).then(|| look(&it.sequence(seq).transcript)))?
+        }
     }
 }
 
@@ -123,7 +129,9 @@ pub fn decode(
             manager.cache.ask(|it| prompts[rank].branch_points(it, &prompts[rank + 1..]))
         };
         let points = rank(*seq).and_then(points).unwrap_or_default();
-        deferred.extend(prepare(manager, pending, entries, &points)?.map(|whole| (*seq, whole)));
+        let plan = rank(*seq).and_then(|rank| prompts[rank].plan.as_ref());
+        let whole = prepare(manager, pending, entries, plan, &points)?;
+        deferred.extend(whole.map(|whole| (*seq, whole)));
         Ok(())
     });
     let result = prepared.and_then(|()| reservation::decode(manager, pending, Plans::new()));
@@ -140,11 +148,13 @@ pub fn decode(
 }
 
 /// Takes as many of one sequence's entries out of the batch as can be seen to now. If they are all
-/// to be deferred, this returns the transcript that ends with them.
+/// to be deferred, this returns the transcript that ends with them. `plan` is from their latest
+/// lookup.
 fn prepare(
     manager: &mut CacheManager,
     pending: &mut Pending<'_>,
     entries: &[Entry],
+    plan: Option<&Plan<'_>>,
     points: &[BranchPoint],
 ) -> Result<Option<Transcript>> {
     let seq = entries[0].seq;
@@ -154,21 +164,23 @@ fn prepare(
     let Some(part) = Continuation::describe(manager, &pending.batch, entries) else {
         return catch_up::catch_up(manager, seq).map(|()| None);
     };
-    let start = part.before.len();
+    let start = part.start;
     let action = part.choose();
     if action == Action::Decode {
-        return CatchUp { manager, seq, transcript: &part.before }
-            .compute_to(start, part.hints())
-            .map(|_| None);
+        manager.cache.ask(|cache| stops::checkpoint_here(cache, seq, part.hints()));
+        return Ok(None);
     }
+    let Some(mut transcript) = with_transcript(manager, seq, Transcript::clone) else {
+        return Ok(None);
+    };
     // From here on, the host's memory may differ from what the host takes it to hold.
     if !part.has_deferred {
-        manager.deferred.insert(seq, part.before.clone());
+        manager.deferred.insert(seq, transcript.clone());
     }
     let may_defer = action == Action::Defer;
-    let mut transcript = part.with(if may_defer { entries } else { &entries[..part.removable] });
+    transcript.extend(if may_defer { entries } else { &entries[..part.removable] }, part.mode);
     let batch_start = note_message(manager, seq, &part, &transcript);
-    if may_defer && can_defer(manager, seq, &transcript, start) {
+    if may_defer && can_defer(manager, seq, &transcript, start, plan) {
         pending.take_first(seq, entries.len());
         return Ok(Some(transcript));
     }
@@ -192,7 +204,7 @@ fn note_message(
     part: &Continuation,
     transcript: &Transcript,
 ) -> Option<usize> {
-    let start = part.before.len();
+    let start = part.start;
     let is_cut = start > 0
         && manager.cache.ask(|cache| stops::begins_message(cache.host, transcript, start))
             == Some(true);
@@ -228,16 +240,24 @@ fn advance(
 
 /// Whether all of a transcript from a row on has been computed before, so that a checkpoint may lie
 /// at its end or behind it. Its blocks then count as used, and are the last to be dropped.
-fn can_defer(manager: &mut CacheManager, seq: SeqId, transcript: &Transcript, from: usize) -> bool {
+fn can_defer(
+    manager: &mut CacheManager,
+    seq: SeqId,
+    transcript: &Transcript,
+    from: usize,
+    plan: Option<&Plan<'_>>,
+) -> bool {
     let touched = manager.cache.ask(|cache| {
         let store = cache.store;
         // The host counts on this decode to carry out a pending copy or shift.
         cache.sequences.values().all(|sequence| !sequence.is_moving).then_some(())?;
-        (resume::look_up(cache, seq, transcript.prefix.clone(), from).rows.end == transcript.len())
-            .then(|| {
-                cache.sequence(seq).state.has_grown = false;
-                cache.unlocked(|| store.touch(&transcript.prefix));
-            })
+        let rows = from..transcript.len();
+        let is_known = plan.filter(|it| it.rows == rows).map(|it| it.adopt(cache, seq)).is_some()
+            || resume::look_up(cache, seq, transcript.prefix.clone(), from).rows == rows;
+        is_known.then(|| {
+            cache.sequence(seq).state.has_grown = false;
+            cache.unlocked(|| store.touch(&transcript.prefix));
+        })
     });
     touched.flatten().is_some()
 }
@@ -259,10 +279,13 @@ pub fn wait_for_peers(manager: &mut CacheManager, batch: &Batch) -> Vec<Prompt> 
         (manager.cache.is_on() && !entries[0].output && !entries[0].is_embedding()).then_some(())?;
         let part =
             Continuation::describe(manager, batch, &entries).filter(|part| part.removable > 0)?;
+        let seq = entries[0].seq;
+        let mut transcript = with_transcript(manager, seq, Transcript::clone)?;
+        transcript.extend(&entries[..part.removable], part.mode);
         Some(Prompt {
-            seq: entries[0].seq,
-            start: part.before.len(),
-            prefix: part.with(&entries[..part.removable]).prefix.into(),
+            seq,
+            start: part.start,
+            prefix: transcript.prefix.into(),
             is_open: Shape::of(&entries).outputs == 0,
             plan: None,
         })

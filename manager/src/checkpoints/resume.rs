@@ -89,7 +89,9 @@ impl Found {
 
 /// Looks up a transcript's rows from one on.
 pub fn look_up(cache: &mut Cache<'_>, seq: SeqId, prefix: Prefix, from: usize) -> Plan<'static> {
-    Plan::find(cache, seq, &Arc::new(prefix), from).adopt(cache, seq)
+    let plan = Plan::find(cache, seq, &Arc::new(prefix), from);
+    plan.adopt(cache, seq);
+    plan
 }
 
 /// Brings a sequence to the latest checkpoint of a transcript, unless it is further already, and
@@ -110,7 +112,7 @@ pub fn resume(
     }
     hints.branch = (known < transcript.len() && (known > start || was_cut)).then_some(known);
 
-    jump_to_latest(cache, seq, transcript, known)?;
+    jump_to_latest(cache, seq, transcript, plan)?;
     if hints.prompt.is_some() {
         confirm_chain(cache, seq, transcript);
     }
@@ -120,19 +122,21 @@ pub fn resume(
     Ok(())
 }
 
-/// Brings a sequence to the latest checkpoint of a transcript up to row `reach`, if that is further.
+/// Brings a sequence to the latest checkpoint of a transcript that a plan for its next rows reaches.
 pub fn jump_to_latest(
     cache: &mut Cache<'_>,
     seq: SeqId,
     transcript: &Transcript,
-    mut reach: usize,
+    plan: Plan<'static>,
 ) -> Result<()> {
+    let mut reach = plan.rows.end;
+    let mut plan = Some(plan);
     cache.store.take_declined_checkpoint();
     let mut shortfall = (reach < transcript.len()).then_some((reach, None));
     loop {
         let first = cache.sequence(seq).len() + 1;
         let Some(found) = Found::latest(cache, &transcript.prefix, first..=reach) else { break };
-        let reached = jump(cache, seq, transcript, &found);
+        let reached = jump(cache, seq, transcript, &found, plan.take());
         fall_back(cache, seq, transcript);
         reach = reached?;
         if reach == found.position() {
@@ -150,19 +154,23 @@ pub fn jump_to_latest(
 }
 
 /// Restores the rows up to a checkpoint, and then the checkpoint. Returns its position, or else the
-/// row behind which no checkpoint can be reached.
+/// row behind which no checkpoint can be reached. Without a plan, those rows are looked up.
 fn jump(
     cache: &mut Cache<'_>,
     seq: SeqId,
     transcript: &Transcript,
     found: &Found,
+    planned: Option<Plan<'static>>,
 ) -> Result<usize> {
     let Cache { host, layout, .. } = *cache;
     let began = Instant::now();
     let rows = cache.sequence(seq).len()..found.position();
     let mut plan = Plan::default();
     if layout.has_rows() {
-        plan = look_up(cache, seq, transcript.prefix_to(rows.end), rows.start);
+        plan = planned
+            .unwrap_or_else(|| look_up(cache, seq, transcript.prefix_to(rows.end), rows.start));
+        plan.truncate(rows.end);
+        plan.start_reading(cache.store);
     } else if cache.may_load_state() {
         // Only a reservation has the host do what is pending, and without rows there is none.
         plan.rows = rows.clone();

@@ -77,16 +77,18 @@ impl CheckpointHints {
     }
 }
 
-/// The row and the role of a sequence's next checkpoint along a transcript. It may be due right here.
+/// The row and the role of a sequence's next checkpoint along a transcript, or else along its
+/// own. It may be due right here.
 pub fn next(
     cache: &mut Cache<'_>,
     seq: SeqId,
-    transcript: &Transcript,
+    transcript: Option<&Transcript>,
     hints: CheckpointHints,
 ) -> Option<(usize, Role)> {
     let spacing = cache.layout.state.as_ref()?.spacing;
     (cache.is_exact(seq) && !cache.sequence(seq).is_private).then_some(())?;
-    let sequence = cache.sequence(seq);
+    let sequence = &*cache.sequence(seq);
+    let transcript = transcript.unwrap_or(&sequence.transcript);
     let here = sequence.len();
     let chain = &sequence.state.chain;
 
@@ -108,6 +110,13 @@ pub fn next(
     let stops = [Some(periodic), system, branch, prompt, message].into_iter().flatten();
     let stops = stops.filter_map(|(at, role)| Some((transcript.stop_from(at.max(here))?, role)));
     stops.filter(|(at, _)| (spacing.first..=hints.last).contains(at)).min_by_key(|(at, _)| *at)
+}
+
+/// Takes the checkpoints that are due where a sequence is.
+pub fn checkpoint_here(cache: &mut Cache<'_>, seq: SeqId, hints: CheckpointHints) {
+    while let Some((_, role)) = next(cache, seq, None, hints) {
+        cache.checkpoint(seq, role);
+    }
 }
 
 /// Takes a checkpoint of the sequence that is furthest along a transcript, if `seq` is about to pass it.

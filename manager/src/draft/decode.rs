@@ -1,15 +1,16 @@
 //! The host decodes a batch of the draft head's.
 
-use kvkeep_engine::Prefix;
+use std::sync::Arc;
+
 use kvkeep_engine::kernels::{Cell, KernelError};
 
 use super::{Draft, DraftPart, rows};
-use crate::batch::{Edit, Entry, Positions, SeqId};
+use crate::batch::{Edit, Entry, Positions};
 use crate::cache::Cache;
 use crate::error::{Error, Result};
 use crate::host::Original;
 use crate::manager::CacheManager;
-use crate::plan::{Source, Step};
+use crate::plan::{Plan, Source, Step};
 use crate::sequence::Transcript;
 
 impl CacheManager {
@@ -76,10 +77,9 @@ fn restore(manager: &mut CacheManager, draft: &Draft, entries: &[Entry]) -> Resu
     for ((index, seq), cells) in reserved {
         let part = &*draft.parts[index];
         let loaded = manager.cache.ask(|cache| {
-            let transcript = manager.deferred.get(seq).unwrap_or(&cache.sequence(seq).transcript);
-            let start = first_row(transcript, entries.iter())?;
-            let prefix = transcript.prefix.clone();
-            let count = load(cache, seq, (index, part), &prefix, start, &cells);
+            let deferred = manager.deferred.get(seq);
+            let (start, plan) = plan_for(cache, deferred, (index, part), entries, &cells)?;
+            let count = load(cache, part, &plan, start, &cells);
             // The tokens behind one empty row are of use. Behind more, they should be computed again.
             if let [empty] = cells[count..] {
                 rows::append(cache, seq, index, start + count, &[empty]);
@@ -93,22 +93,54 @@ fn restore(manager: &mut CacheManager, draft: &Draft, entries: &[Entry]) -> Resu
     Ok(())
 }
 
-/// Returns how many of the cells have their rows now.
+/// The row of the first of a sequence's entries, and where a part's rows are for as many as it has
+/// cells. Mostly they were found together with the target's.
+fn plan_for(
+    cache: &mut Cache<'_>,
+    deferred: Option<&Transcript>,
+    (index, part): (usize, &DraftPart),
+    entries: &[Entry],
+    cells: &[Cell],
+) -> Option<(usize, Arc<Plan<'static>>)> {
+    let seq = entries[0].seq;
+    let sequence = cache.sequence(seq);
+    let transcript = deferred.unwrap_or(&sequence.transcript);
+    let start = first_row(transcript, entries.iter())?;
+    let end = start + cells.len();
+    let planned = &mut sequence.draft.of(index).planned;
+    if let Some((key, plan)) = planned.take()
+        && plan.rows.start <= start
+        && (end..=transcript.len()).contains(&plan.rows.end)
+        && transcript.prefix.key(plan.rows.end) == key
+    {
+        // A plan may hold spills, so it is kept only for further pieces of its rows.
+        *planned = (end + 1 < plan.rows.end).then(|| (key, Arc::clone(&plan)));
+        return Some((start, plan));
+    }
+    let prefix = transcript.prefix_to(end);
+    Some((start, rows::find(cache, seq, (index, part), &prefix, start..end).into()))
+}
+
+/// Fills cells with a plan's rows from one on, and returns how many have theirs now.
 fn load(
     cache: &mut Cache<'_>,
-    seq: SeqId,
-    (index, part): (usize, &DraftPart),
-    prefix: &Prefix,
+    part: &DraftPart,
+    plan: &Plan<'_>,
     start: usize,
     cells: &[Cell],
 ) -> usize {
-    let plan = rows::find(cache, seq, (index, part), prefix, start..start + cells.len());
     let mut end = start;
     for step in &plan.steps {
         let Step::Load { rows, from } = step else { break };
+        let rows = rows.start.max(start)..rows.end.min(start + cells.len());
+        if rows.is_empty() {
+            continue;
+        }
         let cells = &cells[rows.start - start..rows.end - start];
         end = cache.unlocked(|| match from {
-            Source::Tiers(lookup, prefix) => part.store.restore(lookup, prefix, &part.rows, cells),
+            Source::Tiers(lookup, prefix) => {
+                part.store.restore(&lookup.within(rows.clone()), prefix, &part.rows, cells)
+            }
             Source::Spill(spill) => {
                 let scattered = part.rows.scatter(cells, &spill.payload, rows.start - spill.start);
                 scattered.map_or(rows.start, |()| rows.end)

@@ -120,7 +120,9 @@ pub fn limit(cache: &mut Cache<'_>, seq: SeqId, prefix: &Prefix, plan: &mut Plan
     let Some(draft) = cache.draft.clone().filter(|_| !plan.rows.is_empty()) else { return };
     let mut reach = plan.rows.end;
     for (index, part) in draft.parts.iter().enumerate() {
-        reach = find(cache, seq, (index, part), prefix, plan.rows.start..reach).rows.end;
+        let found = find(cache, seq, (index, part), prefix, plan.rows.start..reach);
+        reach = found.rows.end;
+        cache.sequence(seq).draft.of(index).planned = Some((prefix.key(reach), found.into()));
     }
     // A head's row joins one token with the hidden state of its neighbour. So where prompts branch,
     // the token before is computed. A checkpoint cannot be moved, and may lie one row further than a

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use kvkeep_engine::Cursor;
 use kvkeep_engine::kernels::Cell;
+use kvkeep_engine::{Cursor, Key};
+
+use crate::plan::Plan;
 
 /// By the number of the head's part.
 #[derive(Clone, Default)]
@@ -16,6 +19,8 @@ pub struct PartRows {
     pub start: usize,
     pub cells: Vec<Cell>,
     pub cursor: Cursor,
+    /// The rows that the target's latest plan counts on, with the target's key at their end.
+    pub planned: Option<(Key, Arc<Plan<'static>>)>,
 }
 
 impl DraftRows {

@@ -9,7 +9,8 @@ use kvkeep_engine::folder::PeerLease;
 use kvkeep_engine::tier::Tier;
 
 use super::prompt::{MIN_SHARED_ROWS, Prompt};
-use crate::cache::{Cache, HeldLease};
+use crate::cache::Cache;
+use crate::leases::{self, HeldLease};
 use crate::tracking::MAX_UNCOMPUTED_TOKENS;
 
 const POLL: Duration = Duration::from_millis(4);
@@ -32,7 +33,7 @@ pub fn longest_wait(cache: &Cache<'_>, tokens: usize) -> Duration {
 /// Returns when each prompt's rows are either in the cache, or this context's to compute.
 pub fn wait_or_lease(cache: &mut Cache<'_>, prompts: &mut [Prompt], may_wait: bool) {
     if cache.store.folder().budget() == 0
-        || may_wait && cache.leases.is_empty() && wait(cache, prompts)
+        || may_wait && cache.leases.held.is_empty() && wait(cache, prompts)
     {
         return;
     }
@@ -80,9 +81,11 @@ fn try_to_lease(cache: &mut Cache<'_>, prompts: &mut [Prompt]) -> Option<PeerLea
     for &(prompt, known) in &cold {
         lease(cache, prompt, known);
     }
+    leases::wait_until_visible(cache);
     let rivals = cold.iter().map(|&(prompt, known)| peer_to_wait_for(cache, prompt, known));
     let rival = rivals.collect::<Option<Vec<_>>>()?.pop();
-    cache.leases.clear();
+    cache.leases.held.clear();
+    cache.shared.lease_signal.notify_all();
     rival
 }
 
@@ -96,6 +99,7 @@ fn look_up(cache: &mut Cache<'_>, prompt: &mut Prompt) -> (usize, Option<PeerLea
     }
     match peer_to_wait_for(cache, prompt, known) {
         Some(peer) => (known, Some(peer)),
+        None if known == prompt.prefix.len() => (known, None),
         // The rows may have arrived, and their lease gone, between the two looks.
         None => (prompt.look_up(cache), None),
     }
@@ -115,29 +119,22 @@ fn peer_to_wait_for(cache: &mut Cache<'_>, prompt: &Prompt, known: usize) -> Opt
             false => is_fair_share || prompt.is_open && gain >= PROMISING_ROWS,
         }
     };
-    cache.unlocked(|| store.folder().peer_leases(&prompt.prefix)).into_iter().find(is_worth_it)
+    cache.unlocked(|| store.peer_leases(&prompt.prefix)).into_iter().find(is_worth_it)
 }
 
-/// Leases the rows of a prompt from `known` on, if the folder is going to get them. Without a lease
-/// they are computed all the same, so a failure goes unreported.
+/// Leases the rows of a prompt from `known` on, if the folder is going to get them.
 fn lease(cache: &mut Cache<'_>, prompt: &Prompt, known: usize) {
-    let folder = cache.store.folder();
-    let prefix = &*prompt.prefix;
+    let Prompt { seq, start, ref prefix, is_open, .. } = *prompt;
     let rows = known..prefix.len();
-    if rows.is_empty() || cache.layout.rows.shape(rows.end).bytes() as u64 > folder.budget() {
+    let bytes = cache.layout.rows.shape(rows.end).bytes() as u64;
+    if rows.is_empty() || bytes > cache.store.folder().budget() {
         return;
     }
-    let old = cache.leases.remove(&prompt.seq);
-    let extend = |mut old: HeldLease| {
-        let goes_on = (old.prefix.len()..=prefix.shared_len(&old.prefix)).contains(&prompt.start);
-        (goes_on && old.lease.extend(prefix, rows.clone()).is_ok()).then_some(old.lease)
-    };
-    let begin =
-        || (rows.len() >= MIN_SHARED_ROWS).then(|| folder.lease(prefix, rows.clone()).ok())?;
-    if let Some(lease) = cache.unlocked(|| old.and_then(extend).or_else(begin)) {
-        let held =
-            HeldLease { lease, prefix: prefix.clone(), is_open: prompt.is_open, decoded: None };
-        cache.leases.insert(prompt.seq, held);
+    let goes_on =
+        |it: &HeldLease| (it.prefix.len()..=prefix.shared_len(&it.prefix)).contains(&start);
+    let earlier = cache.leases.held.remove(&seq).filter(goes_on);
+    if earlier.is_some() || rows.len() >= MIN_SHARED_ROWS {
+        cache.leases.held.insert(seq, HeldLease::new(earlier, prefix.clone(), rows, is_open));
         cache.shared.lease_signal.notify_all();
     }
 }

@@ -56,7 +56,7 @@ impl Server {
         let host = FakeHost::new(HYBRID, streams, limits, Rng::with_seed(0));
         let mut layout = host.layout(false);
         layout.state.as_mut().unwrap().spacing = Spacing::new(1 << 20, 8);
-        let config = Config { ram: Some(0), ..Config::new(dir.path().into()) };
+        let config = Config { ram: Some(0), ..crate::config(dir.path()) };
         let store = Store::open(&config).unwrap().for_cache(&layout.rows, &NoGpu);
         let options =
             Options { root: Key([1; 32]), on_request: false, shifting: None, defrag_thold: -1.0 };

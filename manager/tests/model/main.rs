@@ -20,9 +20,12 @@ mod server;
 
 use std::env;
 use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use kvkeep_engine::WindowSpan;
+use kvkeep_engine::config::Config;
 
 use crate::model::Kind;
 use crate::server::Server;
@@ -71,6 +74,11 @@ fn check(kind: Kind) {
         ONLY_SEED.is_some() || computed < sent * 9 / 10,
         "{computed} of {sent} tokens were computed"
     );
+}
+
+/// Without a deadline the caller makes its own file calls, so that a seed always plays alike.
+fn config(dir: &Path) -> Config {
+    Config { disk_deadline: Duration::MAX, ..Config::new(dir.into()) }
 }
 
 #[test]

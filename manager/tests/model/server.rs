@@ -96,9 +96,8 @@ impl Server {
         trace!("{streams:?}, on request: {}", options.on_request);
         let dir = tempfile::tempdir().unwrap();
         let [disk, ram] = if random.u8(..4) == 0 { [1 << 30, 0] } else { [0, 64 << 20] }.map(Some);
-        let store =
-            Store::open(&Config { disk, ram, block_size: 64, ..Config::new(dir.path().into()) })
-                .unwrap();
+        let store = Store::open(&Config { disk, ram, block_size: 64, ..crate::config(dir.path()) })
+            .unwrap();
         let host = FakeHost::new(kind, streams, limits, random.fork());
         Self {
             manager: manager_for(&host, &store, options, random.bool()),

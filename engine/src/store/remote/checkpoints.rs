@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Remote;
-use super::cost_model::ComputeCost;
 use super::queue::Sample;
 use crate::store::Store;
+use crate::store::cost_model::ComputeCost;
 use crate::tier::Deadline;
 use crate::{BlockId, Prefix, StateFormat, Token, finite};
 

@@ -1,12 +1,11 @@
 //! The remote tier on the inference path: lookups and fetches, each under the deadline.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use super::Remote;
-use super::cost_model::ComputeCost;
 use super::lookup::Purpose;
 use super::queue::Sample;
+use crate::store::cost_model::ComputeCost;
 use crate::store::{Cursor, Lookup, Piece, Store};
 use crate::tier::{Deadline, REMOTE_BLOCK_ROWS};
 use crate::{BlockId, BlockKind, PAGE_ROWS, Prefix, Shape};
@@ -16,9 +15,6 @@ const LOOKUP_SPEED: f64 = 10e6;
 /// So few rows are not asked for once their sequence has left all that the tier has. A draft model
 /// would ask at each step.
 const FEW_ROWS: usize = 64;
-/// To guess at the speed of a model with few rows or none, its checkpoint counts as the rows of this
-/// many tokens.
-const TOKENS_PER_CHECKPOINT: usize = 512;
 /// What a checkpoint may have beyond twice its model's size, such as its chain.
 const SPARE_BYTES: usize = 16 << 20;
 
@@ -66,16 +62,6 @@ impl Store {
         }
     }
 
-    /// Records how long a context took to compute a batch.
-    pub fn record_prefill(&self, tokens: usize, time: Duration) {
-        self.prefill.lock().record(tokens, time);
-    }
-
-    /// How long a token of a prompt takes to compute, once that has been timed.
-    pub fn prefill_pace(&self) -> Option<Duration> {
-        self.prefill.lock().pace()
-    }
-
     /// Runs the fetch of some pieces, which may lose one deadline against computing them. An error
     /// is the position at which the rows end early.
     pub(in crate::store) fn fetching(
@@ -101,11 +87,6 @@ impl Store {
             BlockKind::Checkpoint => 2 * self.checkpoint_bytes + SPARE_BYTES,
         };
         Sample { id, most_bytes }
-    }
-
-    pub(super) fn compute_cost(&self, tokens: usize) -> ComputeCost {
-        let token_bytes = self.token_bytes + self.checkpoint_bytes / TOKENS_PER_CHECKPOINT;
-        self.prefill.lock().compute_cost(tokens, token_bytes)
     }
 }
 

@@ -3,12 +3,11 @@
 //!
 //! - [`fingerprints`] checks that other hosts compute the same rows;
 //! - [`lookup`] finds a prefix's blocks in three round trips;
-//! - [`cost_model`] tells whether fetching them is faster than computing them;
+//! - [`cost_model`](super::cost_model) tells whether fetching them is faster than computing them;
 //! - [`queue`] and [`writer`] keep all writes away from the callers;
 //! - [`texts`] leads shifted reuse to what other hosts have computed.
 
 mod checkpoints;
-mod cost_model;
 mod enqueue;
 mod fetch;
 mod fingerprints;
@@ -24,13 +23,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub(super) use self::checkpoints::RemoteCheckpoint;
-use self::cost_model::LinkCost;
-pub(super) use self::cost_model::PrefillCost;
 pub(super) use self::fetch::bytes_of;
 use self::fingerprints::FingerprintChecks;
 use self::lookup::LookupCache;
 use self::queue::Queue;
 pub use self::texts::{decode_text, encode_text};
+use super::cost_model::LinkCost;
 use super::{Common, Store};
 use crate::config::Config;
 use crate::tier::RemoteTier;

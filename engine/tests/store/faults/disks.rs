@@ -3,8 +3,11 @@
 //! Mounting one takes privileges, so a seccomp filter makes one thread's system calls fail.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::thread;
+use std::time::Duration;
 
+use kvkeep_engine::Store;
 use libc::{ENOSPC, EROFS};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
@@ -12,10 +15,14 @@ use seccompiler::{
 };
 
 use super::{assert_sound, contents, serve};
-use crate::support::store;
 
 /// A system call, and what its arguments have to meet for it to fail. Without rules it always does.
 type Call = (i64, Vec<SeccompRule>);
+
+/// Without a deadline, the thread that has the filter makes all file calls itself.
+fn store(dir: &Path) -> Store {
+    crate::support::store(dir, |config| config.disk_deadline = Duration::MAX)
+}
 
 fn when(argument: u8, comparison: SeccompCmpOp, value: i32) -> SeccompRule {
     let condition =
@@ -78,7 +85,7 @@ fn a_store_that_starts_on_a_disk_that_fails_at_any_step_heals_once_there_is_room
             let dir = tempfile::tempdir().unwrap();
             let case = format!("step {step}, error {error}");
             let store = while_failing(calls, error, || {
-                let store = store(dir.path(), |_| {});
+                let store = store(dir.path());
                 serve(&store);
                 assert!(!serve(&store), "{case}");
                 store
@@ -94,12 +101,12 @@ fn a_store_that_starts_on_a_disk_that_fails_at_any_step_heals_once_there_is_room
 fn a_full_or_read_only_disk_still_gives_hits_and_is_left_as_it_is() {
     for (calls, error) in [(steps_of_a_write().concat(), ENOSPC), (all_changes(), EROFS)] {
         let dir = tempfile::tempdir().unwrap();
-        let running = store(dir.path(), |_| {});
+        let running = store(dir.path());
         serve(&running);
         let before = contents(dir.path());
         while_failing(&calls, error, || {
             assert!(serve(&running), "error {error}");
-            assert!(serve(&store(dir.path(), |_| {})), "error {error}");
+            assert!(serve(&store(dir.path())), "error {error}");
         });
         assert!(contents(dir.path()) == before, "error {error}");
     }
@@ -108,7 +115,7 @@ fn a_full_or_read_only_disk_still_gives_hits_and_is_left_as_it_is() {
 #[test]
 fn a_process_that_is_out_of_descriptors_drops_nothing() {
     let dir = tempfile::tempdir().unwrap();
-    let store = store(dir.path(), |_| {});
+    let store = store(dir.path());
     serve(&store);
     let restore = || crate::support::restore(&store, &super::prompt());
     assert_eq!(while_failing(&always(&[libc::SYS_openat]), libc::EMFILE, restore), 0);

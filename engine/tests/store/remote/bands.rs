@@ -7,7 +7,7 @@ use kvkeep_engine::{KvCache, PlaneGroup};
 use kvkeep_tests::Valkey;
 
 use super::{Host, NoGpu};
-use crate::support::{cells, prefix};
+use crate::support::{block_file, cells, prefix, store};
 
 const TOKENS: usize = 300;
 /// They make three bands, of which the last takes in a small plane.
@@ -87,4 +87,29 @@ fn bands_give_the_rows_that_the_folder_gives_and_leave_nothing_of_a_damaged_page
         let (end, memory) = fetch(0, TOKENS);
         assert!(end == 64 && memory.rows(64..128).iter().all(|byte| *byte == 0));
     }
+}
+
+#[test]
+fn the_folders_bands_give_the_saved_rows_and_leave_nothing_of_a_damaged_page() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = store(dir.path(), |_| {});
+    let prompt = prefix(0..TOKENS as i32);
+    let computed = Memory::new(1, StoreType::Native);
+    store.save(&prompt, 0..TOKENS, &computed.cache, &mut Vec::new(), |rows, payload| {
+        computed.cache.gather(&cells(rows), payload).is_ok()
+    });
+    let restore = |from: usize| {
+        let memory = Memory::new(2, StoreType::Native);
+        let plan = store.look_up(&prompt, from, &mut Default::default());
+        let end = store.restore(&plan, &prompt, &memory.cache, &cells(from..TOKENS));
+        assert!(memory.rows(from..end) == computed.rows(from..end));
+        assert!(memory.rows(end..TOKENS).iter().all(|byte| *byte == 0));
+        end
+    };
+    assert_eq!([0, 70].map(restore), [TOKENS; 2]);
+    let file = block_file(dir.path(), &prompt, 0);
+    let mut bytes = std::fs::read(&file).unwrap();
+    bytes[TOKEN_BYTES * 70] ^= 1;
+    std::fs::write(&file, bytes).unwrap();
+    assert_eq!((restore(0), file.exists()), (64, false));
 }

@@ -1,8 +1,11 @@
-//! Fetch or compute: how fast the link is, how fast the model is, and which of them wins.
+//! Fetch or compute: how fast a link is, how fast the model is, and which of them wins. The link is
+//! that to the remote tier, or to the folder's disk.
 
 use std::time::{Duration, Instant};
 
+use super::Store;
 use crate::KvCache;
+use crate::deadline::slack;
 
 /// Until a batch has been timed, a model is taken to compute this many bytes of rows a second. Both
 /// are at the slow end of what 7B models do, since a fetch that is too slow is cut short anyway.
@@ -14,8 +17,9 @@ const MIN_TIMED_TOKENS: usize = 16;
 const WINDOW_TOKENS: f64 = 4096.0;
 /// A pace that is this old is timed again, if fetching is not clearly faster.
 const STALE: Duration = Duration::from_secs(300);
-/// A fetch may lose this part of a deadline, as it also leaves the processor to others.
-const SLACK_DIVISOR: u32 = 10;
+/// To guess at the speed of a model with few rows or none, its checkpoint counts as the rows of this
+/// many tokens.
+const TOKENS_PER_CHECKPOINT: usize = 512;
 
 /// How fast a context computes a prompt.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +39,7 @@ pub struct ComputeCost {
     would_time: bool,
 }
 
-/// How fast the remote tier is. Until it has been timed, it is taken to be instant.
+/// How fast a tier is. Until it has been timed, it is taken to be instant.
 #[derive(Debug, Default)]
 pub struct LinkCost {
     /// The last two. The better one counts, so that one hiccup decides nothing.
@@ -43,6 +47,23 @@ pub struct LinkCost {
     seconds_per_byte: f64,
     /// A call on the inference path has failed, and the link has not been timed since.
     pub is_suspect: bool,
+}
+
+impl Store {
+    /// Records how long a context took to compute a batch.
+    pub fn record_prefill(&self, tokens: usize, time: Duration) {
+        self.prefill.lock().record(tokens, time);
+    }
+
+    /// How long a token of a prompt takes to compute, once that has been timed.
+    pub fn prefill_pace(&self) -> Option<Duration> {
+        self.prefill.lock().pace()
+    }
+
+    pub(super) fn compute_cost(&self, tokens: usize) -> ComputeCost {
+        let token_bytes = self.token_bytes + self.checkpoint_bytes / TOKENS_PER_CHECKPOINT;
+        self.prefill.lock().compute_cost(tokens, token_bytes)
+    }
 }
 
 impl PrefillCost {
@@ -91,7 +112,7 @@ impl LinkCost {
     /// A short fetch is mostly overhead, so it can only show that the link is fast.
     pub fn record_fetch(&mut self, bytes: u64, time: Duration, timeout: Duration) {
         let sample = time.as_secs_f64() / bytes.max(1) as f64;
-        let is_telling = time > (timeout / SLACK_DIVISOR).max(4 * self.round_trip());
+        let is_telling = time > slack(timeout).max(4 * self.round_trip());
         if is_telling && bytes > 0 || sample < self.seconds_per_byte {
             self.seconds_per_byte = sample;
         }
@@ -108,7 +129,8 @@ impl LinkCost {
     pub fn beats(&self, bytes: usize, compute_cost: ComputeCost, timeout: Duration) -> bool {
         let waiting = self.round_trip() * if bytes == 0 { 2 } else { 1 };
         let fetching = waiting.as_secs_f64().max(self.seconds_per_byte * bytes as f64);
-        let beyond_slack = fetching - (timeout / SLACK_DIVISOR).as_secs_f64();
+        // A fetch may lose a little, as it also leaves the processor to others.
+        let beyond_slack = fetching - slack(timeout).as_secs_f64();
         let margin = if compute_cost.would_time { 2.0 } else { 1.0 };
         !self.is_suspect && beyond_slack * margin <= compute_cost.time.as_secs_f64()
     }

@@ -1,10 +1,12 @@
 //! Restores what a lookup has found. Blocks in pools are scattered from where they lie, all at
-//! once. Those in the folder and in the remote tier pass through staging, and are verified on their
-//! way.
+//! once. Those in the [`folder`] and in the remote tier are verified on their way.
 
-use std::ops::Range;
+mod folder;
+
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::RwLock;
 
 use super::remote::bytes_of;
 use super::tier_view::{Shard, TierView};
@@ -20,9 +22,6 @@ use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel, staged};
 /// processor's cache.
 const DEVICE_BYTES: usize = 16 << 20;
 
-/// With less work than this, a thread costs more than it saves.
-const BYTES_PER_THREAD: usize = 4 << 20;
-
 const FAILED: &str = "cannot restore rows, so they are computed";
 
 /// A call's arguments.
@@ -35,6 +34,8 @@ struct Restore<'a> {
     start: usize,
     /// Keys are rotated to lie this many positions later.
     shift: i32,
+    /// False once the caller has stopped waiting, and the cells may be gone.
+    is_awaited: &'a RwLock<bool>,
 }
 
 /// The blocks for one scatter, which all hold the same planes.
@@ -67,7 +68,8 @@ impl Store {
         shift: i32,
     ) -> usize {
         let start = lookup.positions.start;
-        let restore = Restore { store: self, prefix, cache, cells, start, shift };
+        let is_awaited = &RwLock::new(true);
+        let restore = Restore { store: self, prefix, cache, cells, start, shift, is_awaited };
         let (local, remote) =
             lookup.pieces.split_at(lookup.pieces.partition_point(|it| it.tier != REMOTE));
         let (in_pools, in_folder) =
@@ -104,7 +106,7 @@ impl Restore<'_> {
 
     /// An error is the position at which the rows end early.
     fn scatter_from_pools(&self, pieces: &[Piece]) -> Result<(), usize> {
-        let views = self.store.views();
+        let views = self.store.pool_views();
         let mut batches = Vec::<Batch>::new();
         let opened = pieces.iter().try_for_each(|piece| {
             for (shard, block) in self.open_shards(&views, piece).ok_or(piece.positions.start)? {
@@ -134,20 +136,6 @@ impl Restore<'_> {
         opened.or_else(|start| self.replace_from_folder(start..end))
     }
 
-    /// A pool may drop a block at any time, which the folder then still has.
-    fn replace_from_folder(&self, positions: Range<usize>) -> Result<(), usize> {
-        let views = self.store.views();
-        let tier = self.store.folder().name();
-        let folder = views.iter().find(|view| view.name() == tier).ok_or(positions.start)?;
-        let blocks = folder.walk(self.prefix, 0..positions.end);
-        let pieces = blocks.map(|(block, positions)| Piece { tier, block, positions }).collect();
-        let Lookup { pieces, .. } =
-            Lookup { pieces, ..Lookup::empty_at(0) }.within(positions.clone());
-        self.read_from_folder(&pieces)?;
-        let end = pieces.last().map_or(positions.start, |piece| piece.positions.end);
-        (end == positions.end).then_some(()).ok_or(end)
-    }
-
     fn open_shards<'a>(
         &self,
         views: &'a [TierView],
@@ -158,17 +146,6 @@ impl Restore<'_> {
             piece.is_in(&block, self.prefix, shard.of(self.cache)).then_some((shard, block))
         };
         views.iter().find(|view| view.name() == piece.tier)?.shards.iter().map(open).collect()
-    }
-
-    /// An error is the position at which the rows end early.
-    fn read_from_folder(&self, pieces: &[Piece]) -> Result<(), usize> {
-        let rows = pieces.iter().map(|piece| piece.positions.len()).sum();
-        let threads = self.cache.shape(rows).bytes() / BYTES_PER_THREAD;
-        let outcomes = parallel::map(pieces.len(), threads, |index| {
-            let piece = &pieces[index];
-            self.read_block(piece, self.store.folder().open(piece.block), &[])
-        });
-        outcomes.into_iter().collect()
     }
 
     /// Each connection has a thread, which scatters a page while the next one arrives.
@@ -221,7 +198,7 @@ impl Restore<'_> {
                 let first_row = row % PAGE_ROWS;
                 let cells = &cells[filled..][..finite_rows.saturating_sub(first_row).min(count)];
                 let rows = Rows { payload: payload.into(), first_row, cells };
-                let scattered = planes.scatter_all(&[rows], self.shift);
+                let scattered = self.while_awaited(|| planes.scatter_all(&[rows], self.shift))?;
                 scattered.inspect_err(|error| cache.warn(FAILED, error)).ok().map(|()| cells.len())
             };
             let scattered = match bands {
@@ -237,6 +214,12 @@ impl Restore<'_> {
             filled += count;
         }
         Ok(())
+    }
+
+    /// Keeps the caller from going on until `work` is done. `None` if it has gone on.
+    fn while_awaited<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let is_awaited = self.is_awaited.read();
+        is_awaited.then(work)
     }
 
     fn cells_of(&self, piece: &Piece) -> &[Cell] {
