@@ -35,6 +35,28 @@ fn the_kernels_restore_like_a_warm_slot() {
 }
 
 #[test]
+fn rows_from_the_folder_reach_the_ram_pool_without_a_gather() {
+    let cache = Cache::default();
+    let prompt = words(1, 2000);
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let launch = on_a_gpu("plain").args("-np 1").env("STAND_IN_LAUNCH_LOG", log.path());
+    crate::fill(&Launch::new("plain"), &cache, &[&prompt]);
+    let control = Launch::new("plain").stock().complete(&prompt);
+    let gathers = || fs::read_to_string(log.path()).unwrap().matches("gather").count();
+    let server = launch.cached(&cache);
+    server.complete(&words(2, 2));
+    let before = gathers();
+    for tier in ["from disk in", "from ram in"] {
+        server.complete(&prompt).assert_close_to(&control);
+        assert_eq!(server.logged(tier), 1);
+        server.complete(&words(2, 2));
+    }
+    server.stop();
+    // The prompt has eight blocks. Only the two short prompts are new.
+    assert!(gathers() - before < 8, "{}", gathers() - before);
+}
+
+#[test]
 fn kernels_that_are_wrong_or_cannot_run_give_way_to_ggml() {
     for fault in ["corrupt", "oom"] {
         let launch = on_a_gpu("plain").args("-fa off -np 2").env("STAND_IN_FAULT", fault);

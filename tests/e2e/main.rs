@@ -32,6 +32,7 @@ mod router;
 mod server_features;
 mod serving;
 mod shifted;
+mod slow_disk;
 mod speculation;
 mod stored;
 mod terminal;
