@@ -1,8 +1,9 @@
 //! kvkeep under the real llama-server, always as a ratio to a stock server in the same run.
 //!
-//! `cargo bench -p kvkeep-benches --bench server [-- hits|misses|scaling|bookkeeping|conversation|q8_0|defrag|doors|reordered]`
+//! `cargo bench -p kvkeep-benches --bench server [-- hits|cold|misses|scaling|bookkeeping|conversation|q8_0|defrag|doors|reordered]`
 
 mod bookkeeping;
+mod cold;
 mod conversation;
 mod defrag;
 mod doors;
@@ -20,9 +21,10 @@ use serde_json::Value;
 
 fn main() {
     let chosen = Vec::from_iter(env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let all: [(&str, fn()); 10] = [
+    let all: [(&str, fn()); 11] = [
         ("hits", hits::run),
         ("drafts", hits::with_draft_heads),
+        ("cold", cold::run),
         ("misses", misses::run),
         ("scaling", scaling::run),
         ("bookkeeping", bookkeeping::run),
