@@ -57,11 +57,11 @@ fn is_in_time(launch: &Launch, server: &Server, prompt: &[Token], fields: Value)
 
 /// The folder has `stored`, and gets slow once a server has started on it.
 #[track_caller]
-fn assert_in_time(model: &str, stored: &[Token], delay: &str, prompt: &[Token]) {
+fn assert_in_time(model: &str, stored: &[&[Token]], delay: &str, prompt: &[Token]) {
     let launch = Launch::new(model);
     let attempt = |_| {
         let disk = Disk::default();
-        fill(&launch, &disk.0, &[stored]);
+        fill(&launch, &disk.0, stored);
         let server = disk.start(&launch, DEADLINE);
         disk.delay(delay);
         is_in_time(&launch, &server, prompt, json!({}))
@@ -71,23 +71,25 @@ fn assert_in_time(model: &str, stored: &[Token], delay: &str, prompt: &[Token]) 
 
 #[test]
 fn slow_writes_hold_up_no_miss() {
-    assert_in_time("plain", &words(1, 20), "write 3000 *", &words(2, 600));
+    assert_in_time("plain", &[&words(1, 20)], "write 3000 *", &words(2, 600));
 }
 
 #[test]
 fn slow_opens_hold_up_no_miss() {
-    assert_in_time("plain", &words(1, 20), "open 2000 *", &words(2, 600));
+    assert_in_time("plain", &[&words(1, 20)], "open 2000 *", &words(2, 600));
 }
 
 #[test]
 fn slow_reads_hold_up_no_hit() {
-    assert_in_time("plain", &words(1, 1500), "read 1000 *", &words(1, 1500));
+    assert_in_time("plain", &[&words(1, 1500)], "read 1000 *", &words(1, 1500));
 }
 
 #[test]
 fn opens_that_are_a_little_slow_hold_up_no_hybrids_hit() {
-    let stored = words(1, 1500);
-    assert_in_time("hybrid", &stored, "open 10 *", &then(&stored, 2, 500));
+    // The checkpoint lies 500 tokens before the end of the known rows.
+    let first = words(1, 300);
+    let second = then(&first, 2, 520);
+    assert_in_time("hybrid", &[&first, &second], "open 10 *", &then(&second[..800], 3, 20));
 }
 
 #[test]
