@@ -247,8 +247,9 @@ fn wait_for_sources(cache: &mut Cache<'_>, prompt: &Prompt, known: usize) {
     }
     let last = cache.spills.iter().rfind(|spill| is_wanted(&spill.prefix.tokens()[spill.start..]));
     let Some(last) = last.map(Arc::downgrade) else { return };
-    let deadline = Instant::now() + sharing::longest_wait(cache, cold.len()).max(writer::STUCK);
-    if !writer::wait_until(cache, Some(deadline), |it| {
+    let computing = cache.store.prefill_pace().unwrap_or_default() * cold.len() as u32;
+    let longest = cache.store.disk_deadline().saturating_add(computing / 2);
+    if !writer::wait_until(cache, Instant::now().checked_add(longest), |it| {
         it.spills.iter().all(|it| Arc::as_ptr(it) != last.as_ptr())
     }) {
         cache.writer.stuck_at = Some(cache.writer.steps);

@@ -47,7 +47,6 @@ enum Job {
 /// The body of the thread. It returns once the cache is closed, or a back end is off.
 pub fn run(shared: &Shared) {
     let Shared { store, layout, .. } = shared;
-    kvkeep_os::become_background_thread();
     store.fit_budget(&layout.rows);
     let mut staging = Vec::new();
     let mut maintain_at = Some(Instant::now());

@@ -2,10 +2,8 @@
 
 #![warn(clippy::disallowed_types)]
 
-mod background;
 mod fork;
 mod threads;
 
-pub use background::{become_background_thread, is_background_thread};
 pub use fork::{ForkWatch, Uninherited};
 pub use threads::{THREADS, Wakeup, at_exit, contain, is_own_thread, spawn};

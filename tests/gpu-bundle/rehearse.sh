@@ -41,6 +41,7 @@ setting=''
 expect "every step passes on the CPU" 0 '^restore  *passed' --cpu
 grep '7 passed' gpu-results/table.log
 grep 'cases passed' gpu-results/restore.log
+grep '^| dense-small | *disk |' gpu-results/server.log
 cp gpu-results/restore.log first.log
 expect "a rehearsal says what it is" 0 'shows nothing about a GPU' --cpu --out again
 # The log names a temporary folder, so no two runs write the same one.

@@ -80,12 +80,12 @@ impl Stream {
         })
     }
 
-    /// Waits until all that was queued is done. Spinning ends sooner, but a thread in the background
+    /// Waits until all that was queued is done. Spinning ends sooner, but a thread of ours
     /// leaves its core to the host.
     pub fn wait(&self, _: &Current) -> Result<()> {
         // SAFETY: the stream and the event are alive.
         unsafe {
-            if !kvkeep_os::is_background_thread() {
+            if !kvkeep_os::is_own_thread() {
                 return check("cuStreamSynchronize", sys::cuStreamSynchronize(self.handle));
             }
             check("cuEventRecord", sys::cuEventRecord(self.event, self.handle))?;

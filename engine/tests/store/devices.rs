@@ -10,7 +10,7 @@ use kvkeep_engine::kernels::{
     Cell, KernelError, Kernels, Layout, MovePlan, Part, Plane, Scalar, Values,
 };
 use kvkeep_engine::pool::{Backing, Driver};
-use kvkeep_engine::{Cursor, KvCache, PlaneGroup, Prefix, Store};
+use kvkeep_engine::{Buffer, Cursor, KvCache, PlaneGroup, Prefix, Store};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
@@ -299,4 +299,15 @@ fn by_default_there_is_a_ram_pool_only_with_a_gpu() {
 fn a_gpu_pool_that_cannot_be_made_leaves_the_other_tiers() {
     let (_dir, process, driver) = process(|config| config.gpu = GpuBudget::Fraction(0.5));
     assert_eq!(Context::new(&process, &driver, SPLIT).store.tiers(), ["ram", "disk"]);
+}
+
+#[test]
+fn a_large_spill_borrows_from_the_ram_pool_as_long_as_that_has_room() {
+    let dir = TempDir::new().unwrap();
+    let store = store(dir.path(), |config| config.ram = Some(12 << 20));
+    let is_pooled = |buffer: &Buffer| matches!(buffer, Buffer::Pooled(_));
+    let buffers = [1000, 8 << 20, 8 << 20].map(|bytes| store.buffer(bytes).unwrap());
+    assert_eq!(buffers.each_ref().map(is_pooled), [false, true, false]);
+    assert_eq!(buffers.map(|buffer| buffer.len()), [1000, 8 << 20, 8 << 20]);
+    assert!(is_pooled(&store.buffer(8 << 20).unwrap()));
 }

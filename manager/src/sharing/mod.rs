@@ -5,7 +5,6 @@ mod prompt;
 
 use std::cmp::Reverse;
 
-pub use self::peers::longest_wait;
 pub use self::prompt::{BranchPoint, MIN_SHARED_ROWS, Prompt};
 use crate::batch::{Batch, DecodeMode, Entry};
 use crate::error::Result;

@@ -25,7 +25,7 @@ const SLACK: u32 = 3;
 const MARGIN: Duration = Duration::from_secs(2);
 
 /// How long to wait for this many tokens, rather than compute them.
-pub fn longest_wait(cache: &Cache<'_>, tokens: usize) -> Duration {
+fn longest_wait(cache: &Cache<'_>, tokens: usize) -> Duration {
     let pace = cache.stats.latest_pace.unwrap_or(UNTIMED_TOKEN);
     pace * SLACK * tokens.min(MAX_UNCOMPUTED_TOKENS) as u32 + MARGIN
 }

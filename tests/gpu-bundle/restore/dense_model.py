@@ -58,7 +58,9 @@ def write(shape: Shape, path: Path) -> None:
         def weight(name: str, rows: int, columns: int) -> None:
             if shape.is_q4_0:
                 groups = q4_0_noise(model.rng, rows, columns)
-                writer.add_tensor(f"{name}.weight", groups, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+                writer.add_tensor(
+                    f"{name}.weight", groups, raw_dtype=gguf.GGMLQuantizationType.Q4_0
+                )
             else:
                 model.weight(name, rows, columns)
 

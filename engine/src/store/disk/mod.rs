@@ -40,6 +40,11 @@ impl Store {
         self.call(move |store| store.folder().peer_leases(&prefix)).unwrap_or_default()
     }
 
+    /// How long the folder may keep a request waiting.
+    pub fn disk_deadline(&self) -> Duration {
+        self.common.config.disk_deadline
+    }
+
     /// How long a request may wait for a write to the folder that it can do without.
     pub fn disk_slack(&self) -> Duration {
         self.folder().io.slack()
