@@ -77,6 +77,7 @@ fn rows_from_a_gpu_serve_a_cpu() {
 
 #[test]
 fn a_batch_is_saved_once_the_next_is_under_way_by_a_writer_that_does_not_spin() {
+    const TOKEN_BYTES: u64 = 1536;
     let cache = Cache::default();
     let waits = cache.scratch().join("waits");
     let launch = on_a_gpu("plain").args("-b 256 -np 1").preload(&preload("hold"));
@@ -86,7 +87,7 @@ fn a_batch_is_saved_once_the_next_is_under_way_by_a_writer_that_does_not_spin() 
     // It stays inside its third batch, so the sequence is not idle.
     server.hold_at(600);
     let _request = crate::visibility::send(&server, &words(1, 1000), json!({}));
-    server.wait_until("save", |_| cache.stat("tokens") >= 256);
+    server.wait_until("save", |_| cache.stat("disk_bytes") > 256 * TOKEN_BYTES);
     let waits = fs::read_to_string(waits).unwrap();
     assert!(waits.contains("kvkeep-writer sleeps") && !waits.contains("kvkeep-writer spins"));
     server.release();

@@ -29,14 +29,14 @@ class Case:
     model: str
     tokens: int
     options: Sequence[str] = ()
-    prompts: int = 5
+    prompts: int = 3
     # How long the writer gets to finish, so that it does not slow the next server down.
     pause_seconds: float = 0.8
 
 
 FULL = (
     # These rows are 882 MB.
-    Case("dense-7b", "dense-7b", 28_930, ["-ctk", "q8_0", "-ctv", "q8_0"]),
+    Case("dense-7b", "dense-7b", 28_930, ["-ctk", "q8_0", "-ctv", "q8_0"], prompts=5),
     # These models are so small that a large GPU waits for llama.cpp's thread.
     Case("dense-1b", "dense-1b", 30_000),
     Case("hybrid", "conversation", 30_000),
