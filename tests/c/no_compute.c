@@ -31,11 +31,24 @@ static bool is_attaching(void) {
     return !is_over;
 }
 
+// kvkeep takes a quantized row of zeros for a NaN, and would not keep it.
+static void give_rows_a_scale(struct ggml_cgraph *graph) {
+    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+        const struct ggml_tensor *node = ggml_graph_node(graph, i);
+        if (node->op != GGML_OP_SET_ROWS || !ggml_is_quantized(node->type)) continue;
+        if (!ggml_backend_buffer_is_host(node->view_src->buffer)) continue;
+        const int64_t *cells = node->src[1]->data;
+        for (int64_t row = 0; row < ggml_nelements(node->src[1]); row++) {
+            memset((char *)node->data + cells[row] * node->nb[1], 1, 2);
+        }
+    }
+}
+
 static enum ggml_status skip(struct ggml_cgraph *graph) {
 #ifdef COUNTED
     count_tokens(graph);
 #endif
-    (void)graph;
+    give_rows_a_scale(graph);
     return GGML_STATUS_SUCCESS;
 }
 
