@@ -4,8 +4,8 @@ import argparse
 import subprocess
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 
+import arguments
 import lossy
 import pool
 import stranded
@@ -59,19 +59,9 @@ def check(case: Case, args: argparse.Namespace, rows: list[times.Row]) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kvkeep", type=Path, required=True)
-    parser.add_argument("--decoder", type=Path, required=True)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for models and caches")
-    parser.add_argument("--device", choices=["cuda", "cpu"], required=True)
-    parser.add_argument("--size", choices=["full", "quick"], required=True)
-    parser.add_argument("--cases", default="", help="only those with this text in their name")
-    args = parser.parse_args()
-
+    args = arguments.parse(__doc__, "--decoder")
     known = all_cases(quick=args.size == "quick", on_gpu=args.device == "cuda")
-    cases = [case for case in known if args.cases in case.name]
-    if not cases:
-        sys.exit(f"no case has '{args.cases}' in its name")
+    cases = arguments.chosen(known, args.cases)
 
     passed = 0
     rows: list[times.Row] = []

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+import arguments
 from llama_server import Reply, Server, serving
 from models import model_file
 from random_model import FIRST_WORD, VOCABULARY
@@ -131,18 +132,8 @@ def measure(case: Case, args: argparse.Namespace, scratch: Path) -> list[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kvkeep", type=Path, required=True)
-    parser.add_argument("--server", type=Path, required=True)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for models and caches")
-    parser.add_argument("--device", choices=["cuda", "cpu"], required=True)
-    parser.add_argument("--size", choices=["full", "quick"], required=True)
-    parser.add_argument("--cases", default="", help="only those with this text in their name")
-    args = parser.parse_args()
-
-    cases = [case for case in (QUICK if args.size == "quick" else FULL) if args.cases in case.name]
-    if not cases:
-        sys.exit(f"no case has '{args.cases}' in its name")
+    args = arguments.parse(__doc__, "--server")
+    cases = arguments.chosen(QUICK if args.size == "quick" else FULL, args.cases)
     rows: list[Row] = []
     for case in cases:
         print(case.name)
