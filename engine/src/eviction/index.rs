@@ -221,22 +221,21 @@ impl<T> Index<T> {
     }
 
     fn enqueue(&mut self, id: BlockId, priority: Priority) {
-        self.queues[usize::from(priority.pause.level())].insert((
-            priority.tick,
-            Reverse(id.start),
-            id,
-        ));
+        let (queue, place) = self.place_of(id, priority);
+        queue.insert(place);
     }
 
     fn dequeue(&mut self, id: BlockId, priority: Priority, bytes: u64) {
-        self.queues[usize::from(priority.pause.level())].remove(&(
-            priority.tick,
-            Reverse(id.start),
-            id,
-        ));
+        let (queue, place) = self.place_of(id, priority);
+        queue.remove(&place);
         if self.spared.by_start.remove(&(id.start, id)) {
             self.spared.bytes -= bytes;
         }
+    }
+
+    fn place_of(&mut self, id: BlockId, priority: Priority) -> (&mut BTreeSet<Place>, Place) {
+        let queue = &mut self.queues[usize::from(priority.pause.level())];
+        (queue, (priority.tick, Reverse(id.start), id))
     }
 
     fn share(&self, bytes: u64) -> f64 {

@@ -28,9 +28,9 @@ impl Store {
         if self.folder_view().is_some() {
             self.load_files(prefix, 0, false, &go_on);
         }
-        let lookup = self.look_up(prefix, 0, &mut Cursor::default());
         if has_checkpoints
             && go_on()
+            && let lookup = self.look_up(prefix, 0, &mut Cursor::default())
             && let Some(found) = self.find_local_checkpoint(prefix, 1..=lookup.positions.end)
             && let Some(payload) = found.read(staging).filter(|_| found.is_slow)
         {
