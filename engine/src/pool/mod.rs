@@ -125,20 +125,14 @@ impl Pool {
         if self.get(id).is_some() {
             return Some(Put::Taken);
         }
-        let Some(mut extent) = self.reserve(id, bytes, access) else {
+        let Some(mut extent) = self.make_room(bytes, &self.path_of(access), Some(id)) else {
             Put::count(None, self.name, bytes);
             return Some(Put::Full);
         };
         fill(&mut extent).then(|| self.insert(root, id, tokens, extent, access))
     }
 
-    /// Memory for a block, for which it drops others that are not on an access's path.
-    pub(crate) fn reserve(&self, id: BlockId, bytes: usize, access: &Access) -> Option<Extent> {
-        self.make_room(bytes, &self.path_of(access), Some(id))
-    }
-
-    /// Keeps a block whose payload is in an extent from [`Self::reserve`].
-    pub(crate) fn insert(
+    fn insert(
         &self,
         root: Key,
         id: BlockId,

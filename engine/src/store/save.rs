@@ -130,6 +130,7 @@ impl Save<'_> {
         let views = self.store.views();
         let mut walkers =
             Vec::from_iter(views.iter().map(|view| Walker::new(view, self.prefix, range.end)));
+        let in_folder = self.store.folder_view().and(walkers.last()).map_or(0, |it| it.held);
         walkers.retain(|walker| range.contains(&walker.held));
         // The slowest tier sets the pace, as other processes are waiting for it. Those that lack
         // the same block get it in the same round.
@@ -140,8 +141,12 @@ impl Save<'_> {
             let positions = start..range.end.min(boundary).min(largest).min(limit);
             let mut in_ram = None;
             walkers.retain_mut(|walker| {
+                let mut add = || {
+                    let read = (start < in_folder).then(|| self.read_in_place_of_gather(walker, staging));
+                    read.flatten().or_else(|| self.add(walker, &positions, source, &mut in_ram, staging))
+                };
                 walker.held != start
-                    || self.add(walker, &positions, source, &mut in_ram, staging).is_some()
+                    || add().is_some()
                         // Stop if the block of this name matches no token, or it would be put for
                         // ever.
                         && walker.advance(self.prefix, range.end)
@@ -201,6 +206,13 @@ impl Save<'_> {
             }
         };
         self.put(walker, tokens, payload)
+    }
+
+    /// Gives the RAM pool the folder's next block, if its rows would otherwise come back from a GPU.
+    fn read_in_place_of_gather(&self, walker: &Walker<'_>, staging: &mut Vec<u8>) -> Option<()> {
+        let is_ram = self.store.ram_view()?.name() == walker.view.name();
+        let folder = self.store.folder_view().filter(|_| is_ram && self.cache.gpu().is_some())?;
+        self.copy_up(&folder.shards[0], walker, staging)
     }
 
     /// Gives a tier the block that it lacks next, as a slower one has it.

@@ -10,7 +10,7 @@ use kvkeep_engine::kernels::{
     Cell, KernelError, Kernels, Layout, MovePlan, Part, Plane, Scalar, Values,
 };
 use kvkeep_engine::pool::{Backing, Driver};
-use kvkeep_engine::{Buffer, Cursor, KvCache, PlaneGroup, Prefix, Store};
+use kvkeep_engine::{Buffer, Cursor, KvCache, PayloadMut, PlaneGroup, Prefix, Store};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
@@ -243,20 +243,19 @@ fn rows_that_have_left_their_cells_move_up_from_the_folder_to_both_pools() {
 }
 
 #[test]
-fn the_folders_blocks_are_read_into_the_pinned_pool_as_far_as_that_has_room() {
-    let (dir, process, driver) = process(|config| {
-        config.gpu = GpuBudget::OFF;
-        config.ram = Some(2 * 256 * 4 * ROW_BYTES as u64);
-    });
+fn the_folders_rows_go_through_pinned_memory_and_do_not_come_back_from_the_gpu() {
+    let (dir, process, driver) = process(|config| config.gpu = GpuBudget::OFF);
     Context::new(&store(dir.path(), |_| {}), &driver, [Heap; 4]).save(&prefix(0..600));
     let mut context = Context::new(&process, &driver, ONE_GPU);
     assert_eq!(context.restore(&prefix(0..600)), [("disk", 0..600)]);
-    assert_eq!(*context.calls.lock(), [[Pinned], [Pinned], [Heap]]);
-    assert_eq!(context.restore(&prefix(0..600)), [("ram", 0..512), ("disk", 512..600)]);
+    assert_eq!(*context.calls.lock(), [[Pinned]; 3]);
+    let gather = |_, _: &KvCache, _: PayloadMut| panic!("rows were gathered");
+    context.store.save_live(&prefix(0..600), 0..600, &context.cache, &mut Vec::new(), gather);
+    assert_eq!(context.restore(&prefix(0..600)), [("ram", 0..600)]);
 }
 
 #[test]
-fn a_damaged_block_does_not_reach_the_pinned_pool_and_neither_do_its_children() {
+fn a_damaged_block_does_not_get_through_pinned_memory() {
     let (dir, process, driver) = process(|config| config.gpu = GpuBudget::OFF);
     let prompt = prefix(0..600);
     Context::new(&store(dir.path(), |_| {}), &driver, [Heap; 4]).save(&prompt);
@@ -269,7 +268,7 @@ fn a_damaged_block_does_not_reach_the_pinned_pool_and_neither_do_its_children() 
     let lookup = context.store.look_up(&prompt, 0, &mut Cursor::default());
     assert_eq!(context.store.restore(&lookup, &prompt, &context.cache, &cells(0..600)), 256);
     assert!(context.bytes == rows(&prompt, 256), "wrong rows");
-    assert_eq!(context.restore(&prompt), [("ram", 0..256)]);
+    assert_eq!(context.restore(&prompt), [("disk", 0..256)]);
 }
 
 #[test]

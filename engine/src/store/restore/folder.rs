@@ -1,8 +1,9 @@
 //! Restores from the folder. Several threads each read, verify and scatter a block, while the caller
 //! waits under the deadline.
 //!
-//! With a GPU, a block is read straight into the pinned RAM pool and scattered from there. So its
-//! rows are copied once in host memory, and never come back over the bus.
+//! With a GPU, each thread reads a few pages at a time into pinned memory that the RAM pool lends, so
+//! rows are copied once in host memory. The pool gets its own copy later: growing it by a whole prompt
+//! would take three times as long as the restore.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,14 +13,15 @@ use parking_lot::{Mutex, RwLock};
 use super::{FAILED, Restore};
 use crate::folder::BlockFile;
 use crate::kernels::Cell;
-use crate::pool::{Extent, Pool};
-use crate::store::tier_view::TierView;
+use crate::pool::Pool;
 use crate::store::{Lookup, Piece, Store};
-use crate::tier::{Access, Deadline, OpenBlock, Tier};
-use crate::{KvCache, Prefix, Rows, Token, parallel};
+use crate::tier::{Deadline, OpenBlock, Tier};
+use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel};
 
 /// With less to read than this, a thread costs more than it saves.
 const BYTES_PER_THREAD: usize = 1 << 20;
+/// How much a thread reads for a GPU at a time.
+const SLICE_BYTES: usize = 4 << 20;
 
 /// All that the reading threads use, since they may outlive the call.
 struct Read {
@@ -35,19 +37,13 @@ struct Read {
     filled: Mutex<Vec<usize>>,
 }
 
-/// The RAM pool, where the first piece's block goes on from what that has.
-struct Promotion {
-    view: TierView,
-    access: Mutex<Access>,
-}
-
 impl Restore<'_> {
     /// An error is the position at which the rows end early.
     pub(super) fn read_from_folder(&self, pieces: &[Piece]) -> Result<(), usize> {
         let (Some(first), Some(last)) = (pieces.first(), pieces.last()) else { return Ok(()) };
         let Range { start, end } = first.positions.start..last.positions.end;
+        let pieces = self.slice(pieces);
         let read = Arc::new(Read {
-            pieces: pieces.into(),
             prefix: self.prefix.clone(),
             cache: self.cache.alias(),
             cells: self.cells[start - self.start..end - self.start].into(),
@@ -55,6 +51,7 @@ impl Restore<'_> {
             shift: self.shift,
             is_awaited: true.into(),
             filled: Vec::from_iter(pieces.iter().map(|piece| piece.positions.start)).into(),
+            pieces,
         });
         let bytes = self.cache.shape(end - start).bytes();
         let theirs = Arc::clone(&read);
@@ -63,7 +60,7 @@ impl Restore<'_> {
         // From here on the cells are the caller's again, and the KV cache may be freed.
         *read.is_awaited.write() = false;
         let filled = read.filled.lock();
-        let short = pieces.iter().zip(&*filled).find(|(piece, end)| **end < piece.positions.end);
+        let short = read.pieces.iter().zip(&*filled).find(|(piece, end)| **end < piece.positions.end);
         short.map_or(Ok(()), |(_, end)| Err(*end))
     }
 
@@ -88,7 +85,8 @@ impl Read {
         let Self { pieces, prefix, cache, cells, start, shift, is_awaited, .. } = self;
         let restore =
             Restore { store, prefix, cache, cells, start: *start, shift: *shift, is_awaited };
-        let promotion = cache.gpu().and_then(|_| Promotion::begin(store, prefix, &pieces[0]));
+        let ram = cache.gpu().and_then(|_| store.ram_view());
+        let pinned = ram.as_ref().and_then(|ram| ram.pools().next());
         let bands = cache.bands();
         let read = |index: usize| {
             let piece = &pieces[index];
@@ -96,69 +94,50 @@ impl Read {
             let mut file = is_wanted.then(|| store.folder().open_file(piece.block))??;
             piece.is_in(&file, prefix, cache).then_some(())?;
             file.stream(deadline);
-            let extent = promotion.as_ref().and_then(|it| it.read(&restore, piece, &file));
-            let outcome = match &extent {
-                Some(extent) => restore.scatter_block(piece, extent),
+            let outcome = match pinned.and_then(|pool| restore.read_pinned(piece, &file, pool)) {
+                Some(()) => Ok(()),
                 None => store.with_staging(|it| restore.read_pages(piece, &file, &bands, it)),
             };
             self.filled.lock()[index] = outcome.err().unwrap_or(piece.positions.end);
-            Some((file.tokens().to_vec(), extent?))
+            Some(())
         };
-        let blocks = parallel::map_waiting(pieces.len(), bytes / BYTES_PER_THREAD, read);
-        if let Some(promotion) = promotion {
-            // A block is of no use without its parent.
-            for (piece, (tokens, extent)) in
-                pieces.iter().zip(blocks.into_iter().map_while(|it| it))
-            {
-                promotion.keep(prefix, piece, &tokens, extent);
-            }
-        }
-    }
-}
-
-impl Promotion {
-    fn begin(store: &Store, prefix: &Prefix, first: &Piece) -> Option<Self> {
-        let view = store.ram_view()?;
-        let held = view.walk(prefix, 0..first.positions.end).last().map_or(0, |(_, it)| it.end);
-        let access = (held == first.block.start).then(|| view.touch_prefix(prefix, held))?;
-        Some(Self { view, access: access.into() })
-    }
-
-    fn pool(&self) -> Option<&Pool> {
-        self.view.pools().next()
-    }
-
-    /// Reads a whole block into the pool's memory. `None` if there is no room, or it has a flaw.
-    fn read(&self, restore: &Restore<'_>, piece: &Piece, file: &BlockFile) -> Option<Extent> {
-        let shape = file.shape();
-        self.view.can_hold(piece.block.start + shape.rows, restore.cache).then_some(())?;
-        let reserve = || self.pool()?.reserve(piece.block, shape.bytes(), &self.access.lock());
-        let mut extent = restore.while_awaited(reserve)??;
-        let payload = extent.in_host_memory_mut()?;
-        for page in 0..shape.pages() {
-            let content = &mut payload[shape.page_bytes(page..page + 1)];
-            let rows = shape.page_rows(page).len();
-            file.read_into(page..page + 1, content, &mut |_| ())?;
-            (restore.cache.finite_rows(content, rows) == rows).then_some(())?;
-        }
-        Some(extent)
-    }
-
-    fn keep(&self, prefix: &Prefix, piece: &Piece, tokens: &[Token], extent: Extent) {
-        let access = self.access.lock();
-        self.pool().map(|pool| pool.insert(prefix.root(), piece.block, tokens, extent, &access));
-        // If another thread has put it there meanwhile, it is the parent of the next all the same.
-        self.view.touch(piece.block, &access);
+        parallel::map_waiting(pieces.len(), bytes / BYTES_PER_THREAD, read);
     }
 }
 
 impl Restore<'_> {
-    fn scatter_block(&self, piece: &Piece, extent: &Extent) -> Result<(), usize> {
+    /// For a GPU, cuts pieces between their pages, so that a short batch keeps all threads busy too.
+    fn slice(&self, pieces: &[Piece]) -> Vec<Piece> {
+        if self.cache.gpu().is_none() {
+            return pieces.into();
+        }
+        let step = self.cache.rows_within(SLICE_BYTES);
+        let mut slices = Vec::new();
+        for piece @ Piece { block, positions: Range { start, end }, .. } in pieces {
+            let first_page = start - (start - block.start) % PAGE_ROWS;
+            for from in (first_page..*end).step_by(step) {
+                slices.push(Piece { positions: from.max(*start)..(from + step).min(*end), ..*piece });
+            }
+        }
+        slices
+    }
+
+    /// `None` if the pool has no room, or the rows have a flaw.
+    fn read_pinned(&self, piece: &Piece, file: &BlockFile, pool: &Pool) -> Option<()> {
+        let shape = file.shape();
         let first_row = piece.positions.start - piece.block.start;
+        let pages = first_row / PAGE_ROWS..(first_row + piece.positions.len()).div_ceil(PAGE_ROWS);
+        let mut extent = self.while_awaited(|| pool.lend(shape.page_bytes(pages.clone()).len()))??;
+        let mut rest = extent.in_host_memory_mut()?;
+        for page in pages {
+            let content = rest.split_off_mut(..shape.page_bytes(page..page + 1).len())?;
+            let rows = shape.page_rows(page).len();
+            file.read_into(page..page + 1, content, &mut |_| ())?;
+            (self.cache.finite_rows(content, rows) == rows).then_some(())?;
+        }
+        let first_row = first_row % PAGE_ROWS;
         let rows = Rows { payload: extent.payload(), first_row, cells: self.cells_of(piece) };
-        let scattered = self.while_awaited(|| self.cache.scatter_all(&[rows], self.shift));
-        let scattered =
-            scattered.and_then(|it| it.inspect_err(|e| self.cache.warn(FAILED, e)).ok());
-        scattered.ok_or(piece.positions.start)
+        let scattered = self.while_awaited(|| self.cache.scatter_all(&[rows], self.shift))?;
+        scattered.inspect_err(|error| self.cache.warn(FAILED, error)).ok()
     }
 }
