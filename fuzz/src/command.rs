@@ -7,7 +7,7 @@ mod elf;
 #[path = "../../benches/command/src/server_log.rs"]
 mod server_log;
 #[allow(dead_code)]
-#[path = "../../benches/command/src/serve/stream.rs"]
+#[path = "../../benches/command/src/serve/stream/mod.rs"]
 mod stream;
 
 use std::fs;

@@ -52,12 +52,12 @@ pub struct Reply {
     pub timings: Timings,
 }
 
-/// The server's account of a completion. It cannot tell restored tokens from computed ones.
+/// The server's account of a completion.
 #[derive(Deserialize)]
 pub struct Timings {
-    /// The prompt tokens that it passed to llama.cpp.
+    /// The prompt tokens that it did not have. On some builds, that includes those which kvkeep restored.
     pub prompt_n: u64,
-    /// The time that they took.
+    /// The time that they took, with any restore.
     pub prompt_ms: f64,
     predicted_n: u32,
 }

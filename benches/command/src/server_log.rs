@@ -1,4 +1,4 @@
-//! Reads libkvkeep's lines out of a server's log. The server itself cannot see what was restored.
+//! Reads libkvkeep's lines out of a server's log. Only they tell its hits from the server's own.
 
 use anyhow::{Context, Result, bail};
 

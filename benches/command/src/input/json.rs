@@ -6,12 +6,15 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::text::{self, MAX_BYTES, Text};
 use super::{place, plain_name};
 
 /// One of the file's objects.
+#[derive(Deserialize)]
+#[serde(transparent)]
 pub struct Object(Map<String, Value>);
 
 struct Objects {
@@ -32,10 +35,10 @@ pub fn is_json(path: &Path) -> Result<bool> {
 }
 
 /// Converts each object, given its first line. The first error is the last item.
-pub fn objects<T, F: FnMut(Object, u64) -> Result<T>>(
+pub fn objects<O: DeserializeOwned, T, F: FnMut(O, u64) -> Result<T>>(
     path: &Path,
     mut convert: F,
-) -> Result<impl Iterator<Item = Result<T>> + use<T, F>> {
+) -> Result<impl Iterator<Item = Result<T>> + use<O, T, F>> {
     let objects = Objects { text: text::open(path)?, line: 1, start: 1, is_in_array: false };
     let path = path.to_owned();
     let mut unread = Some(objects);
@@ -49,7 +52,7 @@ pub fn objects<T, F: FnMut(Object, u64) -> Result<T>>(
 }
 
 impl Objects {
-    fn next(&mut self) -> Result<Option<Object>> {
+    fn next<O: DeserializeOwned>(&mut self) -> Result<Option<O>> {
         loop {
             let byte = text::peek(&mut self.text, &mut self.line)?;
             self.start = self.line;
@@ -65,7 +68,7 @@ impl Objects {
         }
     }
 
-    fn object(&mut self) -> Result<Object> {
+    fn object<O: DeserializeOwned>(&mut self) -> Result<O> {
         // An object on a short line is parsed in place, which is several times faster.
         let buffer = self.text.buffer();
         let line = &buffer[..memchr::memchr(b'\n', buffer).unwrap_or(buffer.len())];
@@ -73,12 +76,12 @@ impl Objects {
         if let Some(Ok(object)) = parser.next() {
             let bytes = parser.byte_offset();
             self.text.consume(bytes);
-            return Ok(Object(object));
+            return Ok(object);
         }
         let mut reader = self.take(MAX_BYTES);
-        let object = Map::deserialize(&mut serde_json::Deserializer::from_reader(&mut reader));
+        let object = O::deserialize(&mut serde_json::Deserializer::from_reader(&mut reader));
         ensure!(reader.limit() > 0, "this object is larger than {} MiB", MAX_BYTES >> 20);
-        object.map(Object).map_err(|error| {
+        object.map_err(|error| {
             // Its own lines count from the object's first.
             let message = error.to_string();
             let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);

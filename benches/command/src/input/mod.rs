@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows the rest of the command, so that the fuzzer can compile it in.
 
+pub mod bodies;
 mod csv_trace;
 mod json;
 mod mooncake;

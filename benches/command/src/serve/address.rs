@@ -27,7 +27,7 @@ impl Address {
         }
 
         let path = uri.path().trim_end_matches('/');
-        let endpoints = ["/chat/completions", "/completions", "/models"];
+        let endpoints = ["/chat/completions", "/completions", "/messages", "/responses", "/models"];
         let base = match endpoints.iter().find_map(|endpoint| path.strip_suffix(endpoint)) {
             Some(base) => base.into(),
             None if path.split('/').any(is_version) => path.into(),
@@ -99,7 +99,9 @@ mod tests {
 
     #[test]
     fn the_usual_spellings_lead_to_the_same_endpoint() {
-        for path in ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions"] {
+        for path in
+            ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions", "/v1/messages"]
+        {
             for scheme in ["", "http://", "HTTP://"] {
                 let address = Address::parse(&format!("{scheme}box.test:8080{path}")).unwrap();
                 assert_eq!(address.endpoint("/models"), "http://box.test:8080/v1/models");

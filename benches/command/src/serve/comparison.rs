@@ -1,7 +1,7 @@
 //! Starts llama-server with its cache off, as it comes, and under kvkeep, and loads each alike.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ use super::address::Address;
 use super::endpoint::{Endpoint, Terms};
 use super::load::{Load, Target};
 use super::record::ms;
-use super::report::{Outcome, Report, Reuse};
+use super::report::{Outcome, Report};
+use super::reuse::Reuse;
 use super::setup::{Arm, Setup};
 use super::workload::Vocabulary;
 use crate::server::{self, CONTEXT_STEP, Server};
@@ -32,6 +33,7 @@ pub struct Comparison<'a> {
     /// Holds the servers' logs and the cache folder.
     scratch: TempDir,
     vocabulary: Option<Arc<Vocabulary>>,
+    build: Option<String>,
 }
 
 impl<'a> Comparison<'a> {
@@ -57,21 +59,24 @@ impl<'a> Comparison<'a> {
             restart_after: options.restart_after,
         };
         let scratch = TempDir::with_prefix("kvkeep-bench-").context("no temporary folder")?;
-        let mut comparison = Self { bench, model, setup, scratch, vocabulary: None };
+        let mut comparison = Self { bench, model, setup, scratch, vocabulary: None, build: None };
 
         output::progress(format_args!("loading {}", model.display()));
         let server = comparison.start_server(Arm::Off, 0)?;
-        comparison.vocabulary = comparison.connect(Arm::Off, &server)?.vocabulary().map(Arc::new);
-        comparison.size_slots(server.client().trained_context()?);
+        let endpoint = comparison.connect(Arm::Off, &server)?;
+        comparison.vocabulary = endpoint.vocabulary().map(Arc::new);
+        comparison.build = endpoint.build();
+        let longest = workload.longest(|text| Ok(server.client().tokenize(text)?.len()))?;
+        comparison.size_slots(longest, server.client().trained_context()?);
         Ok(comparison)
     }
 
-    fn size_slots(&mut self, trained_context: u64) {
+    fn size_slots(&mut self, longest: u32, trained_context: u64) {
         let options = &self.bench.args.servers;
         let workload = &self.bench.workload;
         let asked = workload.settings.context.map(u64::from);
         // The server ends a reply one token before a slot is full.
-        let needed = (u64::from(workload.longest) + 1).next_multiple_of(CONTEXT_STEP);
+        let needed = (u64::from(longest) + 1).next_multiple_of(CONTEXT_STEP);
         let fitting = needed.min(trained_context).min(asked.unwrap_or(u64::MAX));
         self.setup.slot_tokens = options.slot_tokens.map_or(fitting, u64::from).max(1);
 
@@ -85,6 +90,8 @@ impl<'a> Comparison<'a> {
     /// Runs each arm, and adds to `report` as it goes.
     pub fn run(&self, report: &mut Report) -> Result<()> {
         report.config.servers = Some(self.setup.clone());
+        report.config.build.clone_from(&self.build);
+        report.config.machine.add_devices(&self.bench.args.servers.llama_server);
         // kvkeep goes first, so that a model that it passes through is refused without a long wait.
         let arms = [Arm::Kvkeep, Arm::Stock, Arm::Off].into_iter();
         for arm in arms.filter(|arm| !self.bench.args.servers.skip.contains(arm)) {
@@ -99,6 +106,9 @@ impl<'a> Comparison<'a> {
             let mut load = self.bench.load(arm.label())?;
             let result = self.serve(arm, (servers, target), &mut load, &mut outcome);
             outcome.records = load.finish();
+            if let (Arm::Kvkeep, Some(reuse)) = (arm, &mut outcome.reuse) {
+                reuse.computed = Reuse::of_folder(&self.cache_dir()).unwrap_or_default().computed;
+            }
             report.add(Some(arm), outcome, &self.bench.workload, self.vocabulary.as_deref())?;
             result?;
         }
@@ -126,13 +136,17 @@ impl<'a> Comparison<'a> {
             for server in &mut servers {
                 server.ensure_alive()?;
             }
+            self.bench.interrupt.check()?;
+            // That completes the folder's counters. A cancelled request could keep a server long.
+            if has_more || (arm == Arm::Kvkeep && load.is_idle()) {
+                for server in &mut servers {
+                    server.stop(self.bench.interrupt)?;
+                }
+            }
             if !has_more {
-                return self.bench.interrupt.check().and_then(|()| check_log(arm, &logs));
+                return check_log(arm, &logs);
             }
 
-            for server in &mut servers {
-                server.stop(self.bench.interrupt)?;
-            }
             servers = self.start_servers(arm)?;
             target = self.target(arm, &servers)?;
             outcome.restart_ms = Some([stopped, load.elapsed()].map(ms));
@@ -161,6 +175,10 @@ impl<'a> Comparison<'a> {
         if let Some(mebibytes) = cache_ram {
             command.args(["--cache-ram", &mebibytes.to_string()]);
         }
+        if arm == Arm::Off {
+            // Anthropic's endpoint ignores the request's own field.
+            command.env("LLAMA_ARG_CACHE_PROMPT", "0");
+        }
         let log = self.scratch.path().join(format!("{index}.log"));
         Server::start(command, log, self.bench.interrupt)
     }
@@ -172,7 +190,11 @@ impl<'a> Comparison<'a> {
         }
         let ram = self.setup.ram_mib.map(|it| OsString::from(format!("--ram={it}MiB")));
         let run_args = ram.iter().chain(&options.run_arg);
-        server::under_kvkeep(&options.llama_server, &self.scratch.path().join("cache"), run_args)
+        server::under_kvkeep(&options.llama_server, &self.cache_dir(), run_args)
+    }
+
+    fn cache_dir(&self) -> PathBuf {
+        self.scratch.path().join("cache")
     }
 
     fn target(&self, arm: Arm, servers: &[Server]) -> Result<Target> {

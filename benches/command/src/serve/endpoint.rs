@@ -1,5 +1,6 @@
-//! A client of one server that speaks OpenAI's API.
+//! A client of one server that speaks OpenAI's or Anthropic's API.
 
+use std::collections::BTreeSet;
 use std::io::{BufReader, ErrorKind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,6 +18,7 @@ use super::http::{agent, as_query, json_of, refusal};
 use super::stream::Reply;
 use super::text;
 use super::workload::{Prompt, Request, Vocabulary};
+use crate::input::bodies::{Api, Body};
 use crate::input::sharegpt::{Message, Role};
 
 /// The characters of an error that are kept.
@@ -33,7 +35,7 @@ const OPTIONAL_FIELDS: [(&str, &str); 4] = [
 /// How to talk to a server.
 #[derive(Clone)]
 pub struct Terms {
-    /// The model to ask for, if not the first that the server lists.
+    /// The model to ask for, if not a recorded one or the first that the server lists.
     pub model: Option<String>,
     pub api_key: Option<String>,
     /// The longest wait for a token.
@@ -47,6 +49,8 @@ pub struct Endpoint {
     agent: Agent,
     address: Address,
     terms: Terms,
+    /// The names of its models.
+    models: Vec<String>,
     is_llama_server: bool,
     /// Which of [`OPTIONAL_FIELDS`] the server has refused.
     refused: [AtomicBool; OPTIONAL_FIELDS.len()],
@@ -61,8 +65,19 @@ pub struct Exchange {
     pub reply: Reply,
     /// Why it failed, fit to be shown.
     pub error: Option<String>,
+    /// The status with which the server has refused it, and all that it has said.
+    pub refusal: Option<(u16, String)>,
+}
+
+impl Exchange {
     /// Whether the server says that it has no such endpoint.
-    pub is_unrouted: bool,
+    fn is_unrouted(&self) -> bool {
+        self.refusal.as_ref().is_some_and(|(status, _)| is_unrouted(*status))
+    }
+}
+
+fn is_unrouted(status: u16) -> bool {
+    matches!(status, 404 | 405 | 501)
 }
 
 #[derive(Serialize)]
@@ -88,14 +103,19 @@ impl Endpoint {
         let agent = agent(&address, terms.timeout);
         let refused = Default::default();
         let takes_prompts = OnceLock::new();
-        let mut endpoint =
-            Self { agent, address, terms, is_llama_server: false, refused, takes_prompts };
+        let mut endpoint = Self {
+            agent,
+            address,
+            terms,
+            models: Vec::new(),
+            is_llama_server: false,
+            refused,
+            takes_prompts,
+        };
         let models = endpoint.models().map_err(|error| anyhow!(endpoint.describe(&error)))?;
-        let first = &models["data"][0];
-        endpoint.is_llama_server = first["owned_by"] == "llamacpp";
-        if endpoint.terms.model.is_none() {
-            endpoint.terms.model = first["id"].as_str().map(String::from);
-        }
+        endpoint.is_llama_server = models["data"][0]["owned_by"] == "llamacpp";
+        let listed = models["data"].as_array().into_iter().flatten();
+        endpoint.models = listed.filter_map(|model| Some(model["id"].as_str()?.into())).collect();
         Ok(endpoint)
     }
 
@@ -120,9 +140,27 @@ impl Endpoint {
         }
     }
 
-    /// The model that requests ask for, fit to be shown.
-    pub fn model(&self) -> Option<String> {
-        self.terms.model.as_deref().map(|model| self.shown(model))
+    /// The model that generated requests ask for.
+    fn model(&self) -> Option<&String> {
+        self.terms.model.as_ref().or(self.models.first())
+    }
+
+    /// The models that answer, given those that recorded requests ask for, fit to be shown.
+    pub fn model_names(&self, recorded: &BTreeSet<String>) -> Option<String> {
+        // A server with one model answers to any name.
+        if self.terms.model.is_some() || self.models.len() == 1 || recorded.is_empty() {
+            return self.model().map(|model| self.shown(model));
+        }
+        Some(self.shown(&Vec::from_iter(recorded.iter().map(String::as_str)).join(", ")))
+    }
+
+    /// The version of llama.cpp, if that is the server, fit to be shown.
+    pub fn build(&self) -> Option<String> {
+        if !self.is_llama_server {
+            return None;
+        }
+        let request = self.authorize(self.agent.get(self.address.native_endpoint("/props")));
+        Some(self.shown(json_of(as_query(request).call().ok()?)?["build_info"].as_str()?))
     }
 
     /// Ordinary tokens of the model, if the server takes prompts as token ids and tells them.
@@ -130,7 +168,7 @@ impl Endpoint {
         if !self.is_llama_server {
             return None;
         }
-        let body = json!({ "model": self.terms.model, "content": Vocabulary::sample() });
+        let body = json!({ "model": self.model(), "content": Vocabulary::sample() });
         let response =
             as_query(self.post(self.address.native_endpoint("/tokenize"))).send(body.to_string());
         let tokens = json_of(response.ok()?)?.get_mut("tokens")?.take();
@@ -149,6 +187,7 @@ impl Endpoint {
     pub fn exchange(&self, request: &Request, vocabulary: Option<&Vocabulary>) -> Exchange {
         let text: &dyn Fn() -> String = match &request.prompt {
             Prompt::Chat(messages) => return self.send(request, &Input::Messages(messages)),
+            Prompt::Recorded(body) => return self.replay(request, body),
             Prompt::Filler(filler) => &|| filler.text(),
             Prompt::Text(text) => &|| text.to_string(),
         };
@@ -163,9 +202,9 @@ impl Endpoint {
         let plain = self.send(request, &input);
         if plain.error.is_none() {
             self.takes_prompts.get_or_init(|| true);
-        } else if plain.is_unrouted && self.takes_prompts.get() != Some(&true) {
+        } else if plain.is_unrouted() && self.takes_prompts.get() != Some(&true) {
             let chat = as_chat();
-            if !chat.is_unrouted {
+            if !chat.is_unrouted() {
                 self.takes_prompts.get_or_init(|| false);
                 return chat;
             }
@@ -176,35 +215,54 @@ impl Endpoint {
     /// If the server refuses a field that can be done without, the request starts anew.
     fn send(&self, request: &Request, input: &Input<'_>) -> Exchange {
         let is_chat = matches!(input, Input::Messages(_));
-        let path = if is_chat { "/chat/completions" } else { "/completions" };
+        let api = if is_chat { Api::ChatCompletions } else { Api::Completions };
         loop {
             let completion = Completion { options: self.options(request), input };
             let body = serde_json::to_string(&completion).expect("all keys are strings");
-            let sent = Instant::now();
-            let mut reply = Reply::default();
-            let mut is_unrouted = false;
-            let result = match self.post(self.address.endpoint(path)).send(body) {
-                Ok(response) if response.status().is_success() => {
-                    let body = BufReader::new(response.into_body().into_reader());
-                    reply.read(body, self.terms.timeout)
-                }
-                Ok(response) => {
-                    let status = response.status().as_u16();
-                    let is_malformed = matches!(status, 400 | 422);
-                    is_unrouted = matches!(status, 404 | 405 | 501);
-                    let refusal = refusal(response);
-                    if is_malformed && self.concede(&refusal, &completion.options) {
-                        continue;
-                    }
-                    let place = is_unrouted.then(|| format!("{}{path}: ", self.address));
-                    Err(anyhow!("{}{refusal}", place.unwrap_or_default()))
-                }
-                Err(ureq::Error::Timeout(_)) => Err(anyhow!("no token came within --timeout")),
-                Err(error) => Err(error.into()),
-            };
-            let error = result.err().map(|error| self.describe(&error));
-            return Exchange { sent, ended: Instant::now(), reply, error, is_unrouted };
+            let exchange = self.transmit(api, body);
+            match &exchange.refusal {
+                Some((400 | 422, words)) if self.concede(words, &completion.options) => {}
+                _ => return exchange,
+            }
         }
+    }
+
+    /// A recorded request changes only where an option says so.
+    fn replay(&self, request: &Request, body: &Body) -> Exchange {
+        let mut fields = body.limited_to(request.output_tokens);
+        fields.extend(self.terms.model.as_ref().map(|model| ("model", json!(model))));
+        fields.extend((!self.terms.cache_prompt).then_some(("cache_prompt", json!(false))));
+        self.transmit(body.api, body.with(&fields))
+    }
+
+    fn transmit(&self, api: Api, body: String) -> Exchange {
+        let mut request = self.post(self.address.endpoint(api.path()));
+        if api == Api::Messages {
+            request = request.header("anthropic-version", "2023-06-01");
+            if let Some(key) = &self.terms.api_key {
+                request = request.header("x-api-key", key);
+            }
+        }
+        let sent = Instant::now();
+        let mut reply = Reply::default();
+        let mut refused = None;
+        let result = match request.send(body) {
+            Ok(response) if response.status().is_success() => {
+                let body = BufReader::new(response.into_body().into_reader());
+                reply.read(body, self.terms.timeout)
+            }
+            Ok(response) => {
+                let status = response.status().as_u16();
+                let (_, words) = refused.insert((status, refusal(response)));
+                let place =
+                    is_unrouted(status).then(|| format!("{}{}: ", self.address, api.path()));
+                Err(anyhow!("{}{words}", place.unwrap_or_default()))
+            }
+            Err(ureq::Error::Timeout(_)) => Err(anyhow!("no token came within --timeout")),
+            Err(error) => Err(error.into()),
+        };
+        let error = result.err().map(|error| self.describe(&error));
+        Exchange { sent, ended: Instant::now(), reply, error, refusal: refused }
     }
 
     fn options(&self, request: &Request) -> Value {
@@ -214,7 +272,7 @@ impl Endpoint {
         set("stream_options", json!({ "include_usage": true }));
         set("max_tokens", json!(request.output_tokens));
         set("temperature", json!(0));
-        if let Some(model) = &self.terms.model {
+        if let Some(model) = self.model() {
             set("model", json!(model));
         }
         if request.ignore_eos {

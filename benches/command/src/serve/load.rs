@@ -102,6 +102,11 @@ impl<'a> Load<'a> {
         self.start.elapsed()
     }
 
+    /// Whether no request is open.
+    pub fn is_idle(&self) -> bool {
+        self.open.is_empty()
+    }
+
     /// Sends requests until `count` have been answered since the start, and tells whether there is
     /// more to do. A signal or the time limit ends it sooner.
     pub fn run(&mut self, target: &Target, count: usize) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! `kvkeep bench serve`: loads servers that speak OpenAI's API, and tells what the cache is worth.
+//! `kvkeep bench serve`: loads servers that speak OpenAI's or Anthropic's API, and tells what the cache is worth.
 //!
 //! A [`workload`] makes requests, [`load`] sends each to an [`endpoint`] when it arrives, and the
 //! [`report`] sums up the [`record`]s. The servers are [`running`] ones, or a [`comparison`]'s own.
@@ -11,6 +11,7 @@ mod load;
 mod options;
 mod record;
 mod report;
+mod reuse;
 mod running;
 mod setup;
 mod stream;
@@ -22,7 +23,7 @@ use anyhow::Result;
 use kvkeep_cli_common::{os, output};
 
 use self::comparison::Comparison;
-use self::load::{Load, Rules};
+use self::load::{Load, MAX_CONCURRENCY, Rules};
 pub use self::options::Args;
 use self::report::{Files, Report};
 use self::workload::Workload;
@@ -50,8 +51,9 @@ pub fn dry_run(args: &Args) -> Result<()> {
 /// Runs the benchmark. However it ends, what has been measured is reported.
 pub fn main(args: &Args, interrupt: &Interrupt) -> Result<()> {
     let workload = Workload::open(&args.workload)?;
+    let concurrency = if workload.is_sequential() { 1 } else { MAX_CONCURRENCY };
     let rules = Rules {
-        concurrency: args.concurrency as usize,
+        concurrency: args.concurrency.unwrap_or(concurrency) as usize,
         time_limit: args.time_limit.or(workload.settings.time_limit),
         is_sticky: args.sticky,
     };

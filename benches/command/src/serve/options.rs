@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "URL", required_unless_present_any = ["model", "dry_run"])]
     pub url: Vec<String>,
 
-    /// Without --url, the GGUF file on which to compare cache off, stock and kvkeep; with it, the name to ask for [default: the server's first]
+    /// Without --url, the GGUF file on which to compare cache off, stock and kvkeep; with it, the name to ask for [default: the recorded one, or the server's first]
     #[arg(long, value_name = "GGUF|NAME")]
     pub model: Option<PathBuf>,
 
@@ -35,9 +35,9 @@ pub struct Args {
     #[arg(long, value_name = "PATH", requires = "url")]
     pub dir: Option<PathBuf>,
 
-    /// The most requests that are open at once; others queue, and their wait is reported
-    #[arg(long, value_name = "N", default_value_t = MAX_CONCURRENCY, value_parser = up_to(MAX_CONCURRENCY.into()))]
-    pub concurrency: u32,
+    /// The most requests that are open at once; others queue, and their wait is reported [default: 10000, or 1 for --replay without arrivals]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_CONCURRENCY.into()))]
+    pub concurrency: Option<u32>,
 
     /// Send nothing after this time, such as 90 or 5m, and cancel what is open 10 s later
     #[arg(long, value_name = "TIME", value_parser = parse_time)]

@@ -47,8 +47,13 @@ pub struct Record {
     /// Whether the server has counted the tokens.
     #[serde(skip)]
     pub has_usage: bool,
+    /// Whether the reply came in one piece.
     #[serde(skip)]
-    exact_output: Option<u64>,
+    pub is_whole: bool,
+    #[serde(skip)]
+    max_tokens: u64,
+    #[serde(skip)]
+    ignore_eos: bool,
 }
 
 impl Record {
@@ -58,6 +63,7 @@ impl Record {
             Prompt::Filler(filler) => (Some(filler.len().into()), None),
             Prompt::Text(text) => (None, Some(&**text)),
             Prompt::Chat(messages) => (None, messages.last().map(|last| &*last.content)),
+            Prompt::Recorded(body) => (None, body.messages.last().map(String::as_str)),
         };
         Self {
             index,
@@ -79,7 +85,9 @@ impl Record {
             error: None,
             gaps_ms: Vec::new(),
             has_usage: false,
-            exact_output: request.ignore_eos.then_some(request.output_tokens.into()),
+            is_whole: false,
+            max_tokens: request.output_tokens.into(),
+            ignore_eos: request.ignore_eos,
         }
     }
 
@@ -92,6 +100,7 @@ impl Record {
         self.cached_tokens = reply.cached_tokens;
         self.output_tokens = reply.output_tokens.unwrap_or(reply.chunks.len() as u64);
         self.has_usage = reply.output_tokens.is_some();
+        self.is_whole = reply.is_whole;
         self.ttft_ms = reply.chunks.first().map(|first| ms(*first - sent));
         if error.is_some() {
             self.status = Status::Failed;
@@ -104,12 +113,18 @@ impl Record {
         self.latency_ms = ms(finished.max(reply.chunks.last().copied()).unwrap_or(ended) - sent);
         // A reply may be nothing but a token without text.
         let ttft_ms = *self.ttft_ms.get_or_insert(self.latency_ms);
-        self.tpot_ms = (self.output_tokens > 1)
+        self.tpot_ms = (self.output_tokens > 1 && !self.is_whole)
             .then(|| (self.latency_ms - ttft_ms) / (self.output_tokens - 1) as f64);
         self.gaps_ms = reply.chunks.windows(2).map(|pair| ms(pair[1] - pair[0]) as f32).collect();
+        let is_at_limit = self.output_tokens >= self.max_tokens;
+        let is_cut = match reason.as_deref() {
+            Some("length" | "max_tokens" | "max_output_tokens") => true,
+            // llama-server calls every response that.
+            Some("completed") => is_at_limit,
+            _ => false,
+        };
         // A reply of a set length ends at its limit by design.
-        let is_as_asked = self.exact_output.is_some_and(|tokens| self.output_tokens >= tokens);
-        self.truncated = reason.as_deref() == Some("length") && !is_as_asked;
+        self.truncated = is_cut && !(self.ignore_eos && is_at_limit);
         self.finish_reason = reason.map(|reason| text::excerpt(&reason, EXCERPT_LENGTH));
     }
 
@@ -158,7 +173,7 @@ mod tests {
         let mut record = Record::new(0, &request, 0, arrival);
         let sent = at(&130);
         let ended = at(&900);
-        record.complete(Exchange { sent, ended, reply, error: None, is_unrouted: false }, start);
+        record.complete(Exchange { sent, ended, reply, error: None, refusal: None }, start);
         record
     }
 

@@ -1,19 +1,18 @@
 //! Loads servers that are already running.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use kvkeep_cli_common::{UsageError, options, output};
-use kvkeep_engine::folder;
 
 use super::Bench;
 use super::address::Address;
 use super::endpoint::{Endpoint, Terms};
 use super::load::Target;
-use super::report::{Outcome, Report, Reuse};
+use super::report::{Outcome, Report};
+use super::reuse::Reuse;
 
 /// A server adds to the folder's counters from a thread of its own, soon after a prompt.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
@@ -29,12 +28,13 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
     let model = args.model.as_ref().map(|name| name.to_string_lossy().into_owned());
     let api_key = api_key(args.api_key.clone())?;
     let terms = Terms { model, api_key, timeout: args.timeout, cache_prompt: true };
-    let before = args.dir.as_deref().map(counters).transpose()?;
+    let before = args.dir.as_deref().map(Reuse::of_folder).transpose()?;
 
     report.config.urls = addresses.iter().map(Address::to_string).collect();
     let connect = |address| Endpoint::connect(address, terms.clone());
     let endpoints: Arc<[Endpoint]> = addresses.into_iter().map(connect).collect::<Result<_>>()?;
-    report.config.model = endpoints[0].model();
+    report.config.model = endpoints[0].model_names(&bench.workload.models);
+    report.config.build = endpoints[0].build();
     let target = Target { vocabulary: endpoints[0].vocabulary().map(Arc::new), endpoints };
     output::progress(format_args!("sending to {}", report.config.urls.join(", ")));
 
@@ -44,10 +44,7 @@ pub fn run(bench: &Bench<'_>, report: &mut Report) -> Result<()> {
     outcome.records = load.finish();
     if let Some((dir, before)) = args.dir.as_deref().zip(before) {
         thread::sleep(SETTLING_TIME);
-        outcome.reuse = counters(dir).ok().map(|after| Reuse {
-            restored: after.restored.saturating_sub(before.restored),
-            shifted: after.shifted.saturating_sub(before.shifted),
-        });
+        outcome.reuse = Reuse::of_folder(dir).ok().map(|after| after.since(before));
     }
     report.notes.extend(target.endpoints.iter().flat_map(Endpoint::concessions));
     report.add(None, outcome, &bench.workload, target.vocabulary.as_deref())?;
@@ -63,13 +60,4 @@ fn api_key(option: Option<String>) -> Result<Option<String>, UsageError> {
         }
         key => Ok(key),
     }
-}
-
-fn counters(dir: &Path) -> Result<Reuse> {
-    let read = || {
-        ensure!(dir.is_dir(), "there is no such folder");
-        let stats = folder::stats(dir)?;
-        Ok(Reuse { restored: stats.tokens_restored, shifted: stats.tokens_shifted })
-    };
-    read().with_context(|| format!("cannot read the counters in --dir {}", dir.display()))
 }

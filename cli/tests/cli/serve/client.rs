@@ -45,14 +45,22 @@ fn the_folder_tells_what_was_restored_during_the_run() {
     let folder = Folder::open(&sandbox.path("cache"), 0).unwrap();
     folder.count(Counters { tokens_restored: 1000, ..Counters::default() }).unwrap();
     let mock = Mock::new(move |call, _| {
-        let hit = Counters { tokens_restored: 4, tokens_shifted: 1, ..Counters::default() };
+        let hit = Counters { tokens_restored: 4, tokens_shifted: 1, tokens_computed: 3, hits: 1 };
         folder.count(hit).unwrap();
-        if call.number == 3 { refusal(500, &json!({})) } else { reply() }
+        match call.number {
+            // These count the hit as cached.
+            2 | 3 => reply().replace("\"cached_tokens\":3", "\"cached_tokens\":8"),
+            5 => refusal(500, &json!({})),
+            _ => reply(),
+        }
     });
     let options = format!("{SHORT} --requests 2 --concurrency 1 --dir cache");
-    let report = finish(&mut bench(&sandbox, &mock, &options)).exits(0).json();
-    let kinds = ["cached", "restored", "shifted", "computed"];
-    assert_eq!(kinds.map(|kind| report["summary"][format!("tokens_{kind}")].clone()), [6, 8, 2, 6]);
+    for cached in [3, 8] {
+        let report = finish(&mut bench(&sandbox, &mock, &options)).exits(0).json();
+        assert_eq!(each(&report, "cached_tokens"), [cached; 2]);
+        let total = |kind| report["summary"][format!("tokens_{kind}")].clone();
+        assert_eq!(["cached", "restored", "shifted", "computed"].map(total), [6, 8, 2, 6]);
+    }
 
     // The hit of a request that fails must not lower what the others have computed.
     let report = finish(&mut bench(&sandbox, &mock, &options)).exits(0).json();

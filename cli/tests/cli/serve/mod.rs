@@ -5,6 +5,7 @@ mod files;
 mod load;
 mod mock;
 mod real;
+mod recorded;
 
 use std::fs;
 use std::process::Command;

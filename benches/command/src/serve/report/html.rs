@@ -4,31 +4,28 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::Report;
 use super::plot::{self, Panel};
 use super::table::Rows;
+use super::{Report, histogram};
 
 const STYLE: &str = include_str!("page.css");
 const TIMELINE: &str = include_str!("timeline.js");
 
 pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     let config = &report.config;
-    let mut subject = Vec::from_iter(config.model.iter().chain(&config.urls).cloned());
-    subject.extend(config.servers.iter().map(|servers| {
-        format!("{} x {} slots of {} tokens", servers.count, servers.slots, servers.slot_tokens)
-    }));
-    let subject = escape(&subject.join(", "));
+    let subject = config.subject().map(|line| escape(&line)).join("<br>");
     let workload = escape(&config.workload);
     let remarks = report.remarks().into_iter().map(|line| format!("<li>{}</li>", escape(&line)));
     let remarks: String = remarks.collect();
     let tables = report.tables().map(table).concat();
 
-    let mut panels: Vec<Panel> = vec![plot::cumulative, plot::histogram];
+    let mut panels: Vec<Panel> = vec![plot::cumulative, histogram::draw];
     panels.extend(plot::has_tokens(report).then_some(plot::tokens as Panel));
-    let charts = panels.into_iter().map(|panel| plot::draw(report, &[panel]));
+    let charts = panels.into_iter().map(|panel| plot::draw(report, &[panel], &[]));
     let charts = charts.collect::<Result<String>>()?;
+    let colours = Vec::from_iter(report.runs.iter().map(|run| run.colour()));
     // Inside a script, only a `<` can end the element.
-    let runs = serde_json::to_string(&report.runs)?.replace('<', "\\u003c");
+    let runs = serde_json::to_string(&(&report.runs, colours))?.replace('<', "\\u003c");
 
     Ok(write!(
         out,
@@ -47,7 +44,6 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
 <h2>Timeline</h2>
 <p>A row for each request, in order of arrival. Drag to zoom in, and point at a row for its figures.
 <button id="reset">Show all</button></p>
-<p id="legend"></p>
 <div id="timelines"></div>
 <div id="tip" hidden></div>
 <noscript>The timeline needs JavaScript.</noscript>

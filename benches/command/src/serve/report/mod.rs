@@ -2,7 +2,9 @@
 
 mod csv;
 mod files;
+mod histogram;
 mod html;
+mod machine;
 mod plot;
 mod summary;
 mod table;
@@ -12,10 +14,12 @@ use anyhow::{Result, bail};
 use serde::{Serialize, Serializer};
 
 pub use self::files::Files;
+use self::machine::Machine;
 use self::summary::Summary;
 use super::Args;
 use super::load::Rules;
 use super::record::{Record, Status};
+use super::reuse::Reuse;
 use super::setup::{Arm, Setup};
 use super::text;
 use super::workload::{Ideal, Vocabulary, Workload};
@@ -38,6 +42,11 @@ pub struct Config {
     concurrency: usize,
     time_limit_s: Option<f64>,
     pub model: Option<String>,
+    /// llama.cpp's, if that is the server.
+    pub build: Option<String>,
+    kvkeep: &'static str,
+    /// With `--url`, it is only the client's.
+    pub machine: Machine,
     pub urls: Vec<String>,
     pub servers: Option<Setup>,
 }
@@ -52,13 +61,6 @@ pub struct Outcome {
     pub restart_ms: Option<[f64; 2]>,
 }
 
-/// The prompt tokens that kvkeep has spared the servers.
-#[derive(Clone, Copy, Default)]
-pub struct Reuse {
-    pub restored: u64,
-    pub shifted: u64,
-}
-
 /// An outcome, summed up.
 #[derive(Serialize)]
 pub struct Run {
@@ -68,6 +70,21 @@ pub struct Run {
     summary: Summary,
     restart_ms: Option<[f64; 2]>,
     requests: Vec<Record>,
+}
+
+impl Config {
+    /// What was measured and where, in a line for the software and one for the machine.
+    fn subject(&self) -> [String; 2] {
+        let mut parts = Vec::from_iter(self.model.clone());
+        parts.extend(self.build.iter().map(|build| format!("llama.cpp {build}")));
+        parts.push(format!("kvkeep {}", self.kvkeep));
+        parts.extend(self.urls.iter().cloned());
+        parts.extend(self.servers.iter().map(|servers| {
+            format!("{} x {} slots of {} tokens", servers.count, servers.slots, servers.slot_tokens)
+        }));
+        let whose = if self.urls.is_empty() { "Machine" } else { "The client's machine" };
+        [parts.join(", "), format!("{whose}: {}", self.machine)]
+    }
 }
 
 impl Outcome {
@@ -86,6 +103,9 @@ impl Report {
             concurrency: rules.concurrency,
             time_limit_s: rules.time_limit.map(|limit| limit.as_secs_f64()),
             model: model.map(|name| text::excerpt(&name.to_string_lossy(), 200)),
+            build: None,
+            kvkeep: env!("CARGO_PKG_VERSION"),
+            machine: Machine::this(),
             urls: Vec::new(),
             servers: None,
         };
@@ -108,8 +128,13 @@ impl Report {
         if requests.iter().any(|record| record.status == Status::Ok && !record.has_usage) {
             self.notes.push("a server reports no usage, so each chunk counts as a token".into());
         }
+        if self.runs.is_empty() && requests.iter().any(|it| it.status == Status::Ok && it.is_whole)
+        {
+            let note = "some replies were not streamed, so their TTFT is their whole latency";
+            self.notes.push(note.into());
+        }
         if summary.tokens_restored.is_none() {
-            self.notes.push("a server cannot see what kvkeep restores; --dir tells it".into());
+            self.notes.push("only --dir tells kvkeep's hits from the server's own".into());
         } else if summary.tokens_computed.is_none() && summary.prompt_tokens.is_some() {
             let note = "kvkeep's hits may be those of requests that did not complete, so the \
                         tokens computed are unknown";
@@ -134,6 +159,15 @@ impl Report {
 }
 
 impl Run {
+    /// Its colour in every chart. These can be told apart without seeing red and green.
+    fn colour(&self) -> [u8; 3] {
+        match self.arm {
+            Some(Arm::Kvkeep) | None => [0, 114, 178],
+            Some(Arm::Stock) => [230, 159, 0],
+            Some(Arm::Off) => [110, 110, 110],
+        }
+    }
+
     fn completed(&self) -> impl Iterator<Item = &Record> {
         self.requests.iter().filter(|record| record.status == Status::Ok)
     }

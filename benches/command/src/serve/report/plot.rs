@@ -8,37 +8,40 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{Report, Run};
-use crate::serve::setup::Arm;
+use super::{Report, Run, histogram};
 
-const FONT: &str = "sans-serif";
+pub const FONT: &str = "sans-serif";
 /// The size of one chart.
 const PANEL: (u32, u32) = (540, 360);
 /// The most steps of a curve, however many requests it stands for.
 const CURVE_STEPS: usize = 500;
-const BINS: usize = 40;
+const LINE_HEIGHT: u32 = 20;
 
-type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+pub type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 /// Draws one chart.
 pub type Panel = fn(&Report, &Area<'_>) -> Result<()>;
 
-/// The file of `--plot`.
+/// The file of `--plot`. It is seen alone, so it says what was measured.
 pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
-    let second = if has_tokens(report) { tokens } else { histogram };
-    Ok(out.write_all(draw(report, &[cumulative, second])?.as_bytes())?)
+    let second = if has_tokens(report) { tokens } else { histogram::draw };
+    Ok(out.write_all(draw(report, &[cumulative, second], &report.config.subject())?.as_bytes())?)
 }
 
-/// Charts side by side.
-pub fn draw(report: &Report, panels: &[Panel]) -> Result<String> {
+/// Charts side by side, above the lines of a caption.
+pub fn draw(report: &Report, panels: &[Panel], caption: &[String]) -> Result<String> {
     let mut svg = String::new();
-    let size = (PANEL.0 * panels.len() as u32, PANEL.1);
+    let size = (PANEL.0 * panels.len() as u32, PANEL.1 + LINE_HEIGHT * caption.len() as u32);
     let area = SVGBackend::with_string(&mut svg, size).into_drawing_area();
     area.fill(&WHITE)?;
-    for (panel, area) in panels.iter().zip(area.split_evenly((1, panels.len()))) {
+    let (charts, below) = area.split_vertically(PANEL.1);
+    for (panel, area) in panels.iter().zip(charts.split_evenly((1, panels.len()))) {
         panel(report, &area)?;
     }
+    for (line, top) in caption.iter().zip((0..).step_by(LINE_HEIGHT as usize)) {
+        below.draw_text(line, &(FONT, 15).into(), (14, top))?;
+    }
     area.present()?;
-    drop(area);
+    drop((area, charts, below));
     Ok(svg)
 }
 
@@ -48,77 +51,48 @@ pub fn has_tokens(report: &Report) -> bool {
 
 /// The share of requests that had their first token within each time.
 pub fn cumulative(report: &Report, area: &Area<'_>) -> Result<()> {
-    let curve = |times: &[f64], span: &Range<f64>| {
-        let count = times.len();
-        let mut points = vec![(span.start, 0.0)];
-        let mut seen = 0;
-        for step in times.chunks(count.div_ceil(CURVE_STEPS)) {
-            let time = step[step.len() - 1];
-            points.push((time, seen as f64 / count as f64));
-            seen += step.len();
-            points.push((time, seen as f64 / count as f64));
-        }
-        points
-    };
-    over_times(report, area, "Time to first token", "share of requests within it", curve)
-}
-
-/// The share of requests in each of some bins, which are equally wide on the axis.
-pub fn histogram(report: &Report, area: &Area<'_>) -> Result<()> {
-    let outline = |times: &[f64], span: &Range<f64>| {
-        let edge = |bin| span.start * (span.end / span.start).powf(bin as f64 / BINS as f64);
-        let below = |bin| times.partition_point(|time| *time < edge(bin));
-        let corners = |bin| {
-            let share = (below(bin + 1) - below(bin)) as f64 / times.len() as f64;
-            [(edge(bin), share), (edge(bin + 1), share)]
-        };
-        (0..BINS).flat_map(corners).collect()
-    };
-    over_times(report, area, "Histogram of the time to first token", "share of requests", outline)
-}
-
-/// A chart with a line for each run, which `line` makes of its sorted times and the axis's span.
-fn over_times(
-    report: &Report,
-    area: &Area<'_>,
-    title: &str,
-    meaning: &str,
-    line: impl Fn(&[f64], &Range<f64>) -> Vec<(f64, f64)>,
-) -> Result<()> {
-    let runs = report.runs.iter().map(|run| (run, sorted_ttfts(run)));
-    let runs = Vec::from_iter(runs.filter(|(_, times)| !times.is_empty()));
-    let least = runs.iter().map(|(_, times)| times[0]).reduce(f64::min).unwrap_or(1.0);
-    let most = runs.iter().map(|(_, times)| times[times.len() - 1]).fold(least, f64::max);
-    let span = least / 1.2..most * 1.2;
-    let lines = Vec::from_iter(runs.iter().map(|(run, times)| (*run, line(times, &span))));
-    let highest = lines.iter().flat_map(|(_, line)| line).map(|it| it.1).fold(0.01, f64::max);
-
+    let runs = sorted_ttfts(report);
+    let span = span(&runs, |times| times[times.len() - 1]);
     let axis = span.clone().log_scale().with_key_points(ticks(&span));
-    let mut chart = builder(area, title).build_cartesian_2d(axis, 0.0..highest * 1.02)?;
+    let mut chart = builder(area, "Time to first token").build_cartesian_2d(axis, 0.0..1.02)?;
     chart
         .configure_mesh()
         .max_light_lines(0)
         .bold_line_style(BLACK.mix(0.1))
         .label_style((FONT, 15))
         .x_desc("ms (logarithmic)")
-        .y_desc(meaning)
+        .y_desc("share of requests within it")
         .y_labels(6)
         .x_label_formatter(&|ms| format!("{}", *ms as f32))
-        .y_label_formatter(&|share| format!("{}%", (share * 1e3).round() / 10.0))
+        .y_label_formatter(&|share| format!("{:.0}%", share * 100.0))
         .draw()?;
-    for (run, points) in lines {
+    for (run, times) in &runs {
         let style = colour(run).stroke_width(2);
         chart
-            .draw_series(LineSeries::new(points, style))?
+            .draw_series(LineSeries::new(curve(times, span.start), style))?
             .label(run.label)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
     if report.runs.len() > 1 {
         let mut legend = chart.configure_series_labels();
-        legend.position(SeriesLabelPosition::UpperLeft).label_font((FONT, 15));
+        legend.position(SeriesLabelPosition::LowerRight).label_font((FONT, 15));
         legend.background_style(WHITE.mix(0.8)).draw()?;
     }
     Ok(())
+}
+
+/// Steps up from `start` through sorted times.
+fn curve(times: &[f64], start: f64) -> Vec<(f64, f64)> {
+    let count = times.len();
+    let mut points = vec![(start, 0.0)];
+    let mut seen = 0;
+    for step in times.chunks(count.div_ceil(CURVE_STEPS)) {
+        let time = step[step.len() - 1];
+        points.push((time, seen as f64 / count as f64));
+        seen += step.len();
+        points.push((time, seen as f64 / count as f64));
+    }
+    points
 }
 
 /// A bar for the prompt tokens that each run computed, and one for an ideal cache.
@@ -160,15 +134,26 @@ fn builder<'a, 'b, 'c>(area: &'a Area<'c>, title: &str) -> ChartBuilder<'a, 'b, 
     builder
 }
 
-/// A logarithmic axis has no room for 0.
-fn sorted_ttfts(run: &Run) -> Vec<f64> {
-    let mut times = Vec::from_iter(run.completed().filter_map(|it| Some(it.ttft_ms?.max(0.001))));
-    times.sort_unstable_by(f64::total_cmp);
-    times
+/// Each run that has a reply, with its times. A logarithmic axis has no room for 0.
+pub fn sorted_ttfts(report: &Report) -> Vec<(&Run, Vec<f64>)> {
+    let runs = report.runs.iter().map(|run| {
+        let times = run.completed().filter_map(|record| Some(record.ttft_ms?.max(0.001)));
+        let mut times = Vec::from_iter(times);
+        times.sort_unstable_by(f64::total_cmp);
+        (run, times)
+    });
+    runs.filter(|(_, times)| !times.is_empty()).collect()
+}
+
+/// An axis from the shortest time of all runs to the highest of their ends, with a margin.
+pub fn span(runs: &[(&Run, Vec<f64>)], end: impl Fn(&[f64]) -> f64) -> Range<f64> {
+    let least = runs.iter().map(|(_, times)| times[0]).reduce(f64::min).unwrap_or(1.0);
+    let most = runs.iter().map(|(_, times)| end(times)).fold(least, f64::max);
+    least / 1.2..most * 1.2
 }
 
 /// Round numbers within `span`: the finer, the narrower it is.
-fn ticks(span: &Range<f64>) -> Vec<f64> {
+pub fn ticks(span: &Range<f64>) -> Vec<f64> {
     let digits: &[f64] = match span.end / span.start {
         ..4.0 => &[1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0],
         ..300.0 => &[1.0, 2.0, 5.0],
@@ -178,11 +163,7 @@ fn ticks(span: &Range<f64>) -> Vec<f64> {
     ticks.filter(|tick| span.contains(tick)).collect()
 }
 
-/// These can be told apart without seeing red and green.
-fn colour(run: &Run) -> RGBColor {
-    match run.arm {
-        Some(Arm::Kvkeep) | None => RGBColor(0, 114, 178),
-        Some(Arm::Stock) => RGBColor(230, 159, 0),
-        Some(Arm::Off) => RGBColor(110, 110, 110),
-    }
+pub fn colour(run: &Run) -> RGBColor {
+    let [red, green, blue] = run.colour();
+    RGBColor(red, green, blue)
 }

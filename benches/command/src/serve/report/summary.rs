@@ -63,11 +63,17 @@ impl Summary {
 
         let prompt_tokens: Option<u64> = completed.iter().map(|it| it.prompt_tokens).sum();
         let output_tokens: u64 = completed.iter().map(|record| record.output_tokens).sum();
-        let tokens_cached = completed.iter().filter_map(|it| it.cached_tokens).reduce(|a, b| a + b);
+        let reported = completed.iter().filter_map(|it| it.cached_tokens).reduce(|a, b| a + b);
         // kvkeep's counts cover all requests, so they cannot be taken off the completed ones alone.
-        let reused = outcome.reuse.map(|it| it.restored + it.shifted);
-        let reused = reused.filter(|tokens| *tokens == 0 || completed.len() == records.len());
-        let saved = reused.map(|tokens| tokens + tokens_cached.unwrap_or(0));
+        let reuse = outcome.reuse.filter(|it| it.tokens() == 0 || completed.len() == records.len());
+        let uncached = prompt_tokens.map(|all| all.saturating_sub(reported.unwrap_or(0)));
+        let tokens_computed = reuse.zip(uncached).map(|(it, uncached)| it.computed_of(uncached));
+        // The replies may have counted kvkeep's hits too.
+        let own = |all: u64| Some(all.saturating_sub(tokens_computed? + reuse?.tokens()));
+        let tokens_cached = match outcome.reuse.is_some_and(|it| it.tokens() > 0) {
+            true => reported.and(prompt_tokens).and_then(own),
+            false => reported,
+        };
         Self {
             completed: completed.len(),
             failed,
@@ -92,7 +98,7 @@ impl Summary {
             tokens_cached,
             tokens_restored: outcome.reuse.map(|reuse| reuse.restored),
             tokens_shifted: outcome.reuse.map(|reuse| reuse.shifted),
-            tokens_computed: prompt_tokens.zip(saved).map(|(all, saved)| all.saturating_sub(saved)),
+            tokens_computed,
             tokens_ideal,
         }
     }

@@ -141,7 +141,9 @@ impl fmt::Display for Report {
             }
             table.to_string()
         });
-        let text = format!("{}\n\n{}", tables.join("\n\n"), self.remarks().join("\n"));
+        let text =
+            [self.config.subject().join("\n"), tables.join("\n\n"), self.remarks().join("\n")]
+                .join("\n\n");
         f.write_str(text.trim_end())
     }
 }

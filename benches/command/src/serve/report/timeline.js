@@ -3,14 +3,8 @@
 // `textContent`.
 "use strict";
 
-const COLOURS = {
-  "queue in the client": "#c3c9d0",
-  "waiting for the first token": "#e69f00",
-  "generating": "#0072b2",
-  "failed or cancelled": "#c1121f",
-  "restart": "#e4dcf5",
-};
-const [QUEUE, PREFILL, DECODE, FAILED, RESTART] = Object.values(COLOURS);
+// A run's requests have its colour, as in the charts. No run has one of these.
+const [QUEUE, FAILED, RESTART] = ["#f3e3ec", "#c1121f", "#e4dcf5"];
 const AXIS_HEIGHT = 22;
 const MAX_ROW_HEIGHT = 16;
 
@@ -20,15 +14,27 @@ const add = (parent, tag, textContent = "") =>
 const sentAt = (request) => request.arrival_ms + request.queue_ms;
 const endOf = (request) => sentAt(request) + request.latency_ms;
 
-const runs = JSON.parse(byId("runs").textContent);
+const [runs, colours] = JSON.parse(byId("runs").textContent);
 const latest = runs.flatMap((run) => run.requests).reduce((t, it) => Math.max(t, endOf(it)), 1);
 const whole = { from: 0, to: latest * 1.01 };
 let span = whole;
 
 class Timeline {
-  constructor(run) {
+  constructor(run, rgb) {
     this.run = run;
+    this.prefill = `rgb(${rgb})`;
+    this.decode = `rgb(${rgb.map((value) => 255 - 0.4 * (255 - value))})`;
     this.heading = add(byId("timelines"), "h3");
+    const legend = Object.assign(add(byId("timelines"), "p"), { className: "legend" });
+    for (const [name, colour] of [
+      ["waiting for the first token", this.prefill],
+      ["generating", this.decode],
+      ["queue in the client", QUEUE],
+      ["failed or cancelled", FAILED],
+      ["restart", RESTART],
+    ]) {
+      add(legend, "span", name).style.borderColor = colour;
+    }
     this.canvas = add(byId("timelines"), "canvas");
     this.dragStart = null;
     this.canvas.onpointerdown = (event) => {
@@ -75,8 +81,8 @@ class Timeline {
     const firstToken = (it) => sentAt(it) + (it.ttft_ms ?? it.latency_ms);
     for (const [colour, from, to, isShown] of [
       [QUEUE, (it) => it.arrival_ms, sentAt, () => true],
-      [DECODE, firstToken, endOf, () => true],
-      [PREFILL, sentAt, firstToken, () => true],
+      [this.decode, firstToken, endOf, () => true],
+      [this.prefill, sentAt, firstToken, () => true],
       [FAILED, sentAt, endOf, (it) => it.status !== "ok"],
     ]) {
       this.rows.forEach((it, row) => {
@@ -102,7 +108,7 @@ class Timeline {
   select(x) {
     this.draw();
     const pen = this.canvas.getContext("2d");
-    pen.fillStyle = "#0072b230";
+    pen.fillStyle = "#00000020";
     pen.fillRect(this.dragStart, 0, x - this.dragStart, this.canvas.clientHeight);
   }
 
@@ -133,10 +139,7 @@ function show(newSpan) {
   timelines.forEach((timeline) => timeline.draw());
 }
 
-for (const [name, colour] of Object.entries(COLOURS)) {
-  add(byId("legend"), "span", name).style.borderColor = colour;
-}
-const timelines = runs.map((run) => new Timeline(run));
+const timelines = runs.map((run, index) => new Timeline(run, colours[index]));
 byId("reset").onclick = () => show(whole);
 addEventListener("resize", () => show(span));
 show(whole);

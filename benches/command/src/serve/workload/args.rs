@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long, value_name = "S", value_parser = parse::seed)]
     pub(super) seed: Option<u64>,
 
-    /// How many requests to send [default: 64, or all of a trace]
+    /// How many requests to send [default: 64, or all of a trace or recording]
     #[arg(long, value_name = "N", value_parser = parse::requests)]
     pub(super) requests: Option<u64>,
 
@@ -129,6 +129,12 @@ pub struct Args {
     /// The tokens that one of a Mooncake trace's hash_ids stands for [default: 512]
     #[arg(long, value_name = "N", value_parser = parse::tokens)]
     pub(super) trace_block_size: Option<u32>,
+
+    /// Recorded request bodies, one JSON object a line, to send as they are: chat completions,
+    /// completions, responses or Anthropic's messages
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["dataset", "lengths", "lengths_file", "prompt_tokens"])]
+    pub(super) replay: Option<PathBuf>,
 
     /// Conversations in ShareGPT's format, or with --request-from-text any text
     #[arg(long, value_name = "FILE", conflicts_with_all = ["lengths_file", "prompt_tokens"])]

@@ -40,6 +40,9 @@ impl Ideal {
                 let parts = messages.iter().flat_map(|it| [it.role.name(), "\n", &it.content]);
                 self.add_text(parts.collect::<String>().into())
             }
+            Prompt::Recorded(body) => {
+                self.add_text([&*body.preamble, &body.messages.concat()].concat().into())
+            }
         };
         let cached = u128::from(tokens) * common as u128 / length.max(1) as u128;
         (tokens - cached as u64).max(1)

@@ -13,15 +13,17 @@ mod lengths;
 mod parse;
 mod random;
 mod recipe;
+mod recording;
 mod request;
 mod settings;
 #[cfg(test)]
 mod tests;
 mod trace;
 
+use std::collections::BTreeSet;
 use std::io::{self, BufWriter, ErrorKind, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kvkeep_cli_common::output;
 
 pub use self::args::Args;
@@ -40,8 +42,8 @@ pub struct Workload {
     recipe: Recipe,
     /// How many requests it has.
     pub count: u64,
-    /// The context that holds any one of them with its reply.
-    pub longest: u32,
+    /// The models that recorded requests ask for.
+    pub models: BTreeSet<String>,
     /// What it is, in a line.
     pub description: String,
     /// What is not as the flags or the config say.
@@ -66,22 +68,35 @@ impl Workload {
         }
 
         let mut count = 0;
-        let mut longest = 0;
+        let mut models = BTreeSet::new();
         for request in recipe.requests()? {
             count += 1;
-            longest = request?.context().max(longest);
-        }
-        if args.requests.is_some_and(|wanted| count < wanted) {
-            output::log(format_args!("the trace ends after {count} requests"));
+            if let Prompt::Recorded(body) = request?.prompt {
+                models.extend(body.model.clone());
+            }
         }
         let description = recipe.to_string();
+        ensure!(count > 0, "there is nothing to send: {description}");
+        if args.requests.is_some_and(|wanted| count < wanted) {
+            output::log(format_args!("the file ends after {count} requests"));
+        }
         let seed = recipe.seed;
-        Ok(Self { recipe, count, longest, description, warnings, seed, settings })
+        Ok(Self { recipe, count, models, description, warnings, seed, settings })
     }
 
     /// The requests in order of arrival. Each call starts over.
     pub fn requests(&self) -> Result<impl Iterator<Item = Result<Request>> + Send + use<>> {
         self.recipe.requests()
+    }
+
+    /// Whether the requests have an order and no times, so that each should wait for the last.
+    pub fn is_sequential(&self) -> bool {
+        self.recipe.is_sequential()
+    }
+
+    /// The context that holds any one request with its reply, given a way to count a text's tokens.
+    pub fn longest(&self, count: impl Fn(&str) -> Result<usize>) -> Result<u32> {
+        self.requests()?.try_fold(0, |most, request| Ok(request?.context(&count)?.max(most)))
     }
 
     /// Writes each request to stdout, as a line of JSON.

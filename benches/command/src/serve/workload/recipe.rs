@@ -11,6 +11,7 @@ use super::arrivals::Arrivals;
 use super::chats::Chats;
 use super::filler::Filler;
 use super::lengths::Lengths;
+use super::recording;
 use super::request::{Prompt, Request};
 use super::trace::Trace;
 
@@ -33,6 +34,8 @@ pub enum Contents {
     Replayed { trace: Trace, share: f64 },
     /// A data set's conversations.
     Chats { chats: Chats, reply: Reply },
+    /// A file's request bodies.
+    Recorded { path: PathBuf },
     /// One text, again and again.
     Text { path: PathBuf, text: Arc<str>, reply: Reply },
 }
@@ -46,6 +49,11 @@ pub struct Reply {
 }
 
 impl Recipe {
+    /// Whether the requests have an order and no times.
+    pub fn is_sequential(&self) -> bool {
+        matches!((&self.contents, &self.arrivals), (Contents::Recorded { .. }, Arrivals::Static))
+    }
+
     pub fn requests(&self) -> Result<Lazy<Request>> {
         let max_tokens = self.max_tokens.unwrap_or(u32::MAX);
         let pairs = self.contents.draw(self.seed)?.zip(self.arrivals.draw(self.seed)?);
@@ -81,6 +89,7 @@ impl Contents {
                 let request = reply.to(turn.conversation, Prompt::Chat(turn.messages));
                 Ok(Request { turn: turn.number, ..request })
             })),
+            Self::Recorded { ref path } => recording::requests(path)?,
             Self::Text { ref text, reply, .. } => {
                 let text = Arc::clone(text);
                 Box::new((0..).map(move |index| Ok(reply.to(index, Prompt::Text(text.clone())))))
@@ -101,6 +110,7 @@ impl fmt::Display for Recipe {
             Contents::Drawn { lengths, .. } => write!(f, "{lengths}"),
             Contents::Replayed { trace, .. } => write!(f, "{trace}"),
             Contents::Chats { chats, .. } => write!(f, "{chats}"),
+            Contents::Recorded { path } => write!(f, "the requests of {}", path.display()),
             Contents::Text { path, .. } => write!(f, "the text of {}", path.display()),
         }?;
         if let Contents::Drawn { share, .. } | Contents::Replayed { share, .. } = self.contents
@@ -111,6 +121,9 @@ impl fmt::Display for Recipe {
         if let Some(tokens) = self.max_tokens {
             write!(f, ", replies of at most {tokens} tokens")?;
         }
-        write!(f, ", {}", self.arrivals)
+        match self.is_sequential() {
+            true => write!(f, ", in order"),
+            false => write!(f, ", {}", self.arrivals),
+        }
     }
 }

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::filler::Filler;
+use crate::input::bodies::Body;
 use crate::input::sharegpt::Message;
 
 /// More than any chat template puts around a message, and before the first.
 const TEMPLATE_TOKENS: (usize, usize) = (32, 256);
+/// Agents allow replies far longer than they get, so a recorded one has room for no more than this.
+const RECORDED_REPLY_TOKENS: u32 = 4096;
 
 /// One request. It depends on no reply, so every server can be sent the same ones.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +41,8 @@ pub enum Prompt {
     Text(Arc<str>),
     /// A chat that ends with a user's turn.
     Chat(Vec<Message>),
+    /// A whole request, as a client has sent it.
+    Recorded(Arc<Body>),
 }
 
 impl Request {
@@ -48,7 +54,9 @@ impl Request {
     }
 
     /// The context that it needs. For text that is an upper bound: a token for each byte.
-    pub(super) fn context(&self) -> u32 {
+    /// Recorded requests are too long for that, so `count` is asked for the tokens of their JSON.
+    pub(super) fn context(&self, count: impl Fn(&str) -> Result<usize>) -> Result<u32> {
+        let mut reply = self.output_tokens;
         let (around_each, before_all) = TEMPLATE_TOKENS;
         let prompt = match &self.prompt {
             Prompt::Filler(filler) => filler.len() as usize,
@@ -56,8 +64,13 @@ impl Request {
             Prompt::Chat(messages) => {
                 before_all + messages.iter().map(|it| it.content.len() + around_each).sum::<usize>()
             }
+            Prompt::Recorded(body) => {
+                reply = reply.min(RECORDED_REPLY_TOKENS);
+                // A template writes the tools with more spaces, and explains how to call them.
+                4 * before_all + count(&body.json)? * 5 / 4 + body.messages.len() * around_each
+            }
         };
-        u32::try_from(prompt).unwrap_or(u32::MAX).saturating_add(self.output_tokens)
+        Ok(u32::try_from(prompt).unwrap_or(u32::MAX).saturating_add(reply))
     }
 
     /// The request as `--dry-run` shows it.
@@ -76,6 +89,12 @@ impl Request {
             }
             Prompt::Text(text) => json["prompt"] = (**text).into(),
             Prompt::Chat(messages) => json["messages"] = json!(messages),
+            Prompt::Recorded(body) => {
+                let text = body.with(&body.limited_to(self.output_tokens));
+                json["max_tokens"] = Some(self.output_tokens).filter(|it| *it < u32::MAX).into();
+                json["path"] = format!("/v1{}", body.api.path()).into();
+                json["body"] = text.parse().unwrap_or_default();
+            }
         }
         json
     }

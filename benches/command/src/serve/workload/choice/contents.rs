@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::super::args::LengthKind;
 use super::super::chats::{Chats, Filter};
 use super::super::lengths::{Length, Lengths, Totals};
-use super::super::parse;
 use super::super::recipe::{Contents, Reply};
 use super::super::trace::Trace;
+use super::super::{parse, recording};
 use super::{Choices, usage};
 use crate::input::record::Fields;
 use crate::input::text;
@@ -17,6 +17,9 @@ const TRACE_SECTION: &str = "trace_request_length_generator";
 
 impl Choices<'_> {
     pub(super) fn contents(&mut self, requests: u64, max_tokens: Option<u32>) -> Result<Contents> {
+        if let Some(path) = self.args.replay.take() {
+            return Ok(Contents::Recorded { path });
+        }
         let Some(path) = self.args.dataset.take() else {
             let share = self.args.prefix_share.take().unwrap_or(0.0);
             return Ok(Contents::Drawn { lengths: self.lengths(requests)?, share });
@@ -34,6 +37,12 @@ impl Choices<'_> {
             multi_turn: args.multi_turn.then(|| args.conversations.take().unwrap_or(8)),
             system_role: args.system_role,
         };
+        if recording::has_tools(&path, requests) {
+            let path = path.display();
+            self.warnings.push(format!(
+                "{path} has tools, which --dataset leaves out; --replay sends requests as they are"
+            ));
+        }
         Ok(Contents::Chats { chats: Chats::open(path, filter, requests)?, reply })
     }
 

@@ -57,7 +57,8 @@ pub fn recipe(args: Args, config: &Config) -> Result<(Recipe, Vec<String>)> {
         Some((path, fields)) => choices.replay(path, fields)?,
         None => {
             let key = "synthetic_request_generator.num_requests";
-            let requests = pick!(choices.requests, parse::requests, "{key}").unwrap_or(REQUESTS);
+            let all = if choices.args.replay.is_some() { parse::MAX_REQUESTS } else { REQUESTS };
+            let requests = pick!(choices.requests, parse::requests, "{key}").unwrap_or(all);
             let contents = choices.contents(requests, max_tokens)?;
             (requests, contents, choices.arrivals(requests)?)
         }
@@ -72,6 +73,7 @@ impl Choices<'_> {
     fn whole_trace(&mut self) -> Result<Option<(PathBuf, Fields)>> {
         let args = &mut self.args;
         let has_other_contents = args.dataset.is_some()
+            || args.replay.is_some()
             || args.lengths_file.is_some()
             || args.lengths.map_or(args.prompt_tokens.is_some(), |it| it != LengthKind::Trace);
         let provider = self.config.get("request_generator.provider", parse::choice)?;

@@ -4,6 +4,7 @@ mod chats;
 mod config;
 mod distributions;
 mod prefixes;
+mod recordings;
 mod saved;
 mod times;
 mod traces;
@@ -82,7 +83,10 @@ fn without_flags_there_are_64_fixed_requests_at_once() {
     let files = Files::new(&[]);
     assert_eq!(files.rows(""), [(0, 4096, 512); 64]);
     let workload = files.open("--max-tokens 4").unwrap();
-    assert_eq!((workload.count, workload.longest, workload.seed), (64, 4100, 42));
+    assert_eq!(
+        (workload.count, workload.longest(|_| panic!()).unwrap(), workload.seed),
+        (64, 4100, 42)
+    );
 }
 
 #[test]

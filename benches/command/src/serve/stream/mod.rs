@@ -1,4 +1,6 @@
-//! Reads a streamed reply of OpenAI's API: server-sent events, each with a chunk in JSON.
+//! Reads a reply: server-sent events, each with a [`chunk`] in JSON, or else one whole object.
+
+mod chunk;
 
 use std::io::BufRead;
 use std::mem;
@@ -21,6 +23,8 @@ pub struct Reply {
     pub output_tokens: Option<u64>,
     /// The prompt tokens that the server says it had.
     pub cached_tokens: Option<u64>,
+    /// Whether it came in one piece, and not as a stream.
+    pub is_whole: bool,
 }
 
 /// The event that is being read.
@@ -33,7 +37,10 @@ struct Event {
 impl Reply {
     /// Reads to the reply's end, which must never be `timeout` without text. After an error,
     /// `self` has what came before.
-    pub fn read(&mut self, body: impl BufRead, timeout: Duration) -> Result<()> {
+    pub fn read(&mut self, mut body: impl BufRead, timeout: Duration) -> Result<()> {
+        if body.fill_buf().context("the reply broke off")?.starts_with(b"{") {
+            return self.read_whole(body);
+        }
         let mut lines = Lines { body, after_return: false };
         let start = Instant::now();
         let mut event = Event::default();
@@ -73,6 +80,15 @@ impl Reply {
         }
     }
 
+    fn read_whole(&mut self, body: impl BufRead) -> Result<()> {
+        self.is_whole = true;
+        let reply = serde_json::from_reader(body.take(MAX_EVENT_BYTES as u64));
+        let reply = reply.context("the answer is neither an event stream nor JSON")?;
+        self.add_chunk(&reply, Instant::now())?;
+        ensure!(self.finish.is_some(), "the answer is no reply: {}", complaint(&reply.to_string()));
+        Ok(())
+    }
+
     /// A chunk on one line counts at once, as some servers leave out the blank line behind it.
     fn add_data(&mut self, event: &mut Event, data: &str, now: Instant) -> Result<()> {
         if event.data.is_empty()
@@ -98,35 +114,24 @@ impl Reply {
     }
 
     fn add_chunk(&mut self, chunk: &Value, now: Instant) -> Result<()> {
-        if !chunk["error"].is_null() || chunk["object"] == "error" {
-            bail!("{}", complaint(&chunk.to_string()));
+        if let Some(error) = chunk::error(chunk) {
+            bail!("{}", complaint(&error.to_string()));
         }
-        let choice = &chunk["choices"][0];
-        if has_text(choice) {
+        if chunk::has_text(chunk) {
             self.chunks.push(now);
         }
-        if let Some(reason) = choice["finish_reason"].as_str().filter(|it| !it.is_empty()) {
-            ensure!(!matches!(reason, "error" | "abort"), "the reply ended with '{reason}'");
+        if let Some(reason) = chunk::finish_reason(chunk) {
+            let has_failed = matches!(reason, "error" | "abort" | "failed" | "cancelled");
+            ensure!(!has_failed, "the reply ended with '{reason}'");
             self.finish.get_or_insert((now, reason.into()));
         }
-
-        // Beyond 32 bits, a count is no count, and sums could overflow.
-        let count = |path| chunk.pointer(path)?.as_u64().filter(|count| *count < 1 << 32);
-        // `timings` is llama-server's, whose older versions say nothing of the cache in `usage`.
-        let cached = count("/usage/prompt_tokens_details/cached_tokens");
-        self.cached_tokens = cached.or(count("/timings/cache_n")).or(self.cached_tokens);
-        self.prompt_tokens = count("/usage/prompt_tokens").or(self.prompt_tokens);
-        self.output_tokens = count("/usage/completion_tokens").or(self.output_tokens);
+        let usage = chunk::usage(chunk);
+        // Anthropic's last event may repeat the prompt's count without its cached part.
+        self.prompt_tokens = usage.prompt_tokens.max(self.prompt_tokens);
+        self.output_tokens = usage.output_tokens.or(self.output_tokens);
+        self.cached_tokens = usage.cached_tokens.or(self.cached_tokens);
         Ok(())
     }
-}
-
-/// Whether a choice holds anything that the model generated. A role alone is sent before that.
-fn has_text(choice: &Value) -> bool {
-    let delta = &choice["delta"];
-    let texts = ["content", "reasoning_content", "reasoning", "refusal"].map(|name| &delta[name]);
-    let mut texts = texts.into_iter().chain([&choice["text"]]).filter_map(Value::as_str);
-    texts.any(|text| !text.is_empty()) || !delta["tool_calls"][0].is_null()
 }
 
 /// The message in a server's error, or else all of it.
@@ -220,6 +225,54 @@ mod tests {
     }
 
     #[test]
+    fn every_api_gives_the_same_counts_streamed_or_not() {
+        let chat = r#""usage":{"prompt_tokens":9,"completion_tokens":5,"prompt_tokens_details":{"cached_tokens":4}}"#;
+        let timings = r#""timings":{"prompt_n":5,"cache_n":4,"predicted_n":5}"#;
+        let anthropics =
+            r#""input_tokens":3,"cache_read_input_tokens":4,"cache_creation_input_tokens":2"#;
+        let response = r#"{"status":"completed","error":null,"usage":{"input_tokens":9,"output_tokens":5,"input_tokens_details":{"cached_tokens":4}}}"#;
+        let events = |chunks: &[&str]| chunks.iter().map(|it| format!("data: {it}\n\n")).collect();
+        let anthropics_stream = events(&[
+            &format!(
+                r#"{{"message":{{"stop_reason":null,"usage":{{{anthropics},"output_tokens":0}}}}}}"#
+            ),
+            r#"{"content_block":{"type":"thinking","thinking":""}}"#,
+            r#"{"delta":{"thinking":"hm"}}"#,
+            r#"{"delta":{"signature":"x"}}"#,
+            r#"{"content_block":{"type":"tool_use"}}"#,
+            r#"{"delta":{"partial_json":"{}"}}"#,
+            r#"{"delta":{"stop_reason":"tool_use"},"usage":{"input_tokens":3,"output_tokens":5}}"#,
+        ]);
+        let response_stream = events(&[
+            r#"{"response":{"status":"in_progress","error":null}}"#,
+            r#"{"type":"response.output_item.added","item":{"type":"message"}}"#,
+            r#"{"type":"response.output_text.delta","delta":"a"}"#,
+            r#"{"type":"response.output_item.added","item":{"name":"read"}}"#,
+            r#"{"type":"response.output_item.done","item":{"name":"read","status":"completed"}}"#,
+            &format!(r#"{{"response":{response}}}"#),
+        ]);
+        for (text, chunks, reason) in [
+            (format!(r#"{{"choices":[{{"finish_reason":"stop"}}],{chat}}}"#), 0, "stop"),
+            (format!("{TOKEN}\n{FINISH}\ndata: {{{timings}}}"), 1, "length"),
+            (anthropics_stream, 3, "tool_use"),
+            (
+                format!(
+                    r#"{{"stop_reason":"end_turn","usage":{{{anthropics},"output_tokens":5}}}}"#
+                ),
+                0,
+                "end_turn",
+            ),
+            (response_stream, 2, "completed"),
+            (response.into(), 0, "completed"),
+        ] {
+            let reply = read(&text).unwrap();
+            let counts = [reply.prompt_tokens, reply.output_tokens, reply.cached_tokens];
+            assert_eq!((reply.chunks.len(), counts), (chunks, [9, 5, 4].map(Some)), "{text}");
+            assert_eq!((&*reply.finish.unwrap().1, reply.is_whole), (reason, chunks == 0));
+        }
+    }
+
+    #[test]
     fn a_reply_that_goes_wrong_midway_fails_with_the_cause() {
         for (ending, cause) in [
             ("", "the reply broke off"),
@@ -229,6 +282,8 @@ mod tests {
             ("error: {\"code\":500,\"message\":\"full\"}\n\n", "full"),
             ("event: error\ndata: {\"detail\":\"full\"}\n\n", "full"),
             ("data: <b>\n\n", "a chunk is no JSON: <b>"),
+            ("data: {\"type\":\"error\",\"message\":\"full\"}\n\n", "full"),
+            ("data: {\"response\":{\"error\":{\"message\":\"full\"}}}\n\n", "full"),
             (&FINISH.replace("length", "abort"), "the reply ended with 'abort'"),
         ] {
             assert_eq!(read(&format!("{TOKEN}\n\n{ending}")).unwrap_err().to_string(), cause);
@@ -239,7 +294,9 @@ mod tests {
     fn an_answer_without_a_reply_is_a_failure() {
         let cause = |stream| read(stream).unwrap_err().to_string();
         assert_eq!(cause("data: [DONE]\n\n"), "the stream ended without a reply");
-        assert_eq!(cause("{\"error\":\"busy\"}"), "the answer is no event stream: busy");
+        assert_eq!(cause("{\"error\":\"busy\"}"), "busy");
+        assert_eq!(cause("{\"detail\":\"busy\"}"), "the answer is no reply: busy");
+        assert_eq!(cause("busy"), "the answer is no event stream: busy");
         assert!(read(&format!("{TOKEN}\n\ndata: [DONE]\n\n")).is_ok());
     }
 }
