@@ -8,6 +8,7 @@ include scripts/llama.mk
 
 TEST_SERVER := $(LLAMA)/bin/llama-server
 VALKEY := .deps/valkey
+MOONCAKE := .deps/mooncake
 TEST_MODELS := plain plain-other plain-lora plain-cvec yarn moe mla smollm2
 TEST_MODELS += swa all-swa hybrid hybrid-lora hybrid-swa recurrent agent
 TEST_MODELS += $(addprefix rope-,factors linear partial sparse sections interleaved)
@@ -54,11 +55,11 @@ test: need-cargo test-deps check-fatbin check-header check-bindings test-cust te
 test-cuda: need-cargo test-deps check-fatbin test-cuda-kernels test-cust
 	cargo test --locked --package kvkeep-tests cuda::
 
-test-deps: llama older-llamas $(VALKEY) $(TEST_MODELS:%=.deps/models/%.gguf)
+test-deps: llama older-llamas $(VALKEY) $(MOONCAKE) $(TEST_MODELS:%=.deps/models/%.gguf)
 test-deps: .deps/prometheus/bin/python
 test-deps: $(patsubst %,.deps/models/uncached-%.gguf,encoder encoder-decoder pooled non-causal)
 
-bench: .deps/models/conversation.gguf .deps/models/draft-hybrid.gguf $(VALKEY)
+bench: .deps/models/conversation.gguf .deps/models/draft-hybrid.gguf $(VALKEY) $(MOONCAKE)
 bench: export KVKEEP_BENCH_LLAMA := $(CURDIR)/.deps/llama
 bench: export KVKEEP_BENCH_MODEL := $(CURDIR)/.deps/models/qwen7b-shape.gguf
 bench: need-cargo $(TEST_SERVER) .deps/models/smollm2.gguf .deps/models/qwen7b-shape.gguf
@@ -82,6 +83,13 @@ $(TEST_SERVER): llama
 # Only the scripts can tell a finished environment from an interrupted one, so they always run.
 $(VALKEY): FORCE
 	@scripts/conda-env.sh $@ 'valkey-server=9'
+
+# The wheel looks for libraries in its own folder too, so the system needs none of these.
+$(MOONCAKE): FORCE
+	@scripts/conda-env.sh $@-libraries rdma-core libnuma
+	@scripts/python-env.sh $@ scripts/requirements-mooncake.txt
+	@for name in ibverbs numa nl-3 nl-route-3; do \
+	    ln -sf "$$(realpath $@-libraries)"/lib/lib$$name.so.* $@/lib/python3*/site-packages/mooncake/ || exit; done
 
 $(PYTHON): FORCE
 	@scripts/python-env.sh .deps/venv scripts/requirements.txt

@@ -1,4 +1,4 @@
-//! The traits of the places that keep blocks.
+//! What the places that keep blocks have in common.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
@@ -49,55 +49,6 @@ pub trait Tier: Send + Sync {
 
     /// Drops a block, if it has it.
     fn remove(&self, id: BlockId) -> io::Result<()>;
-}
-
-/// A store that hosts share over a network. Each call is a round trip, and may fail.
-///
-/// It may be used from several threads. Blocks never change, and come back exactly as they were
-/// put, or not at all. The store makes room by its own policy, so it may drop any block at any time.
-pub trait RemoteTier: Send + Sync {
-    /// The size of the largest block that it takes.
-    fn max_block_bytes(&self) -> u64;
-
-    /// Whether a call may succeed. A tier that has failed says no until it has recovered.
-    fn is_available(&self) -> bool;
-
-    /// The tokens of each of these blocks that it has. This does not count as a use.
-    fn tokens_of_all(
-        &self,
-        ids: &[BlockId],
-        deadline: &Deadline,
-    ) -> io::Result<Vec<Option<Vec<Token>>>>;
-
-    /// Marks blocks as used, and tells which of them it has. They lie along a prefix in this order.
-    fn touch_all(&self, ids: &[BlockId], deadline: &Deadline) -> io::Result<Vec<bool>>;
-
-    /// Opens a block whose pages will be read once, in ascending order, and only within `bytes` of
-    /// its payload if those are given. They are read into the caller's staging buffer.
-    fn stream(
-        &self,
-        id: BlockId,
-        bytes: Option<Range<usize>>,
-        deadline: &Deadline,
-    ) -> Option<Box<dyn OpenBlock>>;
-
-    /// Keeps a block, unless it has one of that name.
-    fn put(&self, block: &Block<'_>, deadline: &Deadline) -> io::Result<Put>;
-
-    /// Drops a block, if it has it. Nobody waits for this.
-    fn remove(&self, id: BlockId) -> io::Result<()>;
-
-    /// Reads notes: hints that hosts leave for each other. One may be lost at any time, and a
-    /// longer one than `most_bytes` is cut short.
-    fn notes(
-        &self,
-        names: &[Key],
-        most_bytes: usize,
-        deadline: &Deadline,
-    ) -> io::Result<Vec<Option<Vec<u8>>>>;
-
-    /// Writes notes, each in the place of any other of its name.
-    fn put_notes(&self, notes: &[(Key, &[u8])], deadline: &Deadline) -> io::Result<()>;
 }
 
 /// A block that was found in a tier. It stays readable if the tier drops it.

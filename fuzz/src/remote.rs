@@ -1,8 +1,8 @@
 //! What comes from a remote store, and the URL that names it.
 
 use kvkeep_engine::config::parse_remote;
+use kvkeep_engine::remote_tier::value::{HEADER_BYTES, Header, MAX_BYTES};
 use kvkeep_engine::tier::Block;
-use kvkeep_engine::valkey::value::{HEADER_BYTES, Header, MAX_BYTES};
 use kvkeep_engine::{BlockId, Key, Mark, Prefix, decode_text, encode_text};
 
 use crate::{Parser, resealed, texts};
@@ -12,7 +12,9 @@ pub const PARSERS: &[Parser] = &[
     Parser { name: "remote_text", seeds: || vec![encode_text(&text())], run: read_text },
     Parser {
         name: "remote_url",
-        seeds: || texts(&["redis://store", "valkeys://me:p%40w@[::1]:7000/3"]),
+        seeds: || {
+            texts(&["redis://store", "valkeys://me:p%40w@[::1]:7000/3", "mooncake://master:1"])
+        },
         run: read_url,
     },
 ];

@@ -5,6 +5,7 @@
 mod cache;
 mod devices;
 mod library;
+mod mooncake;
 mod paths;
 mod prefix;
 mod proxy;
@@ -16,6 +17,7 @@ mod valkey;
 pub use cache::Cache;
 pub use devices::{RpcServer, vulkan_variables};
 pub use library::{library_dir, library_flags, library_header};
+pub use mooncake::Mooncake;
 pub use paths::{cargo, compile, dependency, model, preload, root, target_dir};
 pub use prefix::{build_dir, cmake, installed, make, succeed};
 pub use proxy::Proxy;

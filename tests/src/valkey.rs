@@ -24,12 +24,17 @@ pub struct Valkey {
 }
 
 /// Free ports on an address that no other node has.
-fn free_ports<const N: usize>() -> [SocketAddr; N] {
+pub(crate) fn free_ports<const N: usize>() -> [SocketAddr; N] {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let process = process::id() % 0xfe00 + 0x100;
     let count = NEXT.fetch_add(1, Ordering::Relaxed);
     let ip = Ipv4Addr::from(127 << 24 | process << 8 | (count % 254 + 1));
     [(); N].map(|()| TcpListener::bind((ip, 0)).unwrap()).map(|it| it.local_addr().unwrap())
+}
+
+pub(crate) fn sort_by_position(mut keys: Vec<String>) -> Vec<String> {
+    keys.sort_by_key(|key| key.split(['-', '.']).nth(1).unwrap().parse::<usize>().unwrap());
+    keys
 }
 
 impl Valkey {
@@ -176,9 +181,7 @@ impl Valkey {
 
     /// Its keys that end in an extension, by their position.
     pub fn keys(&self, extension: &str) -> Vec<String> {
-        let mut keys = self.ask::<Vec<String>>(&format!("KEYS *.{extension}"));
-        keys.sort_by_key(|key| key.split(['-', '.']).nth(1).unwrap().parse::<usize>().unwrap());
-        keys
+        sort_by_position(self.ask(&format!("KEYS *.{extension}")))
     }
 
     /// A number from `INFO`, such as `total_net_output_bytes`.

@@ -1,9 +1,11 @@
 //! `--remote` in `run`, `doctor` and `bench agents`. None of them ever shows a password.
 
-use kvkeep_tests::Valkey;
+use std::ffi::OsStr;
+
+use kvkeep_tests::{Mooncake, Valkey, wait_until};
 
 use crate::bench::{bench, of_agents};
-use crate::sandbox::{Finished, Sandbox, finish};
+use crate::sandbox::{Finished, Sandbox, dependency, finish};
 
 #[track_caller]
 fn discreet(finished: Finished) -> Finished {
@@ -15,7 +17,12 @@ fn discreet(finished: Finished) -> Finished {
 fn a_malformed_url_is_refused_with_the_accepted_forms() {
     let sandbox = Sandbox::new();
     let forms = "expected redis://[[USER]:PASSWORD@]HOST[:PORT]";
-    for url in ["localhost:6379", "http://:hunter2@store", "redis://:hunter2@store:port"] {
+    for url in [
+        "localhost:6379",
+        "http://:hunter2@store",
+        "redis://:hunter2@store:port",
+        "mooncake://:hunter2@master",
+    ] {
         for words in [
             "run --remote URL -- true",
             "doctor --remote=URL",
@@ -43,6 +50,7 @@ fn the_other_options_are_checked_and_handed_over() {
         ("--replicas 1", "--replicas needs --remote"),
         ("--replicas -1", "expected a number of replicas"),
         ("--remote-deadline 500", "such as 500ms"),
+        ("--mooncake-protocol udp", "expected tcp or rdma"),
         ("--remote-ca missing.pem", "cannot read --remote-ca missing.pem"),
     ] {
         finish(&mut sandbox.kvkeep(&format!("run {options} -- true"))).exits(2).says(why);
@@ -87,4 +95,41 @@ fn agents_on_servers_with_folders_of_their_own_share_through_the_store() {
         assert_eq!(of_agents(&report, "prompt_n"), [612, 12, 12]);
         assert_eq!(report["config"]["remote"], valkey.url());
     }
+}
+
+#[test]
+fn doctor_tells_what_mooncake_lacks() {
+    let sandbox = Sandbox::new();
+    let check = |path: &OsStr, url: &str, options: &str, code| {
+        let words = format!("doctor --json --remote {url} --remote-deadline 1m {options}");
+        let report = finish(sandbox.kvkeep(&words).env("PATH", path)).exits(code).json();
+        report["checks"].as_array().unwrap().last().unwrap()["detail"].to_string()
+    };
+    let path = &Mooncake::path();
+    let mooncake = Mooncake::master("");
+    let url = &mooncake.url();
+    assert!(check(sandbox.path("home").as_ref(), url, "", 1).contains("cannot run python3"));
+    assert!(check(dependency("venv/bin").as_ref(), url, "", 1).contains("pip install"));
+    assert!(check(path, url, "", 0).contains("no other process has room"));
+    assert!(check(path, url, "--mooncake-memory 0", 0).contains("it has no free memory"));
+    let mut mooncake = mooncake.with_holder(16 << 20);
+    assert!(check(path, url, "", 0).ends_with("is a Mooncake master\""));
+    assert_eq!(mooncake.keys("probe").len(), 0);
+    mooncake.kill();
+    assert!(check(path, url, "", 1).contains("refused"));
+    assert!(mooncake.bridges().is_empty());
+}
+
+#[test]
+fn agents_share_through_a_mooncake_that_has_only_their_servers_memory() {
+    let sandbox = Sandbox::new();
+    let mooncake = Mooncake::master("");
+    let url = mooncake.url();
+    let options = format!("--json --remote {url} --remote-deadline 1m --agents 3 --ctx-tokens 600");
+    let report =
+        finish(bench(&sandbox, "", &options).env("PATH", Mooncake::path())).exits(0).json();
+    assert_eq!(of_agents(&report, "decision"), ["miss", "remote", "disk"]);
+    assert_eq!(of_agents(&report, "prompt_n"), [612, 12, 12]);
+    assert_eq!(report["config"]["remote"], url);
+    wait_until("end its bridge", || mooncake.bridges().is_empty());
 }

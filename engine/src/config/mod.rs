@@ -16,7 +16,7 @@ use std::{env, fmt};
 pub use self::address::parse_address;
 pub use self::anchors::AnchorConfig;
 use self::remote::parse_deadline;
-pub use self::remote::{REMOTE, REMOTE_CA, RemoteConfig, RemoteUrl, parse_remote};
+pub use self::remote::{REMOTE, REMOTE_CA, RemoteConfig, RemoteUrl, StoreKind, parse_remote};
 pub use self::reuse::{DEFAULT_REUSE_HEAD, DEFAULT_REUSE_TAIL, Reuse};
 use self::reuse::{parse_reuse, parse_tokens};
 pub use self::setting::{Setting, Value};

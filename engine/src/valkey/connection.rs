@@ -8,8 +8,8 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use super::redirect::Redirect;
-use super::socket::{Socket, too_slow};
 use crate::config::RemoteUrl;
+use crate::remote_tier::socket::{Socket, too_slow};
 use crate::tier::Deadline;
 
 /// No reply to a command is larger, but for values and a cluster's map.

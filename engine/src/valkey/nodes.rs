@@ -12,9 +12,10 @@ use rustls::ClientConfig;
 
 use super::connection::{Connection, Failure, REPLY_BYTES, refusal, unexpected};
 use super::redirect::Redirect;
-use super::socket::{Socket, too_slow};
-use super::{tls, value};
+use super::tls;
 use crate::config::{RemoteConfig, RemoteUrl};
+use crate::remote_tier::socket::{Socket, too_slow};
+use crate::remote_tier::value;
 use crate::tier::{Deadline, MAX_TRANSFERS};
 
 const SLOTS: u16 = 16_384;

@@ -4,21 +4,22 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use kvkeep_engine::folder::Folder;
 use kvkeep_engine::pool::{HostMemory, Pool};
-use kvkeep_engine::tier::{Access, Block, Deadline, Put, RemoteTier, Tier};
-use kvkeep_engine::{BlockId, PAGE_ROWS, valkey};
+use kvkeep_engine::remote_tier::RemoteTier;
+use kvkeep_engine::tier::{Access, Block, Deadline, Put, Tier};
+use kvkeep_engine::{BlockId, Key, PAGE_ROWS};
 use kvkeep_tests::Valkey;
 
-use crate::remote::settings;
+use crate::remote::{on_both_stores, settings};
 use crate::support::prefix;
 
 const ROWS: usize = 100;
 const PAYLOAD_BYTES: usize = ROWS * 1000;
 
-/// Runs a test on a single Valkey node, and on a cluster.
-fn on_every_remote_tier(test: impl Fn(&dyn RemoteTier)) {
-    for nodes in [vec![Valkey::start("")], Valkey::cluster(false)] {
-        test(&valkey::Valkey::open(&settings(&nodes[0].url()), None).unwrap());
-    }
+/// Runs a test on a single Valkey node, on Mooncake, and on a Valkey cluster.
+fn on_every_remote_tier(test: impl Fn(&RemoteTier)) {
+    let test = |url: &str| test(&RemoteTier::open(&settings(url), None).unwrap());
+    on_both_stores(test);
+    test(&Valkey::cluster(false)[0].url());
 }
 
 /// Runs a test on each kind of local tier, with room for three blocks.
@@ -55,7 +56,7 @@ fn put(tier: &dyn Tier, id: BlockId, seed: u8, access: &Access) -> Put {
     with_block(id, seed, |block| tier.put(block, access).unwrap())
 }
 
-fn put_remote(tier: &dyn RemoteTier, id: BlockId, seed: u8) -> Put {
+fn put_remote(tier: &RemoteTier, id: BlockId, seed: u8) -> bool {
     with_block(id, seed, |block| tier.put(block, &deadline()).unwrap())
 }
 
@@ -185,12 +186,12 @@ fn the_first_remote_block_of_a_name_stays_until_it_is_removed() {
             let block = tier.stream(id(1, 0), None, &deadline())?;
             Some((block.tokens().to_vec(), block.read(0..2, &mut Vec::new())?.to_vec()))
         };
-        assert_eq!([7, 8].map(|seed| put_remote(tier, id(1, 0), seed)), [Put::Stored, Put::Taken]);
+        assert_eq!([7, 8].map(|seed| put_remote(tier, id(1, 0), seed)), [true, false]);
         assert_eq!(read(), Some((vec![7; ROWS], payload(7))));
-        tier.remove(id(1, 0)).unwrap();
-        tier.remove(id(2, 0)).unwrap();
+        tier.remove(id(1, 0), &deadline()).unwrap();
+        tier.remove(id(2, 0), &deadline()).unwrap();
         assert_eq!(read(), None);
-        assert_eq!(put_remote(tier, id(1, 0), 8), Put::Stored);
+        assert!(put_remote(tier, id(1, 0), 8));
         assert_eq!(read(), Some((vec![8; ROWS], payload(8))));
     });
 }
@@ -224,5 +225,40 @@ fn a_remote_block_is_streamed_whole_or_in_part_and_may_be_left_unread() {
             drop(tier.stream(id(1, 0), None, &deadline()).unwrap());
         }
         assert!(tier.stream(id(2, 0), None, &deadline()).is_none());
+    });
+}
+
+#[test]
+fn remote_rows_and_checkpoints_come_back_although_they_are_larger_than_any_buffer() {
+    let mut payload = vec![0; ROWS * 400_000];
+    fastrand::Rng::with_seed(1).fill(&mut payload);
+    on_every_remote_tier(|tier| {
+        for (id, rows) in [(id(1, 0), ROWS), (prefix([1]).checkpoint_at(1), 1)] {
+            with_block(id, 7, |block| {
+                let block = Block { tokens: &block.tokens[..rows], payload: &payload, ..*block };
+                assert!(tier.put(&block, &deadline()).unwrap());
+            });
+            let block = tier.stream(id, None, &deadline()).unwrap();
+            assert!(block.read(0..block.shape().pages(), &mut Vec::new()) == Some(&payload));
+        }
+        let last_page = PAGE_ROWS * 400_000..payload.len();
+        let block = tier.stream(id(1, 0), Some(last_page.clone()), &deadline()).unwrap();
+        assert!(block.read(1..2, &mut Vec::new()) == Some(&payload[last_page]));
+    });
+}
+
+#[test]
+fn thousands_of_notes_are_written_replaced_and_cut_short() {
+    let names = Vec::from_iter((0..3000).map(|token| prefix([token]).key(1)));
+    let long = vec![9; 5 << 20];
+    on_every_remote_tier(|tier| {
+        let notes = Vec::from_iter(names.iter().map(|name| (*name, &name.0[..])));
+        tier.put_notes(&notes, &deadline()).unwrap();
+        tier.put_notes(&[(names[0], &long)], &deadline()).unwrap();
+        let mut expected = Vec::from_iter(names.iter().map(|name| Some(name.0.to_vec())));
+        expected[0] = Some(long[..40].to_vec());
+        assert!(tier.notes(&names, 40, &deadline()).unwrap() == expected);
+        let found = tier.notes(&[Key([0; 32]), names[0]], long.len(), &deadline()).unwrap();
+        assert!(found == [None, Some(long.clone())]);
     });
 }

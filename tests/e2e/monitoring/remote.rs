@@ -1,16 +1,22 @@
 //! What the metrics and `kvkeep top` say of the remote tier.
 
-use kvkeep_tests::{Cache, Launch, Proxy, Valkey, wait_until, words};
+use kvkeep_tests::{Cache, Launch, Mooncake, Proxy, Valkey, wait_until, words};
 
 use super::{Address, miss_of};
 
 #[test]
 fn its_hits_and_its_state_are_shown_and_its_password_is_not() {
     let mut valkey = Valkey::start("--requirepass hunter2");
+    assert_is_shown(&format!("redis://:hunter2@{}", valkey.address()), || valkey.kill());
+    let mut mooncake = Mooncake::start();
+    assert_is_shown(&mooncake.url(), || mooncake.kill());
+}
+
+fn assert_is_shown(url: &str, kill: impl FnOnce()) {
     let prompt = words(1, 600);
-    let launch = Launch::new("plain");
+    let launch = Launch::new("plain").env("PATH", Mooncake::path());
     let address = Address::new();
-    let remote = format!("--remote redis://:hunter2@{} --remote-deadline 10m", valkey.address());
+    let remote = format!("--remote {url} --remote-deadline 10m --mooncake-memory 0");
     let [first, second] = [(); 2].map(|()| Cache::default());
     let server = launch.cached_with(&first, &remote);
     server.complete(&prompt);
@@ -20,7 +26,7 @@ fn its_hits_and_its_state_are_shown_and_its_password_is_not() {
     assert_eq!(miss_of(&second, &server, &prompt), "hit");
     let expected = [("hits_total:remote", 1), ("restored_bytes_total:remote", 599 * 1536)];
     address.scrape_at("remote_up", 1.0).assert(&expected);
-    valkey.kill();
+    kill();
     server.complete(&words(2, 300));
     address.scrape_at("errors_total:remote", 1.0);
     wait_until("show the loss", || second.report("top")["remote_up"] == false);

@@ -6,7 +6,7 @@ use super::{share, sharing};
 
 /// Has a server compute a prompt and restore it from its folder. Returns its warnings.
 #[track_caller]
-fn warnings_of(launch: &Launch, options: &str) -> Vec<String> {
+pub fn warnings_of(launch: &Launch, options: &str) -> Vec<String> {
     let cache = Cache::default();
     let launch = launch.clone().args("-np 1");
     let server = launch.cached_with(&cache, options);

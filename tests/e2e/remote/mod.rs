@@ -1,8 +1,9 @@
-//! Servers with folders of their own, which share through a real Valkey.
+//! Servers with folders of their own, which share through a real store.
 
 mod faults;
+mod mooncake;
 
-use kvkeep_tests::{Cache, Launch, Server, Token, Valkey, then, words};
+use kvkeep_tests::{Cache, Launch, Reply, Server, Token, Valkey, then, words};
 
 use crate::shifted::{ONE_LAYER, SHIFTED};
 
@@ -67,25 +68,32 @@ fn tls_and_a_password_from_a_variable_stay_out_of_the_log() {
     assert!(!server.log().contains("hunter2"));
 }
 
+/// The same for a model with checkpoints. Returns the second host's prompt and its reply.
+#[track_caller]
+fn assert_resumes(launch: &Launch, options: &str, caches: &[Cache; 2]) -> (Vec<Token>, Reply) {
+    let first = launch.cached_with(&caches[0], options);
+    let prompt = words(1, 1500);
+    let reply = first.complete_with(&prompt, serde_json::json!({"n_predict": 20}));
+    first.stop();
+
+    let next_turn = then(&[&prompt[..], &reply.tokens].concat(), 2, 40);
+    let second = launch.cached_with(&caches[1], options);
+    let resumed = second.complete(&next_turn);
+    // The last token of a reply is not decoded.
+    assert_eq!((resumed.computed, second.logged("from remote in")), (41, 1));
+    resumed.assert_close_to(&launch.stock().complete(&next_turn));
+    second.stop();
+    (next_turn, resumed)
+}
+
 #[test]
 fn a_second_host_resumes_from_the_first_ones_checkpoint() {
     for (model, options) in [("hybrid", ""), ("swa", "--disk 0"), ("recurrent", "")] {
         let valkey = Valkey::start("");
         let launch = Launch::new(model).args("-b 256 -fa off");
-        let options = sharing(&valkey.url(), options);
-        let caches = [(); 3].map(|()| Cache::default());
-        let first = launch.cached_with(&caches[0], &options);
-        let prompt = words(1, 1500);
-        let reply = first.complete_with(&prompt, serde_json::json!({"n_predict": 20}));
-        first.stop();
-
-        let next_turn = then(&[&prompt[..], &reply.tokens].concat(), 2, 40);
-        let second = launch.cached_with(&caches[1], &options);
-        let resumed = second.complete(&next_turn);
-        // The last token of a reply is not decoded.
-        assert_eq!((resumed.computed, second.logged("from remote in")), (41, 1), "{model}");
-        resumed.assert_close_to(&launch.stock().complete(&next_turn));
-        second.stop();
+        let caches = [(); 2].map(|()| Cache::default());
+        let (next_turn, resumed) =
+            assert_resumes(&launch, &sharing(&valkey.url(), options), &caches);
         if model == "hybrid" {
             resumed.assert_equals(&launch.cached(&caches[0]).complete(&next_turn));
             let again = launch.cached(&caches[1]).complete(&next_turn);

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use kvkeep_cli_common::options::{Options, Remote};
 use kvkeep_cli_common::output::{self, Format};
 use kvkeep_engine::config::REMOTE;
-use kvkeep_engine::valkey;
+use kvkeep_engine::remote_tier;
 
 use self::arm::Arm;
 use self::config::Config;
@@ -88,7 +88,7 @@ fn check(args: &Args) -> Result<()> {
         ensure!(has_folder && !out.is_dir(), "--out {} is no file in a folder", out.display());
     }
     if let Some(store) = args.remote.remote_config()?.filter(|_| args.is_remote()) {
-        valkey::examine(&store).with_context(|| format!("cannot use {}", store.url))?;
+        remote_tier::examine(&store).with_context(|| format!("cannot use {}", store.url))?;
     }
     server::check(&args.model, &args.llama_server)
 }

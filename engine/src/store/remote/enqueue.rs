@@ -52,7 +52,7 @@ impl Store {
         });
         let not_local = ends.fold(range.start, usize::max)..range.end;
         // Other processes wait for the folder, so its writes never wait for the store.
-        let wait_on = (self.folder().budget() == 0).then_some(&*remote.tier);
+        let wait_on = (self.folder().budget() == 0).then_some(&remote.tier);
         for chunk in chunks(not_local.clone()) {
             let rows = chunk.start.max(not_local.start)..chunk.end;
             let is_there =
@@ -84,7 +84,7 @@ impl Store {
     pub(in crate::store) fn queue_checkpoint(&self, checkpoint: &Checkpoint) {
         let Some(remote) = self.remote() else { return };
         let is_here = self.checkpoint_tiers().iter().any(|it| it.open(checkpoint.id()).is_some());
-        let wait_on = (self.folder().budget() == 0).then_some(&*remote.tier);
+        let wait_on = (self.folder().budget() == 0).then_some(&remote.tier);
         if !is_here && !remote.queue.has_room(checkpoint.bytes_in_memory(), wait_on) {
             return counters::add(Counter::DroppedWrites(REMOTE), 1);
         }

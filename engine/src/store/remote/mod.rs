@@ -31,11 +31,10 @@ pub use self::texts::{decode_text, encode_text};
 use super::cost_model::LinkCost;
 use super::{Common, Store};
 use crate::config::Config;
-use crate::tier::RemoteTier;
-use crate::valkey::Valkey;
+use crate::remote_tier::RemoteTier;
 
 pub(super) struct Remote {
-    pub tier: Box<dyn RemoteTier>,
+    pub tier: RemoteTier,
     pub fingerprints: FingerprintChecks,
     timeout: Duration,
     lookup_cache: Mutex<LookupCache>,
@@ -50,7 +49,7 @@ impl Owner {
     /// Begins to connect, if there is a remote tier. Without threads there is none.
     pub fn open(config: &Config, common: &Weak<Common>) -> Option<Self> {
         let open = |settings| {
-            let tier = Box::new(Valkey::open(settings, config.expire)?);
+            let tier = RemoteTier::open(settings, config.expire)?;
             let timeout = settings.deadline;
             let remote = Arc::new(Remote {
                 tier,
@@ -80,7 +79,7 @@ impl Store {
     /// Waits until the remote tier has all queued writes, as long as they make progress. False
     /// if they do not.
     pub fn flush_remote(&self) -> bool {
-        self.remote().is_none_or(|remote| remote.queue.drain(&*remote.tier))
+        self.remote().is_none_or(|remote| remote.queue.drain(&remote.tier))
     }
 
     pub(super) fn remote(&self) -> Option<&Arc<Remote>> {

@@ -11,7 +11,8 @@ use parking_lot::{Condvar, Mutex};
 use crate::counters::{self, Counter};
 use crate::eviction::Clears;
 use crate::parallel::OwnerProcess;
-use crate::tier::{Deadline, REMOTE, RemoteTier};
+use crate::remote_tier::RemoteTier;
+use crate::tier::{Deadline, REMOTE};
 use crate::{BlockId, KvCache, Prefix, StateFormat};
 
 /// No job is taken that would make the queue carry more, unless it carries nothing.
@@ -173,7 +174,7 @@ impl Queue {
     }
 
     /// Whether a job may carry this many bytes. With a tier, it waits for that.
-    pub fn has_room(&self, bytes: usize, tier: Option<&dyn RemoteTier>) -> bool {
+    pub fn has_room(&self, bytes: usize, tier: Option<&RemoteTier>) -> bool {
         let has_room = |state: &State| {
             let carried: usize = state.jobs.iter().map(|job| job.carried_bytes()).sum();
             carried == 0 || carried + bytes <= MAX_CARRIED_BYTES
@@ -182,7 +183,7 @@ impl Queue {
     }
 
     /// Waits until no job is left. False if the writes make no progress.
-    pub fn drain(&self, tier: &dyn RemoteTier) -> bool {
+    pub fn drain(&self, tier: &RemoteTier) -> bool {
         self.wait(tier, |state| state.jobs.is_empty())
     }
 
@@ -201,7 +202,7 @@ impl Queue {
     }
 
     /// The remote writer's next task, once the tier is there for it. `None` when it is to end.
-    pub fn next(&self, tier: &dyn RemoteTier) -> Option<Task> {
+    pub fn next(&self, tier: &RemoteTier) -> Option<Task> {
         let mut state = self.state.lock();
         while !state.is_closed {
             if tier.is_available() {
@@ -244,7 +245,7 @@ impl Queue {
         state.sample = state.sample.filter(|_| !has_worked);
     }
 
-    fn wait(&self, tier: &dyn RemoteTier, is_done: impl Fn(&State) -> bool) -> bool {
+    fn wait(&self, tier: &RemoteTier, is_done: impl Fn(&State) -> bool) -> bool {
         let deadline = Deadline::new(self.timeout, WAIT_SPEED);
         // `exit` may be called by a signal handler, on top of a call that holds the lock.
         let Some(mut state) = self.state.try_lock_for(self.timeout) else { return false };

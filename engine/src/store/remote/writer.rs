@@ -2,18 +2,17 @@
 
 use std::cell::{LazyCell, RefCell};
 use std::collections::HashSet;
-use std::io::{self, ErrorKind};
-use std::mem;
 use std::ops::Range;
 use std::sync::Weak;
 use std::time::Instant;
+use std::{io, mem};
 
 use super::lookup::{Chunk, Purpose};
 use super::queue::{Job, Sample, Task};
 use super::{Remote, bytes_of};
 use crate::counters::{self, Counter};
 use crate::store::{Common, Cursor, Piece, Store};
-use crate::tier::{Block, Put, REMOTE};
+use crate::tier::{Block, REMOTE};
 use crate::{Checkpoint, KvCache, PAGE_ROWS, ParentLink, Prefix, StateFormat, finite, staged};
 
 /// A job is dropped after this many outages, since it is likely their cause.
@@ -27,7 +26,7 @@ struct RemoteWriter<'a> {
 pub fn run(remote: &Remote, common: &Weak<Common>) {
     let mut attempts = 0;
     let mut reported = HashSet::new();
-    while let Some(task) = remote.queue.next(&*remote.tier)
+    while let Some(task) = remote.queue.next(&remote.tier)
         && let Some(common) = common.upgrade()
     {
         let writer = RemoteWriter { remote, store: Store::viewing(common) };
@@ -68,7 +67,7 @@ impl RemoteWriter<'_> {
             Job::Checkpoint { prefix, carried, format } => {
                 self.send_checkpoint(prefix, carried.as_deref(), format.as_deref())
             }
-            Job::Remove(id) => self.remote.tier.remove(*id),
+            Job::Remove(id) => self.remote.tier.remove(*id, &self.remote.queue.deadline()),
             Job::Prefetch { prefix, layout, checkpoint_bytes, format } => {
                 self.prefetch(prefix, layout, *checkpoint_bytes, format.as_deref());
                 Ok(())
@@ -132,7 +131,9 @@ impl RemoteWriter<'_> {
                         break;
                     }
                     // The name is taken by a value that is no block, so remove that.
-                    self.remote.tier.remove(prefix.block_at(start))?;
+                    self.remote
+                        .tier
+                        .remove(prefix.block_at(start), &self.remote.queue.deadline())?;
                 }
             }
             if chunk.is_whole() {
@@ -183,16 +184,11 @@ impl RemoteWriter<'_> {
 
     /// False if the name is taken.
     fn put(&self, block: &Block<'_>) -> io::Result<bool> {
-        let deadline = self.remote.queue.deadline();
-        match self.remote.tier.put(block, &deadline)? {
-            Put::Stored => counters::add(Counter::StoredBytes(REMOTE), block.payload.len() as u64),
-            Put::Taken => return Ok(false),
-            Put::Full => {
-                let why = "it is full; give it a maxmemory-policy such as allkeys-lru";
-                return Err(io::Error::new(ErrorKind::StorageFull, why));
-            }
+        let is_stored = self.remote.tier.put(block, &self.remote.queue.deadline())?;
+        if is_stored {
+            counters::add(Counter::StoredBytes(REMOTE), block.payload.len() as u64);
         }
-        Ok(true)
+        Ok(is_stored)
     }
 
     fn prefetch(

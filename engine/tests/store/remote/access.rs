@@ -1,7 +1,7 @@
 //! Passwords, users, databases and TLS.
 
 use kvkeep_engine::config::RemoteConfig;
-use kvkeep_engine::valkey::examine;
+use kvkeep_engine::remote_tier::examine;
 use kvkeep_tests::{Proxy, Valkey};
 
 use super::{Host, checkpoint, settings};

@@ -2,7 +2,7 @@
 
 use kvkeep_engine::config::StoreType;
 use kvkeep_engine::kernels::{self, Element, Layout, Place, Plane};
-use kvkeep_engine::valkey::value::HEADER_BYTES;
+use kvkeep_engine::remote_tier::value::HEADER_BYTES;
 use kvkeep_engine::{KvCache, PlaneGroup};
 use kvkeep_tests::Valkey;
 

@@ -1,7 +1,7 @@
 //! A cluster of three primaries, and replicas.
 
 use kvkeep_engine::config::RemoteConfig;
-use kvkeep_engine::valkey::examine;
+use kvkeep_engine::remote_tier::examine;
 use kvkeep_tests::{Valkey, wait_until};
 
 use super::{Host, checkpoint, settings};

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::thread;
 use std::time::Duration;
 
-use kvkeep_engine::valkey;
+use kvkeep_engine::remote_tier::examine;
 use kvkeep_tests::{Proxy, Signal, Valkey, wait_until};
 
 use super::{Host, settings};
@@ -149,7 +149,7 @@ fn a_server_that_is_no_store_is_refused_however_much_it_sends() {
             _ = socket.write_all(&[start.as_bytes(), &request[..count]].concat());
             while socket.write_all(&[b'1'; 4096]).is_ok() {}
         });
-        let error = valkey::examine(&settings(&url)).unwrap_err().to_string();
+        let error = examine(&settings(&url)).unwrap_err().to_string();
         assert!(!error.contains("hunter2"), "{error}");
         server.join().unwrap();
     }

@@ -1,9 +1,10 @@
-//! The remote tier, on a real Valkey. Each host is a store with a folder of its own.
+//! The remote tier, on a real Valkey and a real Mooncake. Each host is a store with a folder of its own.
 
 mod access;
 mod bands;
 mod cluster;
 mod faults;
+mod mooncake;
 mod resharding;
 mod sharing;
 mod shifted;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use kvkeep_engine::config::{Config, GpuBudget, RemoteConfig, parse_remote};
 use kvkeep_engine::pool::{Backing, Driver};
 use kvkeep_engine::{Checkpoint, CheckpointChain, Cursor, Lookup, Prefix, Store};
-use kvkeep_tests::wait_until;
+use kvkeep_tests::{Mooncake, Valkey, wait_until};
 use tempfile::TempDir;
 
 use crate::support::{self, empty_cache, restore_plan, save};
@@ -24,8 +25,17 @@ use crate::support::{self, empty_cache, restore_plan, save};
 /// A deadline that no healthy store misses, and whose slack makes every fetch worth while.
 const PATIENT: Duration = Duration::from_secs(600);
 
+/// The host gives Mooncake no memory, so what it has shared outlives it.
 pub fn settings(url: &str) -> RemoteConfig {
-    RemoteConfig { deadline: PATIENT, ..RemoteConfig::new(parse_remote(url).unwrap()) }
+    Mooncake::put_on_path();
+    let remote = RemoteConfig::new(parse_remote(url).unwrap());
+    RemoteConfig { deadline: PATIENT, mooncake_memory: 0, ..remote }
+}
+
+/// Runs a test with the URL of each kind of store.
+pub fn on_both_stores(test: impl Fn(&str)) {
+    test(&Valkey::start("").url());
+    test(&Mooncake::start().url());
 }
 
 /// The driver of a host whose rows are all in its own memory.

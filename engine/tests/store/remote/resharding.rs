@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kvkeep_engine::valkey::{examine, value};
+use kvkeep_engine::remote_tier::{examine, value};
 use kvkeep_engine::{Lookup, Prefix};
 use kvkeep_tests::{Proxy, Valkey, wait_until};
 

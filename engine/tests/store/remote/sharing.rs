@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvkeep_engine::{Key, Mark, Prefix};
 use kvkeep_tests::{Proxy, Valkey};
 
-use super::{Host, checkpoint, settings};
+use super::{Host, checkpoint, on_both_stores, settings};
 use crate::support::{
     TOKEN_BYTES, empty_cache, prefix, restore, restore_plan, save, save_from, store,
 };
@@ -18,50 +18,57 @@ fn first(whole: &Prefix, len: usize) -> Prefix {
 
 #[test]
 fn another_host_matches_to_the_token_and_from_any_position() {
-    let valkey = Valkey::start("");
-    Host::on(&valkey.url()).share(&prefix(0..1000));
-    let host = Host::on(&valkey.url());
-    for shared in [0, 1, 63, 64, 255, 256, 257, 700, 1000] {
-        let prompt = prefix((0..shared).chain(5000..5100));
-        assert_eq!(host.fetch(&prompt), shared as usize);
-        for from in [10, 256, 300, 690, 1050].into_iter().filter(|from| *from < prompt.len()) {
-            let end = restore_plan(&host, &prompt, &host.find(&prompt, from));
-            assert_eq!(end, from.max(shared as usize));
+    on_both_stores(|url| {
+        Host::on(url).share(&prefix(0..1000));
+        let host = Host::on(url);
+        for shared in [0, 1, 63, 64, 255, 256, 257, 700, 1000] {
+            let prompt = prefix((0..shared).chain(5000..5100));
+            assert_eq!(host.fetch(&prompt), shared as usize);
+            for from in [10, 256, 300, 690, 1050].into_iter().filter(|from| *from < prompt.len()) {
+                let end = restore_plan(&host, &prompt, &host.find(&prompt, from));
+                assert_eq!(end, from.max(shared as usize));
+            }
         }
-    }
+    });
 }
 
 #[test]
 fn hosts_with_any_block_size_and_any_local_tiers_build_one_tree() {
-    let valkey = Valkey::start("");
-    let mut random = fastrand::Rng::with_seed(1);
-    let kinds =
-        [(1 << 30, 0, 256), (1 << 30, 0, 100), (0, 1 << 20, 4096), (0, 0, 256), (30_000, 0, 16)];
-    let hosts = kinds.map(|(disk, ram, block_size)| {
-        Host::with(settings(&valkey.url()), |config| {
-            config.disk = Some(disk);
-            config.ram = Some(ram);
-            config.block_size = block_size;
-        })
+    on_both_stores(|url| {
+        let mut random = fastrand::Rng::with_seed(1);
+        let kinds = [
+            (1 << 30, 0, 256),
+            (1 << 30, 0, 100),
+            (0, 1 << 20, 4096),
+            (0, 0, 256),
+            (30_000, 0, 16),
+        ];
+        let hosts = kinds.map(|(disk, ram, block_size)| {
+            Host::with(settings(url), |config| {
+                config.disk = Some(disk);
+                config.ram = Some(ram);
+                config.block_size = block_size;
+            })
+        });
+        let mut prompts = vec![prefix(0..600)];
+        for turn in 1..40 {
+            let before = random.choice(&prompts).unwrap();
+            let mut prompt = first(before, random.usize(before.len() / 2..=before.len()));
+            let saved = prompt.len();
+            prompt.extend(&vec![turn; random.usize(1..400)]);
+            let host = random.choice(&hosts).unwrap();
+            // As a server does: the prompt, and later the rest of its reply.
+            let prompt_end = random.usize(saved..prompt.len());
+            host.share(&first(&prompt, prompt_end));
+            save_from(host, &prompt, prompt_end);
+            assert!(host.flush_remote());
+            prompts.push(prompt);
+        }
+        let reader = Host::on(url);
+        for prompt in prompts[1..].iter() {
+            assert_eq!(reader.fetch(prompt), prompt.len());
+        }
     });
-    let mut prompts = vec![prefix(0..600)];
-    for turn in 1..40 {
-        let before = random.choice(&prompts).unwrap();
-        let mut prompt = first(before, random.usize(before.len() / 2..=before.len()));
-        let saved = prompt.len();
-        prompt.extend(&vec![turn; random.usize(1..400)]);
-        let host = random.choice(&hosts).unwrap();
-        // As a server does: the prompt, and later the rest of its reply.
-        let prompt_end = random.usize(saved..prompt.len());
-        host.share(&first(&prompt, prompt_end));
-        save_from(host, &prompt, prompt_end);
-        assert!(host.flush_remote());
-        prompts.push(prompt);
-    }
-    let reader = Host::on(&valkey.url());
-    for prompt in prompts[1..].iter() {
-        assert_eq!(reader.fetch(prompt), prompt.len());
-    }
 }
 
 #[test]
@@ -127,33 +134,35 @@ fn only_what_is_missing_moves_in_either_direction() {
 
 #[test]
 fn checkpoints_travel_and_one_that_is_superseded_goes_everywhere() {
-    let valkey = Valkey::start("");
-    let prompt = prefix(0..700);
-    let diskless = Host::with(settings(&valkey.url()), |config| config.disk = Some(0));
-    let writer = Host::on(&valkey.url());
-    diskless.save_checkpoint(&checkpoint(&prompt, 100, 999));
-    writer.save_checkpoint(&checkpoint(&prompt, 600, 999));
-    assert!(diskless.flush_remote() && writer.flush_remote());
-    assert_eq!(writer.latest(&prompt), Some((600, "disk")));
-    assert_eq!(diskless.latest(&prompt), Some((600, "remote")));
-    assert_eq!(writer.latest(&prefix((0..599).chain(0..100))), Some((100, "remote")));
-    writer.remove_checkpoint(prompt.checkpoint_at(600));
-    assert!(writer.flush_remote());
-    assert_eq!(diskless.latest(&prompt), Some((100, "remote")));
+    on_both_stores(|url| {
+        let prompt = prefix(0..700);
+        let diskless = Host::with(settings(url), |config| config.disk = Some(0));
+        let writer = Host::on(url);
+        diskless.save_checkpoint(&checkpoint(&prompt, 100, 999));
+        writer.save_checkpoint(&checkpoint(&prompt, 600, 999));
+        assert!(diskless.flush_remote() && writer.flush_remote());
+        assert_eq!(writer.latest(&prompt), Some((600, "disk")));
+        assert_eq!(diskless.latest(&prompt), Some((600, "remote")));
+        assert_eq!(writer.latest(&prefix((0..599).chain(0..100))), Some((100, "remote")));
+        writer.remove_checkpoint(prompt.checkpoint_at(600));
+        assert!(writer.flush_remote());
+        assert_eq!(diskless.latest(&prompt), Some((100, "remote")));
+    });
 }
 
 #[test]
 fn a_prefetch_brings_the_missing_rows_and_the_latest_checkpoint_into_the_folder() {
-    let valkey = Valkey::start("");
-    let prompt = prefix(0..1000);
-    let writer = Host::on(&valkey.url());
-    writer.save_checkpoint(&checkpoint(&prompt, 900, 999));
-    writer.share(&prompt);
-    let host = Host::with(settings(&valkey.url()), |config| config.block_size = 100);
-    save(&host, &first(&prompt, 130));
-    host.prefetch_remote(&prompt, &empty_cache(), true);
-    assert!(host.flush_remote());
-    assert_eq!((restore(&host, &prompt), host.latest(&prompt)), (1000, Some((900, "disk"))));
+    on_both_stores(|url| {
+        let prompt = prefix(0..1000);
+        let writer = Host::on(url);
+        writer.save_checkpoint(&checkpoint(&prompt, 900, 999));
+        writer.share(&prompt);
+        let host = Host::with(settings(url), |config| config.block_size = 100);
+        save(&host, &first(&prompt, 130));
+        host.prefetch_remote(&prompt, &empty_cache(), true);
+        assert!(host.flush_remote());
+        assert_eq!((restore(&host, &prompt), host.latest(&prompt)), (1000, Some((900, "disk"))));
+    });
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What a store keeps, and what becomes of values that are not as they were put.
 
 use kvkeep_engine::checksum;
-use kvkeep_engine::valkey::value::HEADER_BYTES;
+use kvkeep_engine::remote_tier::value::HEADER_BYTES;
 use kvkeep_tests::Valkey;
 use redis::Commands;
 

@@ -1,19 +1,22 @@
-//! A TCP socket that waits no longer than its deadline allows.
+//! A socket that waits no longer than its deadline allows.
 
+use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use crate::tier::{Deadline, Transfer};
 
 /// A read of at least this size goes straight to the caller's memory.
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// It has no `write_vectored` of its own, as that of `TcpStream` raises SIGPIPE.
+/// A stream over TCP, or to a process on this host. It never raises SIGPIPE.
 pub struct Socket {
-    stream: BufReader<TcpStream>,
+    stream: BufReader<File>,
     transfer: Transfer,
 }
 
@@ -27,8 +30,18 @@ impl Socket {
         let transfer = deadline.transfer();
         let tcp = TcpStream::connect_timeout(address, transfer.time_left().ok_or_else(too_slow)?)?;
         tcp.set_nodelay(true)?;
-        tcp.set_nonblocking(true)?;
-        Ok(Self { stream: BufReader::with_capacity(BUFFER_BYTES, tcp), transfer })
+        Self::new(tcp.into(), transfer)
+    }
+
+    /// Takes over one that is connected.
+    pub fn new(socket: OwnedFd, transfer: Transfer) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(Self { stream: BufReader::with_capacity(BUFFER_BYTES, socket.into()), transfer })
+    }
+
+    /// Counts bytes of the transfer that have taken another way.
+    pub fn advance(&mut self, bytes: usize) {
+        self.transfer.advance(bytes as u64);
     }
 
     /// Begins a new transfer.
@@ -38,8 +51,8 @@ impl Socket {
 
     /// Whether the store has neither hung up nor sent anything unasked.
     pub fn is_quiet(&self) -> bool {
-        let peeked = self.stream.get_ref().peek(&mut [0]);
-        self.stream.buffer().is_empty() && peeked.is_err_and(|e| e.kind() == ErrorKind::WouldBlock)
+        let peeked = recv(self.stream.get_ref(), &mut [0], RecvFlags::PEEK);
+        self.stream.buffer().is_empty() && peeked == Err(Errno::WOULDBLOCK)
     }
 
     /// The clock is only asked when there is nothing to do, so a process that was held up does not
@@ -47,7 +60,7 @@ impl Socket {
     fn attempt(
         &mut self,
         readiness: PollFlags,
-        mut call: impl FnMut(&mut BufReader<TcpStream>) -> io::Result<usize>,
+        mut call: impl FnMut(&mut BufReader<File>) -> io::Result<usize>,
     ) -> io::Result<usize> {
         loop {
             match call(&mut self.stream) {
@@ -72,7 +85,9 @@ impl Read for Socket {
 
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.attempt(PollFlags::OUT, |stream| stream.get_mut().write(bytes))
+        self.attempt(PollFlags::OUT, |stream| {
+            Ok(send(stream.get_ref(), bytes, SendFlags::NOSIGNAL)?)
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {
