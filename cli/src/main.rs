@@ -13,6 +13,7 @@ mod top;
 mod trial;
 mod unpin;
 mod verify;
+mod why;
 
 use std::env;
 use std::process::ExitCode;
@@ -31,6 +32,8 @@ enum Cli {
     Stats(settings::FolderArgs),
     /// Watch the processes on the cache, their requests, and why those miss
     Top(settings::FolderArgs),
+    /// Show why recent prompts missed, the costliest cause first, and what to do
+    Why(settings::FolderArgs),
     /// Undo all pins, so that their blocks can be dropped again
     Unpin(settings::FolderArgs),
     /// List the models and namespaces in the cache, with their sizes and ages
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
         Cli::Run(args) => run::main(args),
         Cli::Stats(args) => stats::main(args),
         Cli::Top(args) => top::main(args),
+        Cli::Why(args) => why::main(args),
         Cli::Unpin(args) => unpin::main(args),
         Cli::Ls(args) => ls::main(args),
         Cli::Verify(args) => verify::main(args),

@@ -82,6 +82,20 @@ pub struct ServerTokens<'a> {
     pub tokens: Vector<'a, i32>,
 }
 
+/// The start of libstdc++'s `std::string`, which a symbol with the tag `cxx11` returns.
+#[repr(C)]
+pub struct StdString {
+    /// Its bytes.
+    pub bytes: *const u8,
+    /// How many those are.
+    pub len: usize,
+}
+
+impl StdString {
+    /// No longer string has its bytes inside itself, where a move would leave them behind.
+    pub const MAX_INLINE_BYTES: usize = 15;
+}
+
 /// `llama_kv_cache::cell_ranges_t`: some cells of one stream.
 #[repr(C)]
 pub struct CellRanges<'a> {

@@ -15,6 +15,7 @@
 //! | [`values`]: where a checkpoint has its values | `sample` | The context passes through |
 //! | [`programs`]: the server's calls at a prompt's start | Each request anew | It is not cached |
 //! | [`layouts`]: the server's list of tokens | Its length, at each request | Files are read ahead a batch at a time |
+//! | [`slot_stats`]: a slot's counts of prompt tokens | The first prompt's counts, and the server's JSON of a sample | The server counts hits as computed |
 //! | [`names`] | `copy_test`, `draft`, and the root's fingerprint | ggml moves the rows; the context passes through; a miss |
 //!
 //! [`server_options`] and [`server_log`] only serve `kvkeep doctor`, and [`retired`] only changes
@@ -28,6 +29,7 @@ pub mod retired;
 pub mod server_log;
 pub mod server_options;
 pub mod slot_file;
+pub mod slot_stats;
 pub mod state_format;
 mod symbols;
 pub mod values;

@@ -10,6 +10,16 @@ pub const REQUEST_SYMBOLS: [&str; 3] = [
     crate::private_symbol!(keep_first),
 ];
 
+/// The methods that show how it reads its counts. Like those above, they are not libllama's.
+pub const COUNT_SYMBOLS: [&str; 3] = [
+    crate::private_symbol!(stats_to_json),
+    crate::private_symbol!(dump_json),
+    crate::private_symbol!(destroy_json),
+];
+
+/// What the log says of a server whose counts cannot be corrected, and `kvkeep doctor` looks for.
+pub const UNCOUNTED_HITS: &str = "its replies count our hits as computed";
+
 /// A program's name and its arguments.
 pub struct CommandLine(pub Vec<OsString>);
 

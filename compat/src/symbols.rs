@@ -60,6 +60,17 @@ macro_rules! private_symbol {
         "_ZN13server_tokens10keep_firstEm"
     };
 
+    // Counts: llama-server's `server_slot_stats`, and the JSON that it makes.
+    (stats_to_json) => {
+        "_ZNK17server_slot_stats7to_jsonEv"
+    };
+    (dump_json) => {
+        "_ZNK11common_json4dumpB5cxx11Ei"
+    };
+    (destroy_json) => {
+        "_ZN11common_jsonD1Ev"
+    };
+
     // Functions of `llama-ext.h`.
     (set_decision_order) => {
         "_Z34llama_batch_ext_set_decision_orderP15llama_batch_exti20llama_decision_order"

@@ -38,7 +38,7 @@ fn owner_of(memory: usize) -> Option<SharedState> {
 /// Runs the body of a hook whose call may need the last batch's output.
 fn hook<T>(state: Option<SharedState>, body: impl FnOnce(Option<&mut ContextState>) -> T) -> T {
     enter(state, |mut state| {
-        state.as_mut().and_then(|state| state.manager()).map(CacheManager::produce_output);
+        state.as_deref_mut().map(ContextState::produce_output);
         body(state)
     })
 }

@@ -12,6 +12,7 @@ mod api;
 mod attach;
 mod call_trace;
 mod context;
+pub mod counts;
 mod defrag;
 mod draft;
 pub mod events;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kvkeep_engine::Token;
 use kvkeep_manager::Edit;
 
-use crate::api::SeqId;
+use crate::api::{Context, SeqId};
 use crate::server::{self, Beginning, Privacy};
 
 /// The privacy of each sequence's present request.
@@ -32,10 +32,10 @@ impl Privacies {
 
     /// To be called when the host changes the memory. If that begins a prompt which may be cached,
     /// this returns its text.
-    pub fn follow(&mut self, edit: Edit) -> Option<Arc<[Token]>> {
+    pub fn follow(&mut self, context: Context, edit: Edit) -> Option<Arc<[Token]>> {
         match edit {
             Edit::Remove(seq, _) => {
-                let Beginning { privacy, text } = server::removes_from(seq)?;
+                let Beginning { privacy, text } = server::removes_from(context, seq)?;
                 self.seen.insert(seq, privacy);
                 let is_new = !Arc::ptr_eq(&mem::replace(&mut self.latest, text.clone()), &text);
                 return (is_new && !text.is_empty()).then_some(text);

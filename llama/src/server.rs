@@ -10,11 +10,12 @@ use std::sync::Arc;
 
 use kvkeep_compat::layouts::ServerTokens;
 use kvkeep_compat::private_symbol;
-use kvkeep_compat::programs::{CommandLine, REQUEST_SYMBOLS};
+use kvkeep_compat::programs::{CommandLine, REQUEST_SYMBOLS, UNCOUNTED_HITS};
 use kvkeep_engine::Token;
 use parking_lot::Once;
 
-use crate::api::SeqId;
+use crate::api::{Context, SeqId};
+use crate::counts::{self, Slot};
 use crate::sys::{is_linked_statically, routing};
 
 /// Whether a request's rows may leave its sequence, and come from elsewhere.
@@ -40,6 +41,8 @@ struct Calls {
     prompt: (usize, Arc<[Token]>),
     /// With its sequence, once a removal has named that.
     beginning: Option<(Beginning, Option<SeqId>)>,
+    /// Its slot, until then.
+    slot: Option<Slot>,
 }
 
 /// Other threads compare too, and never begin a prompt.
@@ -91,12 +94,17 @@ pub fn keeps_first(tokens: usize, count: usize) {
             false => (count == 0).then(private),
         };
         calls.beginning = beginning.map(|it| (it, None));
+        calls.slot = Some(Slot::cut_to(tokens, count)).filter(|_| calls.beginning.is_some());
     });
 }
 
 /// It removes rows of a sequence. If that begins a prompt there, this says which.
-pub(crate) fn removes_from(seq: SeqId) -> Option<Beginning> {
-    with_calls(|Calls { beginning, .. }| {
+pub(crate) fn removes_from(context: Context, seq: SeqId) -> Option<Beginning> {
+    with_calls(|Calls { beginning, slot, .. }| {
+        // The first context is the one that answers, and any other drafts for it.
+        if let Some(slot) = slot.take() {
+            counts::begin(context, seq, slot);
+        }
         beginning.take_if(|(_, named)| *named.get_or_insert(seq) != seq);
         beginning.as_ref().map(|(beginning, _)| beginning.clone())
     })?
@@ -116,11 +124,15 @@ pub(crate) fn default_privacy() -> Result<Privacy, &'static str> {
 /// Tells the user of a server once that its requests cannot be seen.
 pub(crate) fn say_requests_are_hidden() {
     static SAY: Once = Once::new();
-    if CommandLine::own().is_server() {
+    // It may have been started by a link of another name.
+    let file = std::env::current_exe().unwrap_or_default().into();
+    let by_file = CommandLine([file].into_iter().chain(std::env::args_os().skip(1)).collect());
+    if CommandLine::own().is_server() || by_file.is_server() {
         SAY.call_once(|| {
             log::info!(
-                "this server does not show us single requests, so those with \"cache_prompt\": \
-                 false are cached too; only --no-cache-prompt turns the cache off"
+                "this server does not show us single requests, so {UNCOUNTED_HITS}, and \
+                 requests with \"cache_prompt\": false are cached too; only --no-cache-prompt \
+                 turns the cache off"
             );
         });
     }

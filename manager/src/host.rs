@@ -107,7 +107,7 @@ impl dyn Host {
     }
 }
 
-/// What tokens stand for. This only ever decides where checkpoints are taken.
+/// What tokens stand for. This only ever decides where checkpoints are taken, and explains misses.
 pub trait Vocabulary {
     /// Whether a token is markup, as of a chat template.
     fn is_special(&self, token: Token) -> bool;

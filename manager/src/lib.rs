@@ -71,3 +71,4 @@ pub use receipts::{SavedState, StateFile};
 pub use reports::{BatchSummary, Reports};
 pub use requests::Requests;
 pub use sequence::Salt;
+pub use stats::RequestStats;

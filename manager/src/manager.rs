@@ -82,6 +82,11 @@ impl CacheManager {
         !self.deferred.is_empty()
     }
 
+    /// Whether the last batch's output is computed only when the host reads it.
+    pub fn has_deferred_output(&self) -> bool {
+        self.outputs.is_deferred
+    }
+
     /// Stops restoring and saving at once.
     pub fn turn_off(&mut self) {
         self.cache.turn_off();

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use kvkeep_engine::Store;
 use kvkeep_engine::counters::{self, Counter, Reason};
-use kvkeep_metrics::{Context, Miss, MissCause, MissQuery, Request};
+use kvkeep_metrics::{Context, Destination, Miss, MissCause, MissQuery, Report, Request, Speller};
 
 use crate::batch::{Entry, Position, SeqId};
 use crate::cache::Cache;
+use crate::host::Vocabulary;
 use crate::manager::CacheManager;
 use crate::pass_log::PassLog;
 use crate::sequence::{MAX_DRAFT_TOKENS, MIN_TOKENS, PROMPT_TAIL, Shape};
@@ -22,7 +24,8 @@ pub struct Reports {
     context: Arc<Context>,
     batch_size: usize,
     log: PassLog,
-    open_folder: fn(),
+    speller: Speller,
+    open_store: fn() -> Option<Store>,
     open: BTreeMap<SeqId, OpenRequest>,
     /// The last position of each sequence's last request.
     ends: BTreeMap<SeqId, Position>,
@@ -53,6 +56,8 @@ struct OpenRequest {
     tokens: usize,
     /// How much of it the host has sent.
     sent: usize,
+    /// How long its batches have taken.
+    time: Duration,
     stats: RequestStats,
     /// Its first token that passed through.
     passed_from: Option<usize>,
@@ -74,17 +79,44 @@ impl BatchSummary {
         }
         Self { parts, began: Instant::now() }
     }
+
+    /// How many tokens it has of a sequence, and how many outputs, unless it has none.
+    pub fn part_of(&self, seq: SeqId) -> Option<(usize, usize)> {
+        self.parts.get(&seq).map(|part| (part.shape.tokens, part.shape.outputs))
+    }
+}
+
+impl CacheManager {
+    /// What has become of a sequence's prompt since [`Reports`] last followed a batch of it.
+    pub fn unreported(&mut self, seq: SeqId) -> RequestStats {
+        self.cache
+            .ask(|cache| cache.stats.requests.get(&seq).copied())
+            .flatten()
+            .unwrap_or_default()
+    }
 }
 
 impl Reports {
-    /// Shows a context in the metrics. `open_folder` is called when a request passes through, as
-    /// nothing else may have opened the folder where `kvkeep top` looks.
-    pub fn new(model: String, batch_size: usize, log: PassLog, open_folder: fn()) -> Self {
+    /// Shows a context in the metrics. `open_store` is called when a request passes through, as
+    /// nothing else may have opened the folder where `kvkeep top` and `kvkeep why` look. The
+    /// vocabulary is used from another thread, until [`Self::close`].
+    pub fn new(
+        model: String,
+        vocabulary: Option<impl Vocabulary + Send + 'static>,
+        batch_size: usize,
+        log: PassLog,
+        open_store: fn() -> Option<Store>,
+    ) -> Self {
+        let spell = move |token| {
+            let mut text = Vec::new();
+            vocabulary.as_ref()?.spell(token, &mut text).map(|()| text)
+        };
         Self {
             context: Context::new(model),
             batch_size,
             log,
-            open_folder,
+            speller: Speller::new(spell),
+            open_store,
             open: BTreeMap::new(),
             ends: BTreeMap::new(),
             unpriced: RequestStats::default(),
@@ -107,6 +139,11 @@ impl Reports {
         while let Some((&seq, _)) = self.open.first_key_value() {
             self.end(&mut manager, seq);
         }
+    }
+
+    /// To be called before the context's model is freed.
+    pub fn close(&self) {
+        self.speller.close();
     }
 
     fn follow_part(
@@ -166,6 +203,7 @@ impl Reports {
         open.batches += 1;
         open.tokens = rows.unwrap_or(open.tokens + tokens);
         open.sent += tokens;
+        open.time += began.elapsed();
         open.stats.add(stats);
         self.find_cause(manager, seq);
         if outputs > 0 && !may_go_on {
@@ -179,18 +217,19 @@ impl Reports {
             self.log.log(PRIVATE);
             passed_through(0, PRIVATE)
         } else if let Some(token) = open.passed_from {
-            (self.open_folder)();
+            (self.open_store)();
             passed_through(
                 token,
                 self.log.latest().as_deref().unwrap_or("rows of an unknown origin precede it"),
             )
         } else {
-            ask(manager, |cache| open.cause_of_miss(cache, seq)).unwrap_or(MissCause::Known(None))
+            let cause = ask(manager, |cache| open.cause_of_miss(cache, seq, &self.speller));
+            cause.unwrap_or(MissCause::Known(None))
         };
     }
 
     fn end(&mut self, manager: &mut Option<&mut CacheManager>, seq: SeqId) {
-        let Some(OpenRequest { latest, tokens, sent, mut stats, cause, .. }) =
+        let Some(OpenRequest { latest, tokens, sent, time, mut stats, passed_from, cause, .. }) =
             self.open.remove(&seq)
         else {
             return;
@@ -202,7 +241,7 @@ impl Reports {
         }
         counters::add(Counter::TokensShifted, stats.shifted as u64);
         self.unpriced.add(stats);
-        ask(manager, |cache| {
+        let destination = ask(manager, |cache| {
             let (used, span) = cells_in_use(cache);
             self.context.set_cells(used as u64, span as u64);
             // This is measured here, or else by an earlier process.
@@ -213,7 +252,11 @@ impl Reports {
                     token_time.mul_f64((restored + shifted) as f64).saturating_sub(restore_time);
                 counters::add(Counter::SavedMicros, saved.as_micros() as u64);
             }
+            Destination { store: cache.store.without_gpu(), root: Some(cache.options.root) }
         });
+        let without_manager = || passed_from.and_then(|_| (self.open_store)());
+        let destination =
+            destination.or_else(|| Some(Destination { store: without_manager()?, root: None }));
         let request = Request {
             ended: SystemTime::now(),
             model: self.context.model.clone(),
@@ -225,7 +268,8 @@ impl Reports {
             restore_time: stats.restore_time,
             miss: None,
         };
-        kvkeep_metrics::report(request, cause);
+        let compute_time = time.saturating_sub(stats.restore_time);
+        kvkeep_metrics::report(Report { request, cause, compute_time, destination });
     }
 }
 
@@ -238,6 +282,7 @@ impl OpenRequest {
             batches: 0,
             tokens,
             sent: 0,
+            time: Duration::ZERO,
             stats: RequestStats::default(),
             passed_from: None,
             cause: MissCause::Known(None),
@@ -245,8 +290,8 @@ impl OpenRequest {
     }
 
     /// What is known of the miss of a prompt that its sequence still holds.
-    fn cause_of_miss(&self, cache: &mut Cache<'_>, seq: SeqId) -> MissCause {
-        let Cache { layout, options, store, .. } = *cache;
+    fn cause_of_miss(&self, cache: &mut Cache<'_>, seq: SeqId, speller: &Speller) -> MissCause {
+        let Cache { layout, options, .. } = *cache;
         let prefix = cache.sequence(seq).prefix();
         let first_computed = prefix.len().saturating_sub(self.stats.computed);
         // Each batch may have had to compute a token for its output.
@@ -257,7 +302,7 @@ impl OpenRequest {
             Some((row, Some(reason))) => MissCause::Known(Some(Miss::at(row, reason))),
             Some((row, None)) => {
                 let query = MissQuery {
-                    store: store.without_gpu(),
+                    speller: speller.clone(),
                     prefix: prefix.clone(),
                     row,
                     time: (self.began, Instant::now()),

@@ -62,11 +62,15 @@ impl Hit {
 /// What became of some of a prompt's tokens.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RequestStats {
+    /// Those that got their exact rows.
     pub restored: usize,
+    /// Those that got approximate ones.
     pub shifted: usize,
+    /// Those that the host computed.
     pub computed: usize,
     /// The slowest that gave rows.
     pub tier: Option<&'static str>,
+    /// How long those took to restore.
     pub restore_time: Duration,
     /// The first row that was wanted and not restored, with the reason unless it was not found.
     pub shortfall: Option<(usize, Option<Reason>)>,
@@ -83,6 +87,7 @@ impl RequestStats {
         self.shortfall = self.shortfall.or(later.shortfall);
     }
 
+    /// All of them.
     pub fn tokens(&self) -> usize {
         self.restored + self.shifted + self.computed
     }

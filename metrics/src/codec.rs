@@ -1,17 +1,22 @@
-//! A snapshot as bytes. `docs/format.md` has the table.
+//! A snapshot and a miss's record as bytes. `docs/format.md` has the tables.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, UNIX_EPOCH};
 
 use kvkeep_engine::counters::{Counts, Reason, TIERS};
+use kvkeep_engine::folder::Excerpt;
 use kvkeep_engine::gauges::Fill;
+use kvkeep_engine::{BlockId, BlockKind, Key};
 
+use crate::journal::{Difference, MissRecord};
 use crate::snapshot::{FolderBudget, Miss, Request, Snapshot};
 
 /// Names and details are cut to this, and models to that many, so that requests have room.
 const MAX_TEXT_BYTES: usize = 96;
 const MAX_MODELS: usize = 16;
+/// A record has more room for its detail.
+const MAX_RECORDED_DETAIL_BYTES: usize = 1024;
 
 #[derive(Default)]
 struct Writer(Vec<u8>);
@@ -23,7 +28,7 @@ impl Snapshot {
     pub fn encode(&self, limit: usize) -> Vec<u8> {
         let mut out = Writer::default();
         out.numbers([self.pid.into(), self.remote_is_up.map_or(0, |is_up| 1 + u64::from(is_up))]);
-        out.list(self.models.iter().take(MAX_MODELS), |out, model| out.text(model));
+        out.list(self.models.iter().take(MAX_MODELS), |out, model| out.text(model, MAX_TEXT_BYTES));
         out.list(self.counts.0.iter(), |out, (&number, &value)| {
             out.numbers([number as u64, value])
         });
@@ -37,7 +42,8 @@ impl Snapshot {
         let mut room = limit.saturating_sub(out.0.len() + size_of::<u16>());
         let fits =
             |bytes: &Vec<u8>| room.checked_sub(bytes.len()).map(|left| room = left).is_some();
-        let requests = Vec::from_iter(self.requests.iter().map(encode_request).take_while(fits));
+        let requests = self.requests.iter().map(|it| encode_request(it, MAX_TEXT_BYTES).0);
+        let requests = Vec::from_iter(requests.take_while(fits));
         out.list(requests.into_iter(), |out, bytes| out.0.extend(bytes));
         out.0
     }
@@ -67,17 +73,75 @@ impl Snapshot {
     }
 }
 
-fn encode_request(request: &Request) -> Vec<u8> {
+impl MissRecord<Excerpt> {
+    /// Its bytes, which begin with their number.
+    pub fn encode(&self) -> Vec<u8> {
+        let Difference { offset, old, new } = &self.difference;
+        let mut fields = encode_request(&self.request, MAX_RECORDED_DETAIL_BYTES);
+        fields.numbers([micros(self.compute_time), self.needed_bytes.unwrap_or(0), *offset as u64]);
+        for excerpt in [old, new] {
+            fields.list(excerpt.iter(), encode_excerpt);
+        }
+        let mut out = Writer::default();
+        out.bytes(&fields.0);
+        out.0
+    }
+
+    /// Reads records that follow one another. Fields behind those that we know are ignored, and so
+    /// are the records that we cannot read.
+    pub fn decode_all(bytes: &[u8]) -> Vec<Self> {
+        let mut input = Reader(bytes);
+        std::iter::from_fn(|| input.bytes()).filter_map(Self::decode).collect()
+    }
+
+    fn decode(fields: &[u8]) -> Option<Self> {
+        let input = &mut Reader(fields);
+        let request = decode_request(input)??;
+        let [time, needed_bytes, offset] = input.numbers()?;
+        let old = input.list(decode_excerpt)?.pop();
+        let new = input.list(decode_excerpt)?.pop();
+        Some(Self {
+            request,
+            compute_time: Duration::from_micros(time),
+            needed_bytes: (needed_bytes > 0).then_some(needed_bytes),
+            difference: Difference { offset: offset as usize, old, new },
+        })
+    }
+}
+
+fn encode_excerpt(out: &mut Writer, excerpt: &Excerpt) {
+    out.list(excerpt.blocks.iter(), |out, id| {
+        out.bytes(&id.key.0);
+        out.numbers([id.start as u64]);
+    });
+    out.numbers([excerpt.end as u64]);
+    out.bytes(&excerpt.ciphertext);
+}
+
+fn decode_excerpt(input: &mut Reader) -> Option<Excerpt> {
+    let blocks = input.list(|input| {
+        let key = Key(input.bytes()?.try_into().ok()?);
+        let [start] = input.numbers()?;
+        Some(BlockId { key, start: start as usize, kind: BlockKind::Rows })
+    })?;
+    let [end] = input.numbers()?;
+    Some(Excerpt { blocks, end: end as usize, ciphertext: input.bytes()?.into() })
+}
+
+fn micros(time: Duration) -> u64 {
+    time.as_micros() as u64
+}
+
+fn encode_request(request: &Request, detail_bytes: usize) -> Writer {
     let &Request { ended, tokens, restored, shifted, computed, tier, restore_time, .. } = request;
-    let micros = |time: Duration| time.as_micros() as u64;
     let mut out = Writer::default();
     let miss = request.miss.as_ref();
     out.numbers([micros(ended.duration_since(UNIX_EPOCH).unwrap_or_default()), tokens, restored]);
     out.numbers([shifted, computed, number_of(tier), micros(restore_time)]);
     out.numbers(miss.map_or([0, 0], |miss| [1 + miss.reason as u64, miss.token]));
-    out.text(miss.map_or("", |miss| &miss.detail));
-    out.text(&request.model);
-    out.0
+    out.text(miss.map_or("", |miss| &miss.detail), detail_bytes);
+    out.text(&request.model, MAX_TEXT_BYTES);
+    out
 }
 
 fn decode_request(input: &mut Reader) -> Option<Option<Request>> {
@@ -128,8 +192,8 @@ impl Writer {
         self.0.extend(bytes);
     }
 
-    fn text(&mut self, text: &str) {
-        let end = (0..=MAX_TEXT_BYTES).rfind(|end| text.is_char_boundary(*end)).unwrap_or(0);
+    fn text(&mut self, text: &str, limit: usize) {
+        let end = (0..=limit.min(text.len())).rfind(|end| text.is_char_boundary(*end)).unwrap_or(0);
         self.bytes(&text.as_bytes()[..end]);
     }
 

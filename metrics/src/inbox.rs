@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::misses::MissCause;
-use crate::snapshot::{FolderBudget, Request};
+use crate::misses::Report;
+use crate::snapshot::FolderBudget;
 
 pub static INBOX: Mutex<Inbox> = Mutex::new(Inbox {
     requests: VecDeque::new(),
@@ -20,7 +20,7 @@ pub static PROGRESS: Condvar = Condvar::new();
 
 pub struct Inbox {
     /// The oldest first.
-    pub requests: VecDeque<(Request, MissCause)>,
+    pub requests: VecDeque<Report>,
     /// Whether one that has left the queue is not counted yet.
     pub is_explaining: bool,
     pub folders: Vec<Weak<FolderBudget>>,

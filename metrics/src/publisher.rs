@@ -14,8 +14,9 @@ use kvkeep_os::{self as os, THREADS};
 use once_cell::sync::OnceCell;
 
 use crate::inbox::{INBOX, PROGRESS, folders};
+use crate::journal::Journal;
 use crate::link;
-use crate::misses::{MissCause, RecentPrompts};
+use crate::misses::{RecentPrompts, Report};
 use crate::snapshot::{FolderBudget, Request, Snapshot};
 
 /// Changes other than a request's end are published no more often than this.
@@ -50,7 +51,8 @@ impl Drop for Presence {
 }
 
 /// Counts a request that has ended, and has it shown once its miss is known.
-pub fn report(request: Request, cause: MissCause) {
+pub fn report(report: Report) {
+    let request = &report.request;
     add(Counter::Requests, 1);
     if let Some(tier) = request.tier {
         add(Counter::Hits(tier), 1);
@@ -59,7 +61,7 @@ pub fn report(request: Request, cause: MissCause) {
     if let Some(thread) = running() {
         let mut inbox = INBOX.lock();
         if inbox.requests.len() < MAX_WAITING {
-            inbox.requests.push_back((request, cause));
+            inbox.requests.push_back(report);
         }
         drop(inbox);
         CHANGES.notify();
@@ -101,11 +103,13 @@ fn running() -> Option<&'static Thread> {
 fn run() {
     let mut recent = RecentPrompts::default();
     let mut shown = VecDeque::new();
+    let mut journal = Journal::default();
     let mut files = BTreeMap::<PathBuf, StatusFile>::new();
     loop {
         let is_exiting = INBOX.lock().is_exiting;
-        explain(&mut recent, &mut shown);
+        explain(&mut recent, &mut shown, &mut journal);
         link::send_to_all();
+        journal.write(if is_exiting { Duration::ZERO } else { PAUSE });
         if is_exiting {
             drop(files);
             INBOX.lock().is_exiting = false;
@@ -123,24 +127,29 @@ fn run() {
         drop(earlier);
 
         thread::park_timeout(PAUSE);
-        CHANGES.wait();
+        if !journal.has_pending() {
+            CHANGES.wait();
+        }
     }
 }
 
 /// Takes the requests that wait now; later ones must not keep a snapshot from being published.
-fn explain(recent: &mut RecentPrompts, shown: &mut VecDeque<Request>) {
+fn explain(recent: &mut RecentPrompts, shown: &mut VecDeque<Request>, journal: &mut Journal) {
     let mut inbox = INBOX.lock();
     let waiting = mem::take(&mut inbox.requests);
     inbox.is_explaining = true;
     drop(inbox);
-    for (mut request, cause) in waiting {
-        request.miss = recent.explain(cause);
-        if let Some(miss) = &request.miss {
-            add(Counter::Misses(miss.reason), 1);
-            add(Counter::MissedTokens(miss.reason), request.computed);
-        }
+    for mut report in waiting {
+        let destination = report.destination.take();
+        let record = recent.explain(report, destination.as_ref().map(|it| &it.store));
         shown.truncate(MAX_SHOWN - 1);
-        shown.push_front(request);
+        shown.push_front(record.request.clone());
+        let Some(miss) = &record.request.miss else { continue };
+        add(Counter::Misses(miss.reason), 1);
+        add(Counter::MissedTokens(miss.reason), record.request.computed);
+        if let Some(destination) = destination {
+            journal.add(destination, record);
+        }
     }
     INBOX.lock().is_explaining = false;
     PROGRESS.notify_all();

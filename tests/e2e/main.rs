@@ -7,6 +7,7 @@ mod budgets;
 mod checkpoints;
 mod clears;
 mod cold;
+mod counts;
 mod cuda;
 mod defrag;
 mod doctor;

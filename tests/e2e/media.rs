@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kvkeep_tests::{Cache, Launch, Reply, Server, words};
 use serde_json::{Value, json};
 
+use crate::counts::assert_counts_truly;
 use crate::shifted::SHIFTED;
 
 /// A text, in which each `@` stands for the next of the files.
@@ -72,6 +73,7 @@ fn assert_hits_only_the_same(launch: &Launch, [file, other]: [Vec<u8>; 2], rows:
         let server = launch.cached(&cache);
         let reply = second.ask(&server);
         assert_eq!(reply.computed, computed);
+        assert_counts_truly(&reply);
         reply.assert_equals(control);
         assert_eq!(server.logged("passing through"), 0);
         server.stop();

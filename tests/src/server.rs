@@ -207,12 +207,23 @@ impl Server {
 
     /// The same, for a server that may die.
     pub fn try_request(&self, path: &str, body: Option<&Value>) -> io::Result<Value> {
+        Ok(serde_json::from_reader(self.send(path, body)?.into_reader())?)
+    }
+
+    /// The events of a streamed reply, or the one value of any other.
+    pub fn events(&self, path: &str, body: &Value) -> Vec<Value> {
+        let text = self.send(path, Some(body)).unwrap().read_to_string().unwrap();
+        let values = text.lines().map(|line| line.trim_start_matches("data: "));
+        values.filter_map(|value| serde_json::from_str(value).ok()).collect()
+    }
+
+    fn send(&self, path: &str, body: Option<&Value>) -> io::Result<ureq::Body> {
         let url = format!("http://127.0.0.1:{}{path}", self.port);
         let response = match body {
             Some(body) => self.agent.post(url).send(body.to_string()),
             None => self.agent.get(url).call(),
         };
-        Ok(serde_json::from_reader(response.map_err(io::Error::other)?.into_body().into_reader())?)
+        Ok(response.map_err(io::Error::other)?.into_body())
     }
 
     /// Sends a completion that takes at least `batches` batches, and hangs up so that the server

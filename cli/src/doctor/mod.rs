@@ -107,6 +107,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         check_reuse(config.reuse, finding.cannot_shift()),
         command,
         finding.check(),
+        finding.check_counts(),
     ];
     checks.extend(remote);
 

@@ -86,6 +86,26 @@ impl Finding {
         Check::new("model", status, detail)
     }
 
+    /// Whether clients are going to see the hits. The cache works either way.
+    pub(super) fn check_counts(&self) -> Check {
+        let of_cached = self.verdicts().into_iter().filter_map(|verdict| match verdict {
+            Verdict::Cached { uncounted, .. } => Some(uncounted),
+            _ => None,
+        });
+        let (status, detail) = match of_cached.max() {
+            None => (Status::Note, "cannot tell: that takes a trial of a cached model".into()),
+            Some(None) => (Status::Ok, "replies count restored tokens as cached".into()),
+            Some(Some(why)) => (
+                Status::Note,
+                format!(
+                    "cache_n and cached_tokens are not corrected, as {why}; `kvkeep top` shows the \
+                     hits, and so does llama-server 1.0.0 with shared libraries"
+                ),
+            ),
+        };
+        Check::new("counts", status, detail)
+    }
+
     pub fn routed_models(&self) -> Vec<RoutedModel> {
         let Self::Known(Served::Router(models)) = self else { return Vec::new() };
         let routed = |(name, verdict): &(String, Verdict)| RoutedModel {

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use kvkeep_compat::programs::UNCOUNTED_HITS;
+
 /// Why nothing is cached, if the library has given a reason and has attached to no context.
 pub fn refusal(log: &str) -> Option<String> {
     if messages(log, "caching in ").next().is_some() {
@@ -25,6 +27,12 @@ pub fn cannot_shift(log: &str) -> Option<String> {
     let reasons = Vec::from_iter(reasons);
     let is_for_all = reasons.len() >= messages(log, "caching in ").count();
     reasons.first().filter(|_| is_for_all).map(|reason| (*reason).into())
+}
+
+/// Why the server counts hits as computed, if the library has said that it does.
+pub fn uncounted(log: &str) -> Option<String> {
+    let end = format!(", so {UNCOUNTED_HITS}");
+    messages(log, "").find_map(|message| Some(message.split_once(&end)?.0.into()))
 }
 
 /// The rest of each message with this start. One may follow an unfinished line of the server's.

@@ -36,6 +36,8 @@ pub enum Verdict {
         summary: String,
         /// Why reuse is exact although shifted reuse was asked for.
         cannot_shift: Option<String>,
+        /// Why the server's replies count hits as computed.
+        uncounted: Option<String>,
     },
     /// It runs uncached, for this reason.
     PassesThrough(String),
@@ -122,8 +124,9 @@ fn ask(server: &mut Server<'_>) -> Result<Started> {
 }
 
 fn judge(server: &mut Server<'_>) -> Result<Verdict> {
-    // Some calls, such as those for a draft, are first made while tokens are generated.
-    let generation = json!({"prompt": [1], "n_predict": 4, "ignore_eos": true});
+    // Some calls, such as those for a draft, are first made while tokens are generated. By then the
+    // library has also looked for the prompt's counts.
+    let generation = json!({"prompt": [1, 1, 1], "n_predict": 4, "ignore_eos": true});
     server.request("/completion", Some(&generation))?;
     let prompt = Vec::from_iter(2..2 + PROMPT_TOKENS);
     let reply = server.request("/completion", Some(&json!({"prompt": prompt, "n_predict": 1})))?;
@@ -143,7 +146,8 @@ fn judge(server: &mut Server<'_>) -> Result<Verdict> {
     let Some(summary) = library_log::summary(&log, &server.cache_dir()) else {
         bail!("kvkeep did not say what it caches");
     };
-    Ok(Verdict::Cached { summary, cannot_shift: library_log::cannot_shift(&log) })
+    let cannot_shift = library_log::cannot_shift(&log);
+    Ok(Verdict::Cached { summary, cannot_shift, uncounted: library_log::uncounted(&log) })
 }
 
 /// Each context reports the prompt. The target's report is the first, as a draft follows it.

@@ -123,8 +123,9 @@ fn llama_inside_a_dynamic_server_is_out_of_reach_even_if_stripped() {
     let sandbox = Sandbox::new();
     for flags in ["", "-rdynamic", "-s"] {
         sandbox.compile("server", &[GGML, LLAMA, SERVER].concat(), flags);
-        let advice = "into it statically; rebuild it with -DBUILD_SHARED_LIBS=ON";
-        assert_verdict(&sandbox, "./server", Some(false), advice);
+        for advice in ["into it statically; use conda-forge's", "-DBUILD_SHARED_LIBS=ON"] {
+            assert_verdict(&sandbox, "./server", Some(false), advice);
+        }
     }
 }
 

@@ -58,6 +58,12 @@ fn both_versions_tell_what_is_cached_and_why_the_rest_is_not() {
             let report =
                 assert_says(&mut doctor(&sandbox, "", &server, words), Some(is_cached), detail);
             assert_eq!(check(&report, "model")["status"], if is_cached { "ok" } else { "failed" });
+            let counts = match (is_cached, server == llama_server()) {
+                (true, true) => "replies count restored tokens as cached",
+                (true, false) => "not corrected, as this server does not show us single requests;",
+                (false, _) => "cannot tell",
+            };
+            assert!(check(&report, "counts")["detail"].to_string().contains(counts), "{report:#}");
         }
     }
 }

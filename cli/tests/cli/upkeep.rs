@@ -98,7 +98,9 @@ fn every_command_refuses_a_folder_that_is_no_cache_and_leaves_it_as_it_is() {
     cache.0.shell("mkdir -p cache/drafts && echo theirs > cache/drafts/2026-12-31.draft");
     let state = || cache.0.shell("find cache -printf '%p %m %s %T@\\n' | sort");
     let before = state();
-    for command in ["ls", "stats", "top", "unpin", "verify", "clear", "clear --model unknown"] {
+    for command in
+        ["ls", "stats", "top", "why", "unpin", "verify", "clear", "clear --model unknown"]
+    {
         cache.run(command).exits(1).says("neither empty nor a cache").says("2026-12-31.draft");
     }
     assert!(cache.run("doctor").exits(1).stdout.contains("neither empty nor a cache"));

@@ -18,21 +18,30 @@ impl Folder {
         ledger::recalls(&self.layout, self.history(), id)
     }
 
-    /// Whether a block goes on from a prefix's first `row` tokens with another token than its own.
-    /// Only a listing can tell.
-    pub(crate) fn has_sibling(&self, prefix: &Prefix, row: usize) -> bool {
+    /// Has a text go on as any stored one does, other than through the block `unless`, until it has
+    /// at least `len` tokens. A block's name covers its first token, so only a listing can tell.
+    pub(crate) fn continue_text(&self, text: &mut Prefix, len: usize, unless: BlockId) {
+        if text.len() >= len {
+            return;
+        }
         let entries = fs::read_dir(self.layout.blocks_dir()).into_iter().flatten().take(MAX_NAMES);
         let ids = entries.filter_map(|entry| parse_block_name(entry.ok()?.file_name().to_str()?));
-        let own = prefix.block_at(row);
-        let mut other = prefix.clone();
-        let rivals = ids.filter(|id| (id.start, id.kind) == (row, BlockKind::Rows) && *id != own);
-        rivals.take(MAX_HEADERS).any(|id| {
-            BlockFile::examine(&self.layout.block_path(id), id).is_ok_and(|file| {
-                other.truncate(row);
-                other.extend(&file.tokens()[..1]);
-                other.block_at(row) == id
-            })
-        })
+        let starts = text.len()..len;
+        let ids = ids.filter(|id| id.kind == BlockKind::Rows && starts.contains(&id.start));
+        let mut ids = Vec::from_iter(ids.filter(|id| *id != unless));
+        ids.sort_unstable_by_key(|id| id.start);
+        let mut headers = 0..MAX_HEADERS;
+        for id in ids {
+            if id.start == text.len()
+                && headers.next().is_some()
+                && let Ok(file) = BlockFile::examine(&self.layout.block_path(id), id)
+            {
+                text.extend(file.tokens());
+                if text.block_at(id.start) != id {
+                    text.truncate(id.start);
+                }
+            }
+        }
     }
 
     /// The setting that differs, if the folder has a prefix's first `len` tokens under another.

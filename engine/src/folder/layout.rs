@@ -39,11 +39,13 @@ pub(super) const LEDGER: &str = "kvkeep.ledger";
 pub(super) const CHECKPOINT: &str = "state";
 pub(super) const FINGERPRINT: &str = "fingerprint";
 pub(super) const LABEL: &str = "label";
+pub(super) const MISSES: &str = "misses";
 pub(super) const PACE: &str = "pace";
 pub(super) const RECEIPT: &str = "receipt";
 pub(super) const VERDICT: &str = "verdict";
 /// The kinds of notes. Each is the extension of its files.
-pub(super) const NOTE_KINDS: [&str; 6] = ["identity", RECEIPT, LABEL, PACE, FINGERPRINT, VERDICT];
+pub(super) const NOTE_KINDS: [&str; 7] =
+    ["identity", RECEIPT, LABEL, PACE, FINGERPRINT, VERDICT, MISSES];
 /// The unit in which file systems allocate.
 pub(super) const SECTOR_BYTES: u64 = 4096;
 

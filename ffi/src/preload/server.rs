@@ -1,9 +1,9 @@
 //! The methods of llama-server's `server_tokens` that show a request's prompt, and whether it may be
-//! cached.
+//! cached; and the clock, which the server reads when it has counted a batch's tokens.
 
 use std::ffi::c_void;
 
-use kvkeep_llama::server;
+use kvkeep_llama::{counts, server};
 
 hooks!(private {
     fn validate(tokens: *const c_void, ctx: *const c_void) -> bool = |real| {
@@ -18,5 +18,13 @@ hooks!(private {
     fn keep_first(tokens: *mut c_void, count: usize) = |real| {
         server::keeps_first(tokens.addr(), count);
         real()
+    };
+});
+
+hooks!(declared {
+    fn ggml_time_us() -> i64 = |real| {
+        let micros = real();
+        counts::reads_clock(micros);
+        micros
     };
 });

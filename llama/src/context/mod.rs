@@ -15,16 +15,16 @@ use parking_lot::{Mutex, ReentrantMutex, RwLock};
 
 use self::pairing::Pairing;
 use crate::adapters::AdapterChange;
-use crate::api::{Context, HostBatch, SeqId};
+use crate::api::{Context, HostBatch, SeqId, Vocabulary};
 use crate::attach::{self, Attachment};
 use crate::host::LlamaHost;
 use crate::logging::{self, contain};
-use crate::model;
 use crate::privacy::Privacies;
 use crate::process::{self, Process};
 use crate::server::{self, Privacy};
 use crate::settings::{Mode, Settings};
 use crate::sys::real;
+use crate::{counts, model};
 
 pub type SharedState = Arc<ReentrantMutex<RefCell<ContextState>>>;
 
@@ -65,8 +65,10 @@ pub fn free(context: Context) {
         if let Ok(mut state) = state.lock().try_borrow_mut() {
             state.as_head().inspect(|head| head.leave_target(None));
             state.finish();
+            state.reports.as_ref().filter(|_| !FORK_WATCH.is_fork()).inspect(|it| it.close());
             state.control = Control::Freed;
         }
+        counts::forget(context);
         CONTEXTS.write().retain(|it| it.context != context);
     }
 }
@@ -139,6 +141,15 @@ impl ContextState {
 
     pub fn manager(&mut self) -> Option<&mut CacheManager> {
         self.managed.as_mut().map(|(manager, _)| manager)
+    }
+
+    /// See [`CacheManager::produce_output`].
+    pub fn produce_output(&mut self) {
+        let context = self.context;
+        if let Some(manager) = self.manager().filter(|it| it.has_deferred_output()) {
+            manager.produce_output();
+            contain(|| counts::follow_output(context, manager));
+        }
     }
 
     fn decode(
@@ -219,13 +230,17 @@ impl ContextState {
     }
 
     fn report(&mut self, summary: BatchSummary) {
-        let open_folder = || _ = process::with_any(|_| ());
+        if let Some((manager, _)) = &mut self.managed {
+            counts::follow(self.context, &summary, manager);
+        }
+        let open_store = || process::with_any(|process| process.store.without_gpu());
         let new = || {
             Reports::new(
                 model::name(self.context),
+                Vocabulary::of(self.context),
                 self.context.batch_size(),
                 self.log.clone(),
-                open_folder,
+                open_store,
             )
         };
         let reports = self.reports.get_or_insert_with(new);
@@ -312,7 +327,8 @@ impl ContextState {
 
     /// Runs a call that changes the memory. It returns whether llama.cpp did.
     pub fn edit(&mut self, edit: Edit, real: impl FnOnce() -> bool) -> bool {
-        if let (Some(prompt), Edit::Remove(_, removed)) = (self.privacies.follow(edit), edit)
+        if let (Some(prompt), Edit::Remove(_, removed)) =
+            (self.privacies.follow(self.context, edit), edit)
             && let Some(manager) = self.manager()
         {
             manager.expect_prompt(&prompt, removed.range().start);

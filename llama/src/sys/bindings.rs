@@ -596,6 +596,7 @@ pub struct ggml_backend_buffer {
 unsafe extern "C-unwind" {
     pub fn ggml_version() -> *const ::std::os::raw::c_char;
     pub fn ggml_commit() -> *const ::std::os::raw::c_char;
+    pub fn ggml_time_us() -> i64;
     pub fn ggml_fopen(
         fname: *const ::std::os::raw::c_char,
         mode: *const ::std::os::raw::c_char,

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use kvkeep_compat::layouts::{Padded, SlotInfo};
+use kvkeep_compat::layouts::{Padded, SlotInfo, StdString};
 use kvkeep_compat::private_symbol;
 
 use super::bindings::llama_context;
@@ -43,6 +43,32 @@ methods! { table_methods_are_exported:
 
 methods! { can_schedule_defrag:
     fn schedule_defrag(context: *mut llama_context);
+}
+
+methods! { can_show_slot_stats:
+    fn stats_to_json(stats: *const u64) -> Padded<()>;
+    fn dump_json(json: *const Padded<()>, indent: i32) -> Padded<StdString>;
+    fn destroy_json(json: *mut Padded<()>);
+}
+
+/// What llama-server makes of some words as the `timings` of a reply, if it can be asked.
+///
+/// # Safety
+///
+/// They begin with a `server_slot_stats`.
+pub unsafe fn slot_stats_as_json(stats: &[u64]) -> Option<String> {
+    // SAFETY: the caller vouches for the words. A JSON value may be moved, as may a string that has
+    // allocated its bytes, and both are freed once.
+    can_show_slot_stats().then(|| unsafe {
+        let mut json = stats_to_json(stats.as_ptr());
+        let StdString { bytes, len } = dump_json(&json, -1).0;
+        destroy_json(&mut json);
+        (len > StdString::MAX_INLINE_BYTES).then(|| {
+            let text = String::from_utf8_lossy(std::slice::from_raw_parts(bytes, len)).into_owned();
+            operator_delete(bytes.cast());
+            text
+        })
+    })?
 }
 
 /// Whether this is one of the few versions that lost that call, and still defragment.

@@ -1,9 +1,10 @@
-//! `--metrics` and `kvkeep top`, on real servers.
+//! `--metrics`, `kvkeep top` and `kvkeep why`, on real servers.
 
 mod address;
 mod figures;
 mod reasons;
 mod remote;
+mod why;
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};

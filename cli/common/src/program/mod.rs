@@ -25,7 +25,10 @@ const ROWS_FUNCTION: &str = "ggml_set_rows";
 /// A name in libllama's log messages and in no other part of llama.cpp. It survives stripping.
 const LLAMA_STRING: &str = "llama_model_loader";
 
-const BUILD_IN: &str = "or with -DCMAKE_PROJECT_llama.cpp_INCLUDE=PREFIX/share/kvkeep/llama.cmake";
+/// The builds that a preload reaches, or that need none.
+const WORKING_BUILDS: &str = "use conda-forge's package (`conda install -c conda-forge llama.cpp`), \
+    or build llama.cpp with `cmake -B build -DBUILD_SHARED_LIBS=ON && cmake --build build`, or \
+    statically with -DCMAKE_PROJECT_llama.cpp_INCLUDE=PREFIX/share/kvkeep/llama.cmake";
 
 /// What a preload will do for a program.
 #[expect(missing_docs, reason = "each variant describes its field")]
@@ -48,15 +51,13 @@ pub enum Verdict {
 pub enum Obstacle {
     #[error(
         "it is statically linked, so it loads no preload (programs that it starts still can); \
-         build llama.cpp with -DBUILD_SHARED_LIBS=ON, {BUILD_IN}"
+         {WORKING_BUILDS}"
     )]
     FullyStatic,
-    #[error(
-        "llama.cpp is linked into it statically; rebuild it with -DBUILD_SHARED_LIBS=ON, {BUILD_IN}"
-    )]
+    #[error("llama.cpp is linked into it statically; {WORKING_BUILDS}")]
     StaticLlama,
     #[error(
-        "ggml is linked statically into {}; rebuild it with -DBUILD_SHARED_LIBS=ON",
+        "ggml is linked statically into {}; {WORKING_BUILDS}",
         libllama.display()
     )]
     StaticGgml { libllama: PathBuf },

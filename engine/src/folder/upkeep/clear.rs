@@ -154,11 +154,16 @@ fn remove_files(
         outcome = outcome.and(fate.map(|fate| cleared.add(block, fate)));
     }
     outcome?;
-    if selection.idle_for.is_some() {
-        return Ok(cleared);
-    }
+    let is_idle = |used: Option<SystemTime>| {
+        let idle = used.and_then(|used| used.elapsed().ok()).unwrap_or_default();
+        selection.idle_for.is_none_or(|limit| idle >= limit)
+    };
     for Record { path, verdict } in records::read_all(layout)? {
         match verdict {
+            Ok(Purpose::Misses(root, used)) if is_chosen(Some(root)) && is_idle(used) => {
+                remove(&path)?;
+            }
+            _ if selection.idle_for.is_some() => {}
             Ok(Purpose::Root(root)) if is_chosen(Some(root)) => remove(&path)?,
             Ok(Purpose::Note) | Err(Unusable::Damaged(_)) if selection.roots.is_none() => {
                 remove(&path)?;
@@ -166,6 +171,9 @@ fn remove_files(
             Err(Unusable::Newer) => cleared.newer += 1,
             _ => {}
         }
+    }
+    if selection.idle_for.is_some() {
+        return Ok(cleared);
     }
     if !dry_run {
         leftovers::remove_dead_statuses(layout);

@@ -2,11 +2,12 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use crate::Key;
 use crate::folder::damage::Unusable;
-use crate::folder::layout::{FINGERPRINT, LABEL, Layout};
-use crate::folder::{ledger, notes, pins};
+use crate::folder::layout::{FINGERPRINT, LABEL, Layout, MISSES};
+use crate::folder::{ledger, misses, notes, pins};
 
 /// One of them, read and verified.
 pub(super) struct Record {
@@ -18,6 +19,8 @@ pub(super) struct Record {
 pub(super) enum Purpose {
     /// It describes or pins this root's blocks.
     Root(Key),
+    /// It has misses of this root, and was last added to at this time.
+    Misses(Key, Option<SystemTime>),
     /// It is another kind of note.
     Note,
     Ledger,
@@ -25,9 +28,12 @@ pub(super) enum Purpose {
 
 pub(super) fn read_all(layout: &Layout) -> io::Result<Vec<Record>> {
     let notes = notes::list(layout)?.into_iter().map(|note| {
-        let is_roots = [LABEL, FINGERPRINT].contains(&note.kind);
-        let purpose = if is_roots { Purpose::Root(note.key) } else { Purpose::Note };
-        Record { verdict: note.read().map(|_| purpose), path: note.path }
+        let purpose = |value: Vec<u8>| match (note.kind, misses::split(&value)) {
+            (LABEL | FINGERPRINT, _) => Purpose::Root(note.key),
+            (MISSES, Some((root, _))) => Purpose::Misses(root, note.used),
+            _ => Purpose::Note,
+        };
+        Record { verdict: note.read().map(purpose), path: note.path }
     });
     let pins = layout.list_pins()?.into_iter().map(|key| Record {
         path: layout.pin_path(key),

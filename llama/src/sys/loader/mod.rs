@@ -22,7 +22,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::ControlFlow;
 use std::{mem, ptr};
 
-use kvkeep_compat::programs::REQUEST_SYMBOLS;
+use kvkeep_compat::programs::{COUNT_SYMBOLS, REQUEST_SYMBOLS};
 use libc::dl_phdr_info;
 
 use self::object::Object;
@@ -173,7 +173,8 @@ impl<'a> Loaded<'a> {
 
     /// The function of this name in our libllama and its dependencies, or in the server's library.
     fn provided(&self, name: &CStr) -> Option<usize> {
-        if REQUEST_SYMBOLS.iter().any(|symbol| symbol.as_bytes() == name.to_bytes()) {
+        let mut of_server = REQUEST_SYMBOLS.iter().chain(&COUNT_SYMBOLS);
+        if of_server.any(|symbol| symbol.as_bytes() == name.to_bytes()) {
             let links_llama = |index: &usize| self.own(*index, IN_LLAMA).is_some();
             return (1..self.0.len()).filter(links_llama).find_map(|index| self.own(index, name));
         }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use kvkeep_tests::{Cache, words};
+use kvkeep_tests::{Cache, then, words};
 
 use super::{HYBRID, MISMATCH, PLAIN, Program, prompt, serve, serve_and_store};
 use crate::api::{batch, entry};
@@ -131,4 +131,20 @@ fn a_restored_window_that_is_computed_again_keeps_its_salt() {
     let outcome = program.request(&cache, &(start + &edits.map(round).concat()));
     assert_eq!(outcome.counts("restore"), [0, 696, 696]);
     assert_eq!(outcome.results("store")[1..], edits.map(|(_, n)| [Err(MISMATCH), Ok(n)]).concat());
+}
+
+#[test]
+fn why_shows_no_text_of_a_prompt_with_a_salt() {
+    let prompts = [2, 3].map(|seed| serve_and_store(0, &then(&words(1, 100), seed, 100)));
+    for (salt, has_text) in [("-", true), (SALT, false)] {
+        let cache = Cache::default();
+        for prompt in &prompts {
+            PLAIN.request(&cache, &format!("api attach - api salt {salt} {prompt}"));
+        }
+        let miss = &cache.report("why")["misses"][0];
+        assert_eq!(
+            (&miss["reason"], miss["difference"].is_object()),
+            (&"diverged".into(), has_text)
+        );
+    }
 }

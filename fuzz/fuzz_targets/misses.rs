@@ -1,0 +1,4 @@
+//! Fuzzes the parser of this name.
+#![no_main]
+
+kvkeep_fuzz::target!();
