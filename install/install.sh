@@ -32,7 +32,7 @@ fill kvkeep.pc "$lib/pkgconfig"
 fill kvkeep-config.cmake "$lib/cmake/kvkeep"
 fill kvkeep-config-version.cmake "$lib/cmake/kvkeep"
 fill llama.cmake "$share"
-cp "$here/embed.sh" "$share"
+cp "$here/embed.sh" "$here/ollama.conf" "$share"
 cp "$here"/../LICENSE-* "$stage/share/doc/kvkeep"
 "$command" manuals "$stage/share"
 

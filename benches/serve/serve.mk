@@ -18,3 +18,5 @@ bench-trace: build $(filter .deps/%,$(LLAMA_SERVER) $(MODEL))
 	    --time-scale 0 --concurrency 2 --servers 2 --slots 4 --threads 1 --ram 256MiB \
 	    --restart-after $$(($$(wc -l <target/conversations.jsonl) / 2)) \
 	    --out target/serving --plot target/serving/plot.svg $(BENCH_ARGS)
+
+include benches/coding-agents/coding-agents.mk

@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
@@ -45,7 +46,13 @@ pub fn main(args: Args) -> Result<ExitCode> {
 fn attach(command: &mut Command, name: &OsStr, settings: &Settings) {
     let name_shown = name.display();
     if let Verdict::Unreachable(obstacle) = program::examine(name) {
-        output::log(format_args!("{name_shown} runs uncached: {obstacle}"));
+        let is_ollama = Path::new(name).ends_with("ollama");
+        let why = match obstacle {
+            // Its users do not build it.
+            Obstacle::StaticLlama if is_ollama => "kvkeep needs Ollama 0.30 or later".into(),
+            _ => obstacle.to_string(),
+        };
+        output::log(format_args!("{name_shown} runs uncached: {why}"));
         // Another kind of loader would refuse the library, and musl's then refuses to start.
         // In the other cases the program's children can still use it.
         if matches!(obstacle, Obstacle::OtherArchitecture | Obstacle::OtherLibc { .. }) {

@@ -6,6 +6,7 @@ mod doctor_model;
 mod doctor_trial;
 mod library;
 mod loading;
+mod ollama;
 mod remote;
 mod replay;
 mod run;

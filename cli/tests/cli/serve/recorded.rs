@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::mock::{Mock, refusal, reply};
-use super::{bench, each};
+use super::{bench, each, numbers};
 use crate::sandbox::{Sandbox, dependency, finish, model};
 
 /// Two turns of an agent in each API. The second has a tool's call and its result.
@@ -115,10 +115,9 @@ fn a_comparison_counts_each_token_once_in_every_api_and_on_every_build() {
         assert_eq!(cached + restored + computed, all);
         assert_eq!(tokens(&report["baseline"]), [all, 0, 0, all]);
         // A second turn adds to its first, whose tools alone take hundreds of tokens.
-        let prompts = super::numbers(&report, "prompt_tokens");
+        let prompts = numbers(&report, "prompt_tokens");
         let firsts = prompts[..3].iter().sum::<f64>() as u64;
-        let first_misses =
-            super::numbers(&report["stock"], "cached_tokens")[..3].iter().sum::<f64>();
+        let first_misses = numbers(&report["stock"], "cached_tokens")[..3].iter().sum::<f64>();
         let ideal = all - firsts - first_misses as u64;
         assert!(
             prompts[0] > 400.0 && (ideal - 9..=ideal + 9).contains(&computed),
