@@ -3,6 +3,10 @@
 
 use kvkeep_engine::{Key, KeyBuilder};
 
+/// How many rules [`replace`] has. It is part of a root's record, so that no other build finds a root
+/// by a record from before a rule that may have retired it.
+pub const RULES: i64 = 2;
+
 /// What a context shows of its llama.cpp and its memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Evidence<'a> {

@@ -54,7 +54,7 @@ pub use parent_link::ParentLink;
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
 pub use store::{
-    Buffer, Cursor, Lookup, MovedRun, OpenCheckpoint, Piece, RunCursor, Store, decode_text,
+    Buffer, Claim, Claimant, Cursor, Lookup, MovedRun, OpenCheckpoint, Piece, RunCursor, Store, decode_text,
     encode_text,
 };
 pub use texts::RunLimits;

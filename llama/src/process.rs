@@ -8,7 +8,7 @@ use kvkeep_cuda::CudaDriver;
 use kvkeep_engine::config::{Config, GpuBudget, parse_address};
 use kvkeep_engine::tier::Tier;
 use kvkeep_engine::{KvCache, Store};
-use kvkeep_manager::{FORK_WATCH, MemoryLayout};
+use kvkeep_manager::{FORK_WATCH, MemoryLayout, StateLayout};
 use kvkeep_metrics::{FolderBudget, Presence};
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
@@ -74,10 +74,8 @@ impl Process {
         if self.config.gpu != GpuBudget::OFF && cache.gpu().is_none() {
             log::warn!("--gpu has no effect, as CUDA does not move this KV cache's rows");
         }
-        let store = self.store.for_cache(cache, &CudaDriver);
+        let store = self.view(cache, state);
         let checkpoint_bytes = state.map(|state| state.bytes);
-        let store = store.with_checkpoints_of(checkpoint_bytes.unwrap_or(0));
-        let store = store.with_state_format(state.map(|state| state.format.clone()));
         if store.tiers().is_empty() {
             return Err("--disk is 0, and there is no pool".into());
         }
@@ -89,11 +87,17 @@ impl Process {
         }
     }
 
-    /// The same for some of a draft head's rows. They are too few to need the GPU tier.
-    pub(crate) fn store_for_draft(&self, rows: &KvCache) -> Store {
-        let store = self.store.for_cache(rows, &CudaDriver);
+    /// The same without the GPU tier, for a draft head's few rows or for a check.
+    pub(crate) fn host_store_for(&self, rows: &KvCache, state: Option<&StateLayout>) -> Store {
+        let store = self.view(rows, state);
         store.leave_gpus();
         store
+    }
+
+    fn view(&self, rows: &KvCache, state: Option<&StateLayout>) -> Store {
+        let store = self.store.for_cache(rows, &CudaDriver);
+        let store = store.with_checkpoints_of(state.map_or(0, |state| state.bytes));
+        store.with_state_format(state.map(|state| state.format.clone()))
     }
 }
 

@@ -1,14 +1,17 @@
-//! Labels: notes that say what a root stands for. They are for people, and no lookup reads them.
+//! Labels: notes that say what a root stands for. No lookup reads them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
 use super::layout::{LABEL, Layout};
-use super::{Folder, notes};
+use super::notes::NoteFile;
+use super::{Folder, Record, notes};
 use crate::{Key, KeyBuilder};
 
 /// A longer text is cut, so that a label fits a note.
 const MAX_TEXT_BYTES: usize = 640;
+const TEXTS: usize = 6;
 
 /// What the blocks of one root belong to. A text that is not known is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +32,8 @@ pub struct Label {
     pub cache_type: String,
     /// llama.cpp's version and commit.
     pub llama_version: String,
+    /// The first release wrote none, and a draft head has none.
+    pub record: Option<Record>,
 }
 
 impl Label {
@@ -49,14 +54,15 @@ impl Label {
         ] {
             note.extend(text.bytes().filter(|byte| *byte != 0).take(MAX_TEXT_BYTES).chain([0]));
         }
+        note.extend(self.record.into_iter().flat_map(Record::to_bytes));
         note
     }
 
     fn from_note(note: &[u8]) -> Option<Self> {
         let (model, rest) = note.split_first_chunk()?;
         let (namespace, texts) = rest.split_first_chunk()?;
-        let mut texts = texts.split(|byte| *byte == 0).map(String::from_utf8_lossy);
-        let mut text = || texts.next().map(String::from);
+        let mut fields = texts.splitn(TEXTS + 1, |byte| *byte == 0);
+        let mut text = || fields.next().map(|text| String::from_utf8_lossy(text).into());
         Some(Self {
             model_identity: Key(*model),
             namespace_key: Key(*namespace),
@@ -66,6 +72,7 @@ impl Label {
             store_type: text()?,
             cache_type: text()?,
             llama_version: text()?,
+            record: fields.next().and_then(Record::from_bytes),
         })
     }
 }
@@ -77,6 +84,15 @@ pub(super) fn read_all(layout: &Layout) -> io::Result<BTreeMap<Key, Label>> {
 }
 
 impl Folder {
+    /// The roots that have a record, the one that was claimed last first.
+    pub(crate) fn records(&self) -> Vec<(Key, Record)> {
+        let mut notes = notes::list(&self.layout).unwrap_or_default();
+        notes.retain(|note| note.kind == LABEL);
+        notes.sort_unstable_by_key(|note| Reverse(note.used));
+        let record = |note: &NoteFile| Label::from_note(&note.read().ok()?)?.record;
+        notes.iter().filter_map(|note| Some((note.key, record(note)?))).collect()
+    }
+
     /// Labels a root's blocks, and does so again whenever the label turns out to be lost.
     /// A process that has only pools needs it too, so that a clear can choose its model.
     pub fn label(&self, root: Key, label: &Label) {

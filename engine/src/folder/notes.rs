@@ -44,12 +44,7 @@ impl Notes<'_> {
 
     /// What was noted under `key`.
     pub fn get(&self, key: Key) -> Option<Vec<u8>> {
-        self.ask(key)?
-    }
-
-    /// The same, or `None` if the disk does not answer.
-    pub(super) fn ask(&self, key: Key) -> Option<Option<Vec<u8>>> {
-        self.call(move |files| files.get(key))
+        self.call(move |files| files.get(key))?
     }
 
     /// Notes a value, and forgets the oldest notes if there are too many.

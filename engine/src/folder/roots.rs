@@ -17,17 +17,18 @@ impl Folder {
         self.notes(VERDICT)
     }
 
-    /// Whether a root's rows are those of a process with this fingerprint. A root that has none
-    /// gets this one. `None` if the disk does not answer.
-    pub(crate) fn admits(&self, root: Key, fingerprint: &Fingerprint) -> Option<bool> {
-        let noted = self.notes(FINGERPRINT).ask(root)?;
+    /// Whether a root's rows are those of a process with this fingerprint. `None` if it has none.
+    pub(crate) fn has_fingerprint(&self, root: Key, fingerprint: &Fingerprint) -> Option<bool> {
+        let own = || self.own_notes.lock().get(&(root, FINGERPRINT)).cloned();
+        self.notes(FINGERPRINT).get(root).or_else(own).map(|note| fingerprint.agrees_with(&note))
+    }
+
+    /// Makes a root's fingerprint one of our notes. A root that has none gets this one.
+    pub(crate) fn keep_fingerprint(&self, root: Key, fingerprint: &Fingerprint) {
+        let noted = self.notes(FINGERPRINT).get(root);
         let own = || self.own_notes.lock().get(&(root, FINGERPRINT)).cloned();
         let note = noted.clone().or_else(own).unwrap_or_else(|| fingerprint.to_note());
-        let agrees = fingerprint.agrees_with(&note);
-        if agrees {
-            self.keep_note(FINGERPRINT, root, note, noted);
-        }
-        Some(agrees)
+        self.keep_note(FINGERPRINT, root, note, noted);
     }
 
     /// Makes a note one of ours, and writes it unless it is the one that was just `noted` there.

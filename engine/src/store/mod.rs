@@ -35,6 +35,7 @@ use self::moved::Tracked;
 pub use self::moved::{MovedRun, RunCursor};
 use self::pools::Pools;
 pub use self::remote::{decode_text, encode_text};
+pub use self::roots::{Claim, Claimant};
 use self::tier_view::TierView;
 use crate::config::{self, Config, GpuBudget};
 use crate::counters::{self, Counter, Fault};

@@ -48,6 +48,7 @@ fn in_namespace(store: &Store, namespace: &str) -> Prefix {
         store_type: String::new(),
         cache_type: String::new(),
         llama_version: String::new(),
+        record: None,
     };
     store.folder().label(key, &label);
     let mut prompt = Prefix::new(key);

@@ -5,7 +5,7 @@ use kvkeep_engine::kernels::Cell;
 
 use super::probe::{PROBE_START, PROBE_TOKENS, Probe};
 use super::rope::{self, Ropes};
-use super::{Error, GraphInfo, signature};
+use super::{Error, GraphInfo, hyperparameters, signature};
 use crate::api::{Graph, Position, Tensor};
 use crate::call_trace::Purpose;
 
@@ -14,6 +14,7 @@ const MORE_TOKENS: usize = 35;
 
 pub struct Computation {
     pub signature: Key,
+    pub hyperparameters: Key,
     /// Whether RoPE scales keys as it turns them, as YaRN does. A context shift turns every key of
     /// every sequence, if only by nothing, and so scales them all once more.
     pub shift_scales_keys: bool,
@@ -30,6 +31,7 @@ impl Computation {
         let tensors = info.clone();
         let read = move |graph: Graph<'_>| Self {
             signature: signature::of(graph, &tensors),
+            hyperparameters: hyperparameters::of(graph),
             shift_scales_keys: graph.nodes().any(is_scaling_rope),
             ropes: rope::of(graph, &tensors),
         };

@@ -58,7 +58,7 @@ pub fn attach_draft(
             layer.parts.push((parts.len(), planes[0].streams));
             let window = context.window_tokens().filter(|_| is_window);
             layer.window = layer.window.or(window.map(|_| parts.len()));
-            let store = process.store_for_draft(&rows);
+            let store = process.host_store_for(&rows, None);
             parts.push(Arc::new(DraftPart { rows, root, window, store }));
         }
         let has_one_cache = layer.parts.len() == 1 && layer.window.is_none();

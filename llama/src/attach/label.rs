@@ -1,8 +1,8 @@
 //! Tells the folder what a root stands for, so that `kvkeep ls` can name its blocks.
 
-use kvkeep_engine::Key;
 use kvkeep_engine::config::StoreType;
-use kvkeep_engine::folder::Label;
+use kvkeep_engine::folder::{Label, Record};
+use kvkeep_engine::{Claim, Key};
 
 use super::parts::CacheTensor;
 use super::{Attachment, GraphInfo};
@@ -11,7 +11,7 @@ use crate::model::Model;
 use crate::process::Process;
 
 pub fn write(
-    root: Key,
+    Claim { root, record }: Claim,
     process: &Process,
     context: Context,
     model: &Model,
@@ -25,12 +25,12 @@ pub fn write(
         }
     }
     types.extend(info.is_opaque.then_some("state"));
-    put(root, process, context, model, &types, is_lossy);
+    put(root, Some(record), process, context, model, &types, is_lossy);
 }
 
 /// A draft head's rows go by its target's name, so that they are cleared with that one's.
 pub fn write_for_draft(root: Key, process: &Process, target: &Attachment, planes: &[CacheTensor]) {
-    put(root, process, target.context, &target.model, &types_of(planes), false);
+    put(root, None, process, target.context, &target.model, &types_of(planes), false);
 }
 
 /// The type of each stretch of a page.
@@ -42,6 +42,7 @@ fn types_of(planes: &[CacheTensor]) -> Vec<&'static str> {
 
 fn put(
     root: Key,
+    record: Option<Record>,
     process: &Process,
     context: Context,
     model: &Model,
@@ -60,6 +61,7 @@ fn put(
         store_type: if is_lossy { StoreType::Q8_0 } else { StoreType::Native }.to_string(),
         cache_type: types.join("/"),
         llama_version: api::source_version().unwrap_or_default(),
+        record,
     };
     folder.label(root, &label);
 }

@@ -8,8 +8,10 @@ mod defrag_test;
 mod direct_test;
 mod draft;
 mod graph_info;
+mod hyperparameters;
 mod label;
 mod memory_kind;
+mod other_build;
 mod parts;
 mod probe;
 mod root;
@@ -25,7 +27,7 @@ use std::sync::Arc;
 
 use kvkeep_compat::programs::CommandLine;
 use kvkeep_engine::config::{Reuse, StoreType};
-use kvkeep_engine::{Key, KvCache};
+use kvkeep_engine::{Claimant, Key, KvCache};
 use kvkeep_manager::{Error, MemoryLayout, Streams};
 
 use self::back_end::CopyPath;
@@ -146,12 +148,17 @@ pub fn attach(
 
     // Checkpoints were spaced by native rows, so the store's type does not change what hits.
     let stored = cache.stored_as(store_type);
-    let signature = computation.signature;
-    let root = root::key(process, &model, &info, signature, unpaged.as_ref(), stored.is_lossy())?;
     let memory = Memory { info: &info, cache: &cache, unpaged: unpaged.as_ref(), direct };
-    verdict::check(&probe, memory, root, process.store.folder())?;
-    let root = process.store.claim_root(root, sample::fingerprint(&probe, memory)?)?;
-    label::write(root, process, context, &model, &info, stored.is_lossy());
+    let (key, record) = root::identify(process, &model, memory, &computation, stored.is_lossy())?;
+    verdict::check(&probe, memory, key, process.store.folder())?;
+    let fingerprint = sample::fingerprint(&probe, memory)?;
+    let cells = info.streams.cells;
+    let taken = if info.streams.count == 1 { probe.tokens_in_context() } else { 0 };
+    let free_cells = cells.saturating_sub(taken);
+    let claimant = Claimant { key, record, fingerprint, cells, free_cells };
+    let check = |texts: &[_]| other_build::check(&probe, memory, process, &stored, texts);
+    let claim = process.store.claim_root(claimant, check)?;
+    label::write(claim, process, context, &model, &info, stored.is_lossy());
 
     if could_reserve_directly && direct.is_none() && unpaged.is_none() {
         log::info!("this llama.cpp reserves cells in an unknown way, so long restores are slower");
@@ -170,7 +177,7 @@ pub fn attach(
     Ok(Attachment {
         context,
         model,
-        root,
+        root: claim.root,
         cache: stored,
         store_type,
         calls_ggml,

@@ -9,6 +9,7 @@ use kvkeep_engine::kernels::Cell;
 use super::Error;
 use crate::api::{CellTable, Context, Entry, Graph, HiddenState, Position, SeqId};
 use crate::call_trace::{CallTrace, KnownTensors, Purpose, used_cells};
+use crate::reserve::{Direct, Request};
 
 /// The tokens in a graph that is examined. Its signature depends on their number.
 pub const PROBE_TOKENS: usize = 2;
@@ -49,6 +50,11 @@ impl Probe {
         let is_free = |seq: &SeqId| self.context.next_position(*seq) == Position::FIRST;
         let seq = self.context.sequences().filter(|seq| *seq != self.seq).find(is_free)?;
         Some(Self::on(self.context, seq, self.known))
+    }
+
+    /// How many tokens all sequences have together.
+    pub fn tokens_in_context(&self) -> usize {
+        self.context.sequences().map(|seq| self.context.next_position(seq).0 as usize).sum()
     }
 
     pub fn trace(&self, purpose: Purpose) -> CallTrace {
@@ -130,6 +136,20 @@ impl Probe {
             self.decode(batch, self.trace(Purpose::DryRun))?;
         }
         Ok(())
+    }
+
+    /// Reserves cells for tokens as a restore does, and returns them.
+    pub fn reserve(
+        &self,
+        direct: Option<Direct>,
+        start: Position,
+        tokens: &[Token],
+    ) -> Result<Vec<Cell>, Error> {
+        let entries = Entry::consecutive(self.seq, start, tokens);
+        let request = Request { context: self.context, entries: &entries, known: self.known };
+        let cells = request.reserve(direct, true)?;
+        self.context.synchronize();
+        (!cells.is_empty()).then_some(cells).ok_or_else(Error::full)
     }
 
     /// Computes tokens, and returns their paged cells.

@@ -7,33 +7,56 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 
 use kvkeep_compat::retired::{self, Evidence};
-use kvkeep_engine::folder::Folder;
+use kvkeep_engine::folder::{Folder, Record};
 use kvkeep_engine::{Key, KeyBuilder, WatchedFile};
 
-use super::GraphInfo;
+use super::computation::Computation;
 use super::parts::CacheTensor;
+use super::sample::Memory;
 use crate::api;
 use crate::model::Model;
 use crate::process::Process;
 use crate::sys::private;
-use crate::unpaged::Unpaged;
 
-pub fn key(
+/// A context's key, and the record that tells other builds of its settings.
+pub fn identify(
     process: &Process,
     model: &Model,
-    info: &GraphInfo,
-    signature: Key,
-    unpaged: Option<&Unpaged>,
+    memory: Memory<'_>,
+    computation: &Computation,
     is_lossy: bool,
-) -> Result<Key, String> {
+) -> Result<(Key, Record), String> {
+    let Memory { info, unpaged, .. } = memory;
     let folder = process.store.folder();
     let model = model.identity(folder).map_err(|e| format!("cannot identify the model: {e}"))?;
     let build = build(folder).map_err(|e| format!("cannot identify this llama.cpp: {e}"))?;
 
     let mut key = KeyBuilder::new("rows");
-    key.bytes(&process.config.namespace).bytes(model.0).bytes(build).bytes(signature.0);
+    key.bytes(&process.config.namespace).bytes(model.0);
+    let mut settings = key.clone();
+    key.bytes(&build).bytes(computation.signature.0);
+    add_memory_and_overrides(&mut key, memory);
+    let evidence = Evidence {
+        cells_input: &info.cells_input,
+        has_rotation_input: private::has_rotation_input(),
+        has_window: !info.window.is_empty(),
+        is_quantized: info.all_planes().any(|plane| plane.element_type.is_quantized()),
+    };
+    let key = retired::replace(key.finish(), evidence);
+    // All that is computed on top of lossy rows hangs from this root too: rows, checkpoints and
+    // receipts. Which planes are quantized follows from their types and sizes.
+    let key = if is_lossy { KeyBuilder::new("q8_0").bytes(key.0).finish() } else { key };
+
+    settings.number(retired::RULES).bytes(computation.hyperparameters.0).number(is_lossy.into());
+    settings.number(unpaged.map_or(0, |unpaged| unpaged.layout.bytes as i64));
+    add_memory_and_overrides(&mut settings, memory);
+    let build = KeyBuilder::new("build").bytes(build).finish();
+    Ok((key, Record::new(settings.finish(), build, computation.signature)))
+}
+
+fn add_memory_and_overrides(key: &mut KeyBuilder, Memory { info, unpaged, .. }: Memory<'_>) {
     key.number(info.planes.len() as i64);
-    add_planes(&mut key, info.all_planes());
+    add_planes(key, info.all_planes());
     if let Some(window) = unpaged.and_then(|unpaged| unpaged.window.as_ref()) {
         key.number(window.span.tokens as i64);
     }
@@ -44,16 +67,6 @@ pub fn key(
     for value in metadata_overrides(env::args_os()) {
         key.bytes(value.as_bytes());
     }
-    let evidence = Evidence {
-        cells_input: &info.cells_input,
-        has_rotation_input: private::has_rotation_input(),
-        has_window: !info.window.is_empty(),
-        is_quantized: info.all_planes().any(|plane| plane.element_type.is_quantized()),
-    };
-    let root = retired::replace(key.finish(), evidence);
-    // All that is computed on top of lossy rows hangs from this root too: rows, checkpoints and
-    // receipts. Which planes are quantized follows from their types and sizes.
-    Ok(if is_lossy { KeyBuilder::new("q8_0").bytes(root.0).finish() } else { root })
 }
 
 pub fn add_planes<'a, 'k>(

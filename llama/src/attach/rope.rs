@@ -159,7 +159,7 @@ impl<'a> Rotated<'a> {
 }
 
 /// Whether a tensor is the orthonormal Walsh-Hadamard matrix of a size.
-fn is_hadamard(matrix: Tensor<'_>, size: usize) -> bool {
+pub fn is_hadamard(matrix: Tensor<'_>, size: usize) -> bool {
     let is_right = |(index, value): (usize, f32)| {
         let is_negative = ((index / size) & (index % size)).count_ones() % 2 == 1;
         (value * (size as f32).sqrt() - if is_negative { -1.0 } else { 1.0 }).abs() < 1e-5

@@ -3,7 +3,6 @@
 use kvkeep_engine::kernels::Cell;
 use kvkeep_engine::{Fingerprint, KvCache, Token};
 
-use super::parts::CacheTensor;
 use super::probe::Probe;
 use super::{Error, GraphInfo};
 use crate::api::{Position, Positions};
@@ -21,6 +20,23 @@ pub(super) struct Memory<'a> {
     pub cache: &'a KvCache,
     pub unpaged: Option<&'a Unpaged>,
     pub direct: Option<Direct>,
+}
+
+impl Memory<'_> {
+    /// The payload of some cells' paged rows.
+    pub fn gather(self, cells: &[Cell]) -> Result<Vec<u8>, Error> {
+        let mut rows = vec![0; self.cache.shape(cells.len()).bytes()];
+        if !rows.is_empty() {
+            let gathered = self.cache.gather(cells, &mut rows);
+            gathered.map_err(|error| format!("the self-test cannot save rows: {error}"))?;
+        }
+        Ok(rows)
+    }
+
+    /// Cuts the payload of one page, which has all rows of a plane side by side, into its planes.
+    pub fn planes_in(self, mut page: &[u8], rows: usize) -> Option<Vec<&[u8]>> {
+        self.info.planes.iter().map(|plane| page.split_off(..rows * plane.row_bytes)).collect()
+    }
 }
 
 pub(super) struct Sample {
@@ -55,11 +71,7 @@ impl Sample {
         if probe.context.window_tokens().is_some() && start > Position::FIRST {
             probe.context.remove(probe.seq, Positions(0, start.0));
         }
-        let mut rows = vec![0; memory.cache.shape(tokens.len()).bytes()];
-        if !rows.is_empty() {
-            let gathered = memory.cache.gather(cells, &mut rows);
-            gathered.map_err(|error| format!("the self-test cannot save rows: {error}"))?;
-        }
+        let rows = memory.gather(cells)?;
         let mut state = Vec::new();
         if let Some(unpaged) = memory.unpaged {
             let read = unpaged.read_as_it_is(probe.seq, &mut state);
@@ -104,10 +116,7 @@ fn fingerprint_of_whole(probe: &Probe) -> Result<Fingerprint, Error> {
 
 fn read_fingerprint(sample: &Sample, memory: Memory<'_>) -> Option<Fingerprint> {
     let Memory { info, unpaged, .. } = memory;
-    // So few rows are one page, which has all rows of a plane side by side.
-    let mut rest = &sample.rows[..];
-    let rows_of = |plane: &CacheTensor| rest.split_off(..sample.tokens.len() * plane.row_bytes);
-    let paged = info.planes.iter().map(rows_of).collect::<Option<Vec<_>>>()?;
+    let paged = memory.planes_in(&sample.rows, sample.tokens.len())?;
     let (window, recurrent) = match unpaged.and_then(|unpaged| unpaged.window.as_ref()) {
         Some(window) => window.contents(&sample.state)?,
         None => (Vec::new(), &sample.state[..]),

@@ -10,7 +10,6 @@ use super::probe::{Probe, examining};
 use super::sample::{Memory, Sample};
 use crate::api::{Entry, Graph, Position, Tensor, TensorId};
 use crate::call_trace::Purpose;
-use crate::reserve::Request;
 
 const PROMPT_TOKENS: usize = 16;
 /// Attention sums in the same order over cells that lie a multiple of this apart.
@@ -91,9 +90,7 @@ fn sample(probe: &Probe, memory: Memory<'_>, seed: usize) -> Result<Sample, Erro
 /// Gives a sequence the cells that the samples had, if there is room.
 fn fill_neighbour(probe: &Probe) {
     let window = probe.context.window_tokens().unwrap_or(TILE_CELLS);
-    let used: usize =
-        probe.context.sequences().map(|seq| probe.context.next_position(seq).0 as usize).sum();
-    let room = probe.context.cells().saturating_sub(used + 2 * PROMPT_TOKENS);
+    let room = probe.context.cells().saturating_sub(probe.tokens_in_context() + 2 * PROMPT_TOKENS);
     // Without it, the rest of the test still holds.
     let _ = probe.fill(TILE_CELLS.min(window).min(room));
 }
@@ -101,13 +98,7 @@ fn fill_neighbour(probe: &Probe) {
 /// Restores one sample's rows, and the checkpoint of the same or another.
 fn restore(probe: &Probe, memory: Memory<'_>, rows: &Sample, state: &Sample) -> Result<(), Error> {
     if !rows.rows.is_empty() {
-        let entries = Entry::consecutive(probe.seq, rows.start, &rows.tokens);
-        let request = Request { context: probe.context, entries: &entries, known: probe.known };
-        let cells = request.reserve(memory.direct, true)?;
-        if cells.is_empty() {
-            return Err(Error::full());
-        }
-        probe.context.synchronize();
+        let cells = probe.reserve(memory.direct, rows.start, &rows.tokens)?;
         let scattered = memory.cache.scatter(&cells, &rows.rows, 0);
         scattered.map_err(|error| format!("the self-test cannot restore rows: {error}"))?;
     }

@@ -64,10 +64,9 @@ fn of_node(node: Tensor<'_>, memory: &HashSet<TensorId>) -> Option<Key> {
     let operation = node.operation();
     let elements = node.extents().iter().product::<usize>();
     let mut key = KeyBuilder::new("node");
-    let parameters = if node.attention_mask().is_some() {
-        // Its scale, its ALiBi bias and, when fused, its soft cap.
+    let parameters = if let Some(parameters) = attention_parameters(node) {
         key.bytes("attention");
-        &node.parameters()[..3]
+        parameters
     } else if MOVES.contains(&operation) || node.sources().any(|source| is_from(memory, source)) {
         return None;
     } else {
@@ -82,10 +81,7 @@ fn of_node(node: Tensor<'_>, memory: &HashSet<TensorId>) -> Option<Key> {
         // This is all that shows of the size of a Hadamard rotation.
         key.number(node.source(0)?.extents()[0] as i64);
     }
-    if operation == "MUL"
-        && let Some((_, factors)) = node.source(1)?.input()
-    {
-        // An attention temperature is worked out by the host, and is in no parameter.
+    if let Some(factors) = temperature(node) {
         key.bytes(factors);
     }
     // Weights tell layers apart, and long RoPE factors from short ones.
@@ -93,4 +89,15 @@ fn of_node(node: Tensor<'_>, memory: &HashSet<TensorId>) -> Option<Key> {
         key.bytes(name);
     }
     Some(key.finish())
+}
+
+/// An attention's scale, its ALiBi bias and, when fused, its soft cap.
+pub fn attention_parameters(node: Tensor<'_>) -> Option<&[i32]> {
+    node.attention_mask().map(|_| &node.parameters()[..3])
+}
+
+/// An attention temperature is worked out by the host, and is in no parameter.
+pub fn temperature(node: Tensor<'_>) -> Option<&[u8]> {
+    (node.operation() == "MUL").then_some(())?;
+    node.source(1)?.input().map(|(_, factors)| factors)
 }

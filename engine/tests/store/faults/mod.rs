@@ -70,6 +70,7 @@ fn label(model_identity: Key) -> Label {
         store_type,
         cache_type,
         llama_version,
+        record: None,
     }
 }
 
