@@ -9,7 +9,7 @@ use std::time::UNIX_EPOCH;
 
 use kvkeep_engine::config::Config;
 use kvkeep_engine::folder::upkeep::{self, Fault};
-use kvkeep_engine::folder::{self, Counters, Folder, Label, Lease};
+use kvkeep_engine::folder::{self, Counters, Folder, Label, Record, Lease};
 use kvkeep_engine::tier::{Access, Block, Tier};
 use kvkeep_engine::{Key, KvCache, PAGE_ROWS, Prefix, Store, checksum};
 use tempfile::TempDir;
@@ -55,6 +55,7 @@ impl Specimen {
             store_type: text(),
             cache_type: text(),
             llama_version: text(),
+            record: Some(Record::new(ROOT, ROOT, ROOT)),
         };
         other.label(ROOT, &label);
         put(&other, &prefix);

@@ -1,5 +1,7 @@
-// A preload under which RoPE turns keys by other angles than its node's parameters say.
+// A preload under which RoPE turns keys by other angles than its node's parameters say, in batches that
+// begin at the position in OTHER_ROPE_FROM or later.
 #define _GNU_SOURCE
+#include <stdlib.h>
 #include <string.h>
 
 #include "ggml-cpu.h"
@@ -8,9 +10,11 @@
 enum { FREQUENCY_SCALE = 6 };
 
 static void scale_angles(struct ggml_cgraph *graph, float factor) {
+    const char *from = getenv("OTHER_ROPE_FROM");
     for (int i = 0; i < NEXT(ggml_graph_n_nodes)(graph); i++) {
         struct ggml_tensor *node = NEXT(ggml_graph_node)(graph, i);
         if (strcmp(NEXT(ggml_op_name)(node->op), "ROPE") != 0) continue;
+        if (from && *(const int *)node->src[1]->data < atoi(from)) continue;
         float scale;
         memcpy(&scale, &node->op_params[FREQUENCY_SCALE], sizeof scale);
         scale *= factor;

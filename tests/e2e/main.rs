@@ -38,6 +38,7 @@ mod speculation;
 mod stored;
 mod terminal;
 mod traffic;
+mod upgrades;
 mod upkeep;
 mod versions;
 mod visibility;

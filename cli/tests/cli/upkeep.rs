@@ -39,6 +39,7 @@ impl Cache {
             store_type: "native".into(),
             cache_type: "f16".into(),
             llama_version: "1.0 abc".into(),
+            record: None,
         };
         if !path.is_empty() {
             folder.label(root, &label);
