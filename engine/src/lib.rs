@@ -54,8 +54,8 @@ pub use parent_link::ParentLink;
 pub use payload::{Payload, PayloadMut, Rows};
 pub use shape::{PAGE_ROWS, Shape, staged};
 pub use store::{
-    Buffer, Claim, Claimant, Cursor, Lookup, MovedRun, OpenCheckpoint, Piece, RunCursor, Store, decode_text,
-    encode_text,
+    Buffer, Claim, Claimant, Cursor, Lookup, MovedRun, OpenCheckpoint, Piece, RunCursor, Store,
+    decode_text, encode_text,
 };
 pub use texts::RunLimits;
 

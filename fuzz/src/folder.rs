@@ -9,7 +9,7 @@ use std::time::UNIX_EPOCH;
 
 use kvkeep_engine::config::Config;
 use kvkeep_engine::folder::upkeep::{self, Fault};
-use kvkeep_engine::folder::{self, Counters, Folder, Label, Record, Lease};
+use kvkeep_engine::folder::{self, Counters, Folder, Label, Lease, Record};
 use kvkeep_engine::tier::{Access, Block, Tier};
 use kvkeep_engine::{Key, KvCache, PAGE_ROWS, Prefix, Store, checksum};
 use tempfile::TempDir;

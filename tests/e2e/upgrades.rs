@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use kvkeep_tests::{Cache, Launch, Server, Token, preload, words};
+use kvkeep_tests::{Cache, Launch, Token, preload, words};
+use serde_json::json;
 
 use crate::fill;
 
@@ -33,9 +34,14 @@ fn start(launch: &Launch, cache: &Cache) -> (usize, usize) {
 }
 
 #[track_caller]
-fn assert_misses(server: Server, reason: &str) {
+fn assert_misses(launch: &Launch, cache: &Cache, reason: &str) {
+    let server = launch.cached(cache);
     assert_eq!(server.complete(&prompt()).computed, LENGTH);
-    assert_eq!(server.logged(reason), 1, "{}", server.log());
+    server.stop();
+    let report = cache.report("why");
+    let [miss] = &report["misses"].as_array().unwrap()[..] else { panic!("{report:#}") };
+    assert!(miss["detail"].as_str().unwrap().contains(reason), "{report:#}");
+    assert_eq!(miss["cause"] == "upgrade", !reason.contains("RoPE"), "{report:#}");
 }
 
 #[test]
@@ -76,16 +82,35 @@ fn a_device_accepts_the_rows_of_another_build_on_the_cpu() {
 }
 
 #[test]
+fn a_real_model_and_a_draft_head_keep_their_rows() {
+    let real = Launch::new("smollm2");
+    let cache = Cache::default();
+    let text = words(1, 200);
+    fill(&real.clone().llama("llama-9222"), &cache, &[&text]);
+    assert_eq!(real.cached(&cache).complete(&text).computed, 1);
+
+    let drafting = Launch::new("draft-hybrid").args("--spec-type draft-mtp");
+    let cache = filled_by(&renamed(&drafting));
+    let server = drafting.cached(&cache);
+    let reply = server.complete_with(&prompt(), json!({"n_predict": 1}));
+    assert_eq!(reply.json["timings"]["prompt_n"], 4, "{}", server.log());
+}
+
+#[test]
 fn other_settings_miss_without_a_check_however_near_they_are() {
     let plain = Launch::new("plain");
     let quantized = plain.clone().args("-ctk q8_0 -ctv q8_0 -fa on");
     for (old, new) in [
-        (plain.clone().args("--rope-freq-base 10000"), plain.clone().args("--rope-freq-base 10001")),
+        (
+            plain.clone().args("--rope-freq-base 10000"),
+            plain.clone().args("--rope-freq-base 10001"),
+        ),
         (quantized.clone(), quantized.env("LLAMA_ATTN_ROT_DISABLE", "1")),
-        (plain.clone(), plain.env("KVKEEP_NAMESPACE", "other")),
     ] {
-        assert_eq!(start(&new, &filled_by(&renamed(&old))), (LENGTH, 0));
+        assert_misses(&new, &filled_by(&renamed(&old)), "RoPE, a rotation");
     }
+    let elsewhere = plain.clone().env("KVKEEP_NAMESPACE", "other");
+    assert_eq!(start(&elsewhere, &filled_by(&renamed(&plain))), (LENGTH, 0));
 }
 
 /// The fingerprint lies before that position, and so does the end of the shorter text.
@@ -99,7 +124,7 @@ fn rows_that_differ_only_at_the_far_end_miss_and_stay_with_their_build() {
         let old = Launch::new(name);
         let cache = filled_by(&old);
         let new = differing_far_in(&old);
-        assert_misses(new.cached(&cache), "whose rows differ");
+        assert_misses(&new, &cache, "whose rows differ");
         assert_eq!(start(&old, &cache), (own_tokens, 0), "{name}");
     }
 }
@@ -112,28 +137,29 @@ fn a_larger_context_checks_what_a_smaller_one_could_not_reach() {
     let small = new.clone().args("-c 512 -np 1").cached(&cache);
     assert_eq!(small.complete(&prompt()[..400]).computed, 1);
     small.stop();
-    assert_misses(new.cached(&cache), "whose rows differ");
+    assert_misses(&new, &cache, "whose rows differ");
 }
 
 #[test]
 fn a_root_without_its_record_is_not_accepted() {
     let old = Launch::new("plain");
     let cache = filled_by(&old);
-    let labels = cache.all_files().into_iter().filter(|it| it.extension().is_some_and(|it| it == "label"));
+    let labels =
+        cache.all_files().into_iter().filter(|it| it.extension().is_some_and(|it| it == "label"));
     for label in labels {
         // A label of the first release ends behind its texts.
         let sealed = fs::read(&label).unwrap();
         let note = kvkeep_engine::unseal(&sealed).unwrap();
         fs::write(label, kvkeep_engine::seal(&note[..note.len() - 105])).unwrap();
     }
-    assert_eq!(start(&renamed(&old), &cache), (LENGTH, 0));
+    assert_misses(&renamed(&old), &cache, "settings are not recorded");
     assert_eq!(start(&old, &cache), (1, 0));
 }
 
 #[test]
 fn a_model_without_rows_has_no_sample() {
     let old = Launch::new("recurrent");
-    assert_misses(renamed(&old).cached(&filled_by(&old)), "no rows that can be checked");
+    assert_misses(&renamed(&old), &filled_by(&old), "no rows that can be checked");
 }
 
 #[test]
@@ -145,5 +171,5 @@ fn a_damaged_sample_is_a_doubt() {
         *bytes.last_mut().unwrap() ^= 1;
         fs::write(block, bytes).unwrap();
     }
-    assert_misses(renamed(&old).cached(&cache), "could not be restored");
+    assert_misses(&renamed(&old), &cache, "could not be restored");
 }

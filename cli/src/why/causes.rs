@@ -32,6 +32,7 @@ pub enum Cause {
     Id,
     Tokenization,
     Budget,
+    Upgrade,
 }
 
 impl Cause {
@@ -94,6 +95,10 @@ pub fn remedy(reason: Reason, cause: Option<Cause>, needed_bytes: u64) -> String
         (Some(Cause::Tokenization), _) => {
             "The text is the same, but was split into other tokens, as when a reply comes back. \
              Only a client that sends tokens can avoid that."
+        }
+        (Some(Cause::Upgrade), _) => {
+            "Another build's rows are used only if a check shows that this one computes the same. \
+             Each prompt misses once, and is then stored for this build."
         }
         (None, Reason::Diverged | Reason::NewText) => {
             "All behind a difference is computed again. If much of that stays the same, move what \

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::UNIX_EPOCH;
 
 use kvkeep_engine::counters::Reason;
+use kvkeep_engine::folder::Doubt;
 use kvkeep_metrics::{Miss, MissRecord};
 use serde::Serialize;
 
@@ -77,6 +78,7 @@ impl<'a> Examined<'a> {
         let miss = record.request.miss.as_ref()?;
         let contrast = Contrast::of(&record.difference);
         let cause = record.needed_bytes.map(|_| Cause::Budget);
+        let cause = cause.or(miss.detail.starts_with(Doubt::SUBJECT).then_some(Cause::Upgrade));
         let cause = cause.or_else(|| Cause::of(contrast.as_ref()?));
         Some(Self { record, miss, contrast, cause, time_s: pace * record.request.computed as f64 })
     }

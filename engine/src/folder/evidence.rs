@@ -4,7 +4,7 @@ use std::fs;
 
 use super::block_file::BlockFile;
 use super::layout::parse_block_name;
-use super::{Folder, Label, labels, ledger};
+use super::{Doubt, Folder, Label, labels, ledger};
 use crate::tier::{OpenBlock, Tier};
 use crate::{BlockId, BlockKind, Key, Prefix};
 
@@ -70,13 +70,24 @@ impl Folder {
 
 /// The greatest difference between two roots, with a number that is greater for a smaller one.
 fn difference(ours: &Label, theirs: &Label) -> (usize, &'static str) {
+    let records = ours.record.zip(theirs.record);
+    let is_other_build = match records {
+        Some((ours, theirs)) => ours.build != theirs.build,
+        None => ours.llama_version != theirs.llama_version,
+    };
+    let has_other_settings = records.is_some_and(|(ours, theirs)| ours.settings != theirs.settings);
+    let doubt = match records {
+        Some((ours, _)) => ours.doubt.unwrap_or(Doubt::NotChecked),
+        None => Doubt::NoRecord,
+    };
     let differences = [
         (ours.model_identity != theirs.model_identity, "model"),
         (ours.namespace_key != theirs.namespace_key, "namespace"),
-        (ours.llama_version != theirs.llama_version, "llama.cpp's build"),
         (ours.cache_type != theirs.cache_type, "the KV cache's type"),
         (ours.store_type != theirs.store_type, "--store-type"),
+        (is_other_build && has_other_settings, "RoPE, a rotation or an override, and the build"),
+        (!is_other_build, "RoPE or an override"),
     ];
     let found = differences.into_iter().enumerate().find(|(_, (differs, _))| *differs);
-    found.map_or((differences.len(), "RoPE or an override"), |(rank, (_, name))| (rank, name))
+    found.map_or((differences.len(), doubt.detail()), |(rank, (_, name))| (rank, name))
 }

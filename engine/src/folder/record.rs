@@ -30,6 +30,10 @@ pub enum Doubt {
     Differs,
     /// Rows that are computed behind a wrong context agree nearly as well.
     Inconclusive,
+    /// Its root has no record of its settings.
+    NoRecord,
+    /// This build has rows of its own, or a remote tier, whose hosts could not agree on a root.
+    NotChecked,
 }
 
 impl Record {
@@ -57,14 +61,18 @@ impl Record {
         let code = *rest.first()?;
         Some(Self {
             checked_cells: u64::from_le_bytes(*cells),
-            doubt: Doubt::ALL.into_iter().find(|doubt| *doubt as u8 == code),
+            doubt: Doubt::OF_CHECKS.into_iter().find(|doubt| *doubt as u8 == code),
             ..Self::new(Key(*settings), Key(*build), Key(*graph))
         })
     }
 }
 
 impl Doubt {
-    const ALL: [Self; 4] = [Self::NoSample, Self::Unreadable, Self::Differs, Self::Inconclusive];
+    /// How each [`Self::detail`] begins.
+    pub const SUBJECT: &str = "llama.cpp's build";
+    /// Those that a record can have.
+    const OF_CHECKS: [Self; 4] =
+        [Self::NoSample, Self::Unreadable, Self::Differs, Self::Inconclusive];
 
     /// The setting that differs, as the detail of a miss.
     pub fn detail(self) -> &'static str {
@@ -72,7 +80,11 @@ impl Doubt {
             Self::NoSample => "llama.cpp's build, which has left no rows that can be checked",
             Self::Unreadable => "llama.cpp's build, whose rows could not be restored for a check",
             Self::Differs => "llama.cpp's build, whose rows differ from this one's",
-            Self::Inconclusive => "llama.cpp's build, whose rows a check cannot tell from wrong ones",
+            Self::Inconclusive => {
+                "llama.cpp's build, whose rows a check cannot tell from wrong ones"
+            }
+            Self::NoRecord => "llama.cpp's build, whose settings are not recorded",
+            Self::NotChecked => "llama.cpp's build, since this one has its own rows or --remote",
         }
     }
 }

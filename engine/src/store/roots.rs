@@ -65,7 +65,9 @@ impl Store {
             let is_cut = texts.iter().any(|text| text.len() >= claimant.free_cells);
             let checked_cells = if is_cut { claimant.free_cells as u64 } else { u64::MAX };
             match check(&texts) {
-                Ok(()) => claim = Claim { root, record: Record { checked_cells, ..claimant.record } },
+                Ok(()) => {
+                    claim = Claim { root, record: Record { checked_cells, ..claimant.record } }
+                }
                 Err(doubt) => {
                     log::info!("what is stored for this model misses because of {doubt}");
                     claim.record.doubt = Some(doubt);
@@ -96,7 +98,8 @@ impl Store {
         let variants = Vec::from_iter([*key].into_iter().chain((1..MAX_VARIANTS).map(variant)));
         let agrees = |root: &Key| folder.has_fingerprint(*root, fingerprint);
         let is_taken = |root: &Key| needs_check(*root) && filled.contains(root);
-        let mut free = variants.iter().filter(|root| agrees(root) != Some(false) && !is_taken(root));
+        let mut free =
+            variants.iter().filter(|root| agrees(root) != Some(false) && !is_taken(root));
         let own = *free
             .next()
             .ok_or("it computes other rows than every earlier start with these settings")?;
@@ -109,9 +112,15 @@ impl Store {
         let is_allowed = |root: &Key| self.remote().is_none() || variants.contains(root);
         let mut others = Vec::from_iter(others.map(|(root, _)| *root).filter(is_allowed));
         others.retain(|root| !filled.contains(&own) && filled.contains(root));
+        let differs = |root: &Key| needs_check(*root) && agrees(root) == Some(false);
+        let doubt = others.iter().any(differs).then_some(Doubt::Differs);
         others.retain(|root| agrees(root) == Some(true));
         Ok(match others.into_iter().min_by_key(|root| needs_check(*root)) {
-            None => Offer { own: claim(own), other: None },
+            None => {
+                let mut own = claim(own);
+                own.record.doubt = doubt.or(own.record.doubt);
+                Offer { own, other: None }
+            }
             Some(root) if !needs_check(root) => Offer { own: claim(root), other: None },
             Some(root) => {
                 let texts = folder.longest_texts(root, claimant.free_cells).take(SAMPLED_TEXTS);

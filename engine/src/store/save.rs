@@ -142,8 +142,10 @@ impl Save<'_> {
             let mut in_ram = None;
             walkers.retain_mut(|walker| {
                 let mut add = || {
-                    let read = (start < in_folder).then(|| self.read_in_place_of_gather(walker, staging));
-                    read.flatten().or_else(|| self.add(walker, &positions, source, &mut in_ram, staging))
+                    let read =
+                        (start < in_folder).then(|| self.read_in_place_of_gather(walker, staging));
+                    read.flatten()
+                        .or_else(|| self.add(walker, &positions, source, &mut in_ram, staging))
                 };
                 walker.held != start
                     || add().is_some()

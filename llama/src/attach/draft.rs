@@ -6,10 +6,11 @@ use kvkeep_engine::config::StoreType;
 use kvkeep_engine::{Key, KeyBuilder};
 use kvkeep_manager::{Draft, DraftPart, Error};
 
-use super::graph_info::{self, GraphInfo};
 use super::parts::{self, CacheTensor, Part};
 use super::probe::{PROBE_TOKENS, Probe};
-use super::{Attachment, copy_test, direct_test, label, memory_kind, root, signature};
+use super::{
+    Attachment, copy_test, direct_test, graph_info, hyperparameters, label, memory_kind, root,
+};
 use crate::api::{Context, Export, Graph, HiddenState, Position};
 use crate::call_trace::{KnownTensors, MAX_CACHES, Purpose};
 use crate::draft::{Head, Layer};
@@ -23,7 +24,8 @@ struct Found {
     /// Each cache's planes, and whether it is a window.
     caches: Vec<(Vec<CacheTensor>, bool)>,
     known: KnownTensors,
-    signature: Key,
+    /// Its rows cannot change an answer, so they go with the target's to any build that accepts those.
+    hyperparameters: Key,
 }
 
 /// Probes the context of a target's draft head. An error says why its rows cannot be paged.
@@ -42,7 +44,7 @@ pub fn attach_draft(
     let mut parts = Vec::new();
     let examined = (0..context.draft_layers()).map(|number| {
         context.set_draft_layer(number);
-        let Found { caches, known, signature } = examine(&probe)?;
+        let Found { caches, known, hyperparameters } = examine(&probe)?;
         let mut layer = Layer { known, parts: Vec::new(), window: None, direct: None };
         let trace = probe.trace(Purpose::DryRun).knowing(known);
         let seen = probe.dry_run(Position::FIRST, &[0; PROBE_TOKENS], trace)?;
@@ -51,7 +53,7 @@ pub fn attach_draft(
             let cells = placed.into_iter().map(|(_, cell)| cell).collect();
             let rows = copy_test::choose_path(&probe, &planes, cells, StoreType::Native)?.cache;
             let mut key = KeyBuilder::new("draft");
-            key.bytes(target.root.0).bytes(identity.0).bytes(signature.0);
+            key.bytes(target.root.0).bytes(identity.0).bytes(hyperparameters.0);
             key.number(parts.len() as i64);
             let root = root::add_planes(&mut key, &planes).finish();
             label::write_for_draft(root, process, target, &planes);
@@ -108,8 +110,8 @@ fn examine(probe: &Probe) -> Result<Found, Error> {
             embeddings: graph_info::embeddings(graph, &words),
             ..KnownTensors::of_caches(caches.iter().map(|(planes, _)| planes[0].tensor))
         };
-        let signature = signature::of(graph, &GraphInfo::of(graph, &held, &words));
-        (1..=MAX_CACHES).contains(&caches.len()).then_some(Found { caches, known, signature })
+        let hyperparameters = hyperparameters::of(graph);
+        (1..=MAX_CACHES).contains(&caches.len()).then_some(Found { caches, known, hyperparameters })
     };
     let (found, _) = probe.examine(Position::FIRST, &tokens, read)?;
     probe.clear();

@@ -60,7 +60,8 @@ impl Restore<'_> {
         // From here on the cells are the caller's again, and the KV cache may be freed.
         *read.is_awaited.write() = false;
         let filled = read.filled.lock();
-        let short = read.pieces.iter().zip(&*filled).find(|(piece, end)| **end < piece.positions.end);
+        let short =
+            read.pieces.iter().zip(&*filled).find(|(piece, end)| **end < piece.positions.end);
         short.map_or(Ok(()), |(_, end)| Err(*end))
     }
 
@@ -116,7 +117,8 @@ impl Restore<'_> {
         for piece @ Piece { block, positions: Range { start, end }, .. } in pieces {
             let first_page = start - (start - block.start) % PAGE_ROWS;
             for from in (first_page..*end).step_by(step) {
-                slices.push(Piece { positions: from.max(*start)..(from + step).min(*end), ..*piece });
+                slices
+                    .push(Piece { positions: from.max(*start)..(from + step).min(*end), ..*piece });
             }
         }
         slices
@@ -127,7 +129,8 @@ impl Restore<'_> {
         let shape = file.shape();
         let first_row = piece.positions.start - piece.block.start;
         let pages = first_row / PAGE_ROWS..(first_row + piece.positions.len()).div_ceil(PAGE_ROWS);
-        let mut extent = self.while_awaited(|| pool.lend(shape.page_bytes(pages.clone()).len()))??;
+        let mut extent =
+            self.while_awaited(|| pool.lend(shape.page_bytes(pages.clone()).len()))??;
         let mut rest = extent.in_host_memory_mut()?;
         for page in pages {
             let content = rest.split_off_mut(..shape.page_bytes(page..page + 1).len())?;

@@ -35,9 +35,9 @@ pub fn requests(path: &Path) -> Result<Lazy<Request>> {
     })))
 }
 
-/// Whether one of a file's first `count` objects is a request with tools.
-pub fn has_tools(path: &Path, count: u64) -> bool {
-    let bodies = bodies::bodies(path).into_iter().flatten().take(count as usize);
+/// Whether one of a file's first objects is a request with tools. An agent may ask for a title first.
+pub fn has_tools(path: &Path) -> bool {
+    let bodies = bodies::bodies(path).into_iter().flatten().take(64);
     bodies.flatten().any(|body| body.has_tools)
 }
 

@@ -16,6 +16,18 @@ const OUTPUT_TOKENS: u32 = 512;
 const TRACE_SECTION: &str = "trace_request_length_generator";
 
 impl Choices<'_> {
+    /// A data set's chats have no tools, so one of requests with tools is a recording.
+    pub(super) fn find_recording(&mut self) {
+        let args = &mut self.args;
+        let wants_chats = args.multi_turn || args.request_from_text;
+        if let Some(path) = args.dataset.take_if(|path| !wants_chats && recording::has_tools(path))
+        {
+            let warning = format!("{} has tools, so it is sent as by --replay", path.display());
+            self.warnings.push(warning);
+            args.replay = Some(path);
+        }
+    }
+
     pub(super) fn contents(&mut self, requests: u64, max_tokens: Option<u32>) -> Result<Contents> {
         if let Some(path) = self.args.replay.take() {
             return Ok(Contents::Recorded { path });
@@ -37,12 +49,6 @@ impl Choices<'_> {
             multi_turn: args.multi_turn.then(|| args.conversations.take().unwrap_or(8)),
             system_role: args.system_role,
         };
-        if recording::has_tools(&path, requests) {
-            let path = path.display();
-            self.warnings.push(format!(
-                "{path} has tools, which --dataset leaves out; --replay sends requests as they are"
-            ));
-        }
         Ok(Contents::Chats { chats: Chats::open(path, filter, requests)?, reply })
     }
 

@@ -53,6 +53,7 @@ pub fn recipe(args: Args, config: &Config) -> Result<(Recipe, Vec<String>)> {
     let mut choices = Choices { args, config, seed: 0, warnings: Vec::new() };
     choices.seed = pick!(choices.seed, parse::seed, "seed").unwrap_or(42);
     let max_tokens = choices.args.max_tokens.take();
+    choices.find_recording();
     let (requests, contents, arrivals) = match choices.whole_trace()? {
         Some((path, fields)) => choices.replay(path, fields)?,
         None => {

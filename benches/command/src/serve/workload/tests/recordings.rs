@@ -122,11 +122,10 @@ fn a_line_that_is_no_request_is_named_before_any_is_sent() {
 }
 
 #[test]
-fn a_data_set_with_tools_points_to_replay() {
+fn a_data_set_of_requests_with_tools_is_a_recording() {
     let files = Files::new(&[("r", CHAT)]);
-    let warnings = files.open("--dataset @r --min-length 1").unwrap().warnings;
-    assert!(
-        warnings[0].contains("has tools, which --dataset leaves out; --replay"),
-        "{warnings:?}"
-    );
+    let [request] = &files.requests("--dataset @r")[..] else { panic!() };
+    assert!(matches!(&request.prompt, Prompt::Recorded(body) if body.json == CHAT));
+    let chats = files.requests("--dataset @r --multi-turn --min-length 1");
+    assert!(matches!(chats[0].prompt, Prompt::Chat(_)));
 }
