@@ -84,12 +84,12 @@ $(TEST_SERVER): llama
 $(VALKEY): FORCE
 	@scripts/conda-env.sh $@ 'valkey-server=9'
 
-# The wheel looks for libraries in its own folder too, so the system needs none of these.
+# The wheel looks among its own libraries first, so the system needs none of these.
 $(MOONCAKE): FORCE
 	@scripts/conda-env.sh $@-libraries rdma-core libnuma
 	@scripts/python-env.sh $@ scripts/requirements-mooncake.txt
 	@for name in ibverbs numa nl-3 nl-route-3; do \
-	    ln -sf "$$(realpath $@-libraries)"/lib/lib$$name.so.* $@/lib/python3*/site-packages/mooncake/ || exit; done
+	    ln -sf "$$(realpath $@-libraries)"/lib/lib$$name.so.* $@/lib/python3*/site-packages/mooncake_*.libs/ || exit; done
 
 $(PYTHON): FORCE
 	@scripts/python-env.sh .deps/venv scripts/requirements.txt

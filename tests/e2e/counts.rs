@@ -118,11 +118,12 @@ fn for_slots_that_share_their_batches() {
         let server = launch.cached(&cache);
         let prompts = [then(&long, 3, 20), words(4, 230), then(&short, 5, 30)];
         let request = Server::completion(json!(prompts), json!({"n_predict": 1}));
+        let before = server.counted();
         let replies = server.request("/completion", Some(&request));
         let counts = [0, 1, 2].map(|index| counts(&replies[index]));
         let tail = if name == "plain" { 0 } else { 4 };
         assert_eq!(counts, [[500 - tail, 20 + tail], [0, 230], [200 - tail, 30 + tail]], "{name}");
-        assert_eq!(server.counted(), 280 + 2 * tail);
+        assert_eq!(server.counted() - before, 280 + 2 * tail);
     }
 }
 
@@ -139,7 +140,7 @@ fn with_deferred_tokens_and_with_drafts() {
     ] {
         let cache = Cache::default();
         let prompt = words(1, 512);
-        fill(&launch, &cache, &[&prompt]);
+        fill(&launch, &cache, &[&prompt[..511]]);
         let server = launch.cached(&cache);
         let reply = server.complete_with(&prompt, json!({"n_predict": 1}));
         let [cached, computed] = counts(&reply.json);

@@ -1,8 +1,9 @@
 //! Another build of llama.cpp gets the stored rows, if a sample shows that it computes the same.
 
 use std::fs;
+use std::process::Command;
 
-use kvkeep_tests::{Cache, Launch, Token, preload, words};
+use kvkeep_tests::{Cache, Launch, Token, dependency, model, preload, succeed, words};
 use serde_json::json;
 
 use crate::fill;
@@ -83,9 +84,13 @@ fn a_device_accepts_the_rows_of_another_build_on_the_cpu() {
 
 #[test]
 fn a_real_model_and_a_draft_head_keep_their_rows() {
-    let real = Launch::new("smollm2");
+    // With quantized weights, rows differ by some percent between builds.
     let cache = Cache::default();
-    let text = words(1, 200);
+    let quantized = cache.scratch().join("q8_0.gguf");
+    let mut quantize = Command::new(dependency("llama-9222/bin/llama-quantize"));
+    succeed(quantize.arg(model("smollm2")).arg(&quantized).arg("q8_0"));
+    let real = Launch::new("plain").model(&quantized);
+    let text = words(1, 100);
     fill(&real.clone().llama("llama-9222"), &cache, &[&text]);
     assert_eq!(real.cached(&cache).complete(&text).computed, 1);
 
@@ -166,10 +171,10 @@ fn a_model_without_rows_has_no_sample() {
 fn a_damaged_sample_is_a_doubt() {
     let old = Launch::new("plain");
     let cache = filled_by(&old);
-    for block in cache.blocks() {
-        let mut bytes = fs::read(&block).unwrap();
-        *bytes.last_mut().unwrap() ^= 1;
-        fs::write(block, bytes).unwrap();
-    }
+    let last = cache.blocks().into_iter().find(|it| it.to_str().unwrap().ends_with("-1280.kv"));
+    let last = last.unwrap();
+    let mut bytes = fs::read(&last).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(last, bytes).unwrap();
     assert_misses(&renamed(&old), &cache, "could not be restored");
 }

@@ -51,9 +51,9 @@ impl Serialize for Contrast {
     }
 }
 
-/// An excerpt may begin and end within a character.
+/// An excerpt may begin and end within a character. SentencePiece has its own sign for a space.
 fn text_of(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).trim_matches(char::REPLACEMENT_CHARACTER).into()
+    String::from_utf8_lossy(bytes).trim_matches(char::REPLACEMENT_CHARACTER).replace('▁', " ")
 }
 
 /// On one line, with an escape for each character that is invisible or commands a terminal. Those

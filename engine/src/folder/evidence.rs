@@ -72,7 +72,10 @@ impl Folder {
 fn difference(ours: &Label, theirs: &Label) -> (usize, &'static str) {
     let records = ours.record.zip(theirs.record);
     let is_other_build = match records {
-        Some((ours, theirs)) => ours.build != theirs.build,
+        // A smaller context of this build may have claimed a root that this one has refused.
+        Some((ours, theirs)) => {
+            ours.build != theirs.build || ours.doubt.is_some() && ours.settings == theirs.settings
+        }
         None => ours.llama_version != theirs.llama_version,
     };
     let has_other_settings = records.is_some_and(|(ours, theirs)| ours.settings != theirs.settings);

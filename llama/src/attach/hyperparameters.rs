@@ -14,10 +14,10 @@ use crate::api::{Graph, Tensor};
 
 pub fn of(graph: Graph<'_>) -> Key {
     let mut key = KeyBuilder::new("hyperparameters");
-    // Later norms may have an epsilon that the build has worked out.
-    let first_norm = graph.nodes().find(|node| matches!(node.operation(), "NORM" | "RMS_NORM"));
-    key.number(first_norm.map_or(0, |norm| norm.parameters()[0].into()));
-    let values = BTreeSet::from_iter(graph.nodes().filter_map(of_node));
+    // Builds embed tokens in different ways, and later norms may have an epsilon that they work out.
+    let mut layers = graph.nodes().skip_while(|it| !matches!(it.operation(), "NORM" | "RMS_NORM"));
+    key.number(layers.next().map_or(0, |norm| norm.parameters()[0].into()));
+    let values = BTreeSet::from_iter(layers.filter_map(of_node));
     values.iter().fold(&mut key, |key, value| key.bytes(value.0)).finish()
 }
 

@@ -2,8 +2,8 @@
 //!
 //! The sample is the last few rows of the longest stored text, since a difference in RoPE, in a window
 //! or in a state grows with the position. They are computed three times behind the stored context: as
-//! one batch, to compare; token by token, which shows this process's noise; and behind a wrong
-//! context, which shows whether agreeing means anything on this model.
+//! one batch, to compare; token by token and behind rows that are rounded otherwise, which shows this
+//! process's noise; and behind a wrong context, which shows whether agreeing means anything here.
 
 use std::ops::Range;
 
@@ -23,10 +23,9 @@ const MIN_SAMPLE_TOKENS: usize = 4;
 const MIN_CONTEXT_TOKENS: usize = 32;
 /// The most that the stored rows may be off, as a multiple of the noise.
 const NOISE_FACTOR: f64 = 3.0;
-/// The noise is taken to be at least this, as a device may give the same bits for any batch. It is
-/// what rounding to the type does: to 16 bits, and to 8.
+/// The noise is taken to be at least what rounding to the rows' type does: to 16 bits, and to 8.
 const LEAST_NOISE: f64 = 0.002;
-const LEAST_COARSE_NOISE: f64 = 0.005;
+const LEAST_QUANTIZED_NOISE: f64 = 0.005;
 /// The least that the control has to be off, as a multiple of what the stored rows are.
 const CONTROL_FACTOR: f64 = 4.0;
 
@@ -71,9 +70,9 @@ pub(super) fn check(
         "another llama.cpp's rows at token {position} are off by {error:.1e}; this one's noise is \
          {noise:.1e}, and a wrong context gives {control:.1e}"
     );
-    let is_coarse =
-        stored.is_lossy() || memory.info.planes.iter().any(|plane| plane.element_type.is_coarse());
-    let noise = noise.max(if is_coarse { LEAST_COARSE_NOISE } else { LEAST_NOISE });
+    let is_quantized = stored.is_lossy()
+        || memory.info.planes.iter().any(|plane| plane.element_type.is_quantized());
+    let noise = noise.max(if is_quantized { LEAST_QUANTIZED_NOISE } else { LEAST_NOISE });
     (error <= NOISE_FACTOR * noise).then_some(()).ok_or(Doubt::Differs)?;
     (CONTROL_FACTOR * error < control).then_some(()).ok_or(Doubt::Inconclusive)
 }
@@ -103,6 +102,7 @@ impl Trial<'_> {
         let stored = self.read(&cells[start..])?;
 
         let computed = self.compute(&state, SAMPLE_TOKENS)?;
+        self.round_otherwise(&cells[start - MIN_CONTEXT_TOKENS..start])?;
         let one_by_one = self.compute(&state, 1)?;
         if state.is_empty() {
             // The context's second half gets the rows of its first.
@@ -136,6 +136,20 @@ impl Trial<'_> {
         let lookup = self.store.look_up(self.text, 0, &mut Cursor::default());
         let lookup = lookup.within(0..cells.len().min(lookup.positions.end));
         (self.store.restore(&lookup, self.text, self.stored, cells) == cells.len()).then_some(())
+    }
+
+    /// Flips the last bit of each value or scale in a page's cells. A build may give the same bits for
+    /// any batch, and yet quantized weights turn so slight a change into an error of some percent.
+    fn round_otherwise(&self, cells: &[Cell]) -> Option<()> {
+        let mut page = self.memory.gather(cells).ok()?;
+        let mut rest = &mut page[..];
+        for plane in &self.memory.info.planes {
+            let rows = rest.split_off_mut(..cells.len() * plane.row_bytes)?;
+            for unit in rows.chunks_mut(plane.element_type.value_type()?.unit_bytes) {
+                unit[0] ^= 1;
+            }
+        }
+        self.memory.cache.scatter(cells, &page, 0).ok()
     }
 
     /// Goes back to the sample's start with this state, and computes it in batches of this size.

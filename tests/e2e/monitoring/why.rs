@@ -113,12 +113,10 @@ fn the_causes_of_agents_have_their_remedies_and_the_costliest_comes_first() {
     messages.push(json!({"role": "user", "content": "Really?"}));
     chat(&server, json!({"messages": messages}));
 
-    // The server is still running.
-    let is_known = |miss: &Value| !miss["cause"].is_null();
-    wait_until("record its misses", || {
-        misses(&cache).iter().filter(|it| is_known(it)).count() == 3
-    });
-    let known = Vec::from_iter(misses(&cache).into_iter().filter(is_known));
+    server.stop();
+
+    let known = Vec::from_iter(misses(&cache).into_iter().filter(|it| !it["cause"].is_null()));
+    assert_eq!(known.len(), 3, "{:#}", cache.report("why"));
     for (miss, (cause, requests, remedy)) in known.iter().zip([
         ("attribution_header", 2, "CLAUDE_CODE_ATTRIBUTION_HEADER=0"),
         ("tools", 1, "in the same order"),
@@ -157,22 +155,22 @@ fn a_budget_below_one_conversation_and_other_settings_are_named() {
     let cache = Cache::default();
     let launch = Launch::new("plain");
     let prompt = words(1, 1500);
-    for options in ["--disk 1M", "", "--namespace other"] {
+    let ask = |options| {
         let server = launch.cached_with(&cache, options);
         server.complete(&prompt);
         server.stop();
-    }
+    };
+    ask("--disk 1M");
+    ask("");
+    let sizes = cache.all_files().into_iter().map(|it| it.metadata().unwrap().len());
+    let bytes: u64 = sizes.map(|size| size.next_multiple_of(4096)).sum();
+    assert!(bytes <= 1_000_000, "{bytes}");
+    ask("--namespace other --disk 100M");
     let [settings, budget] = &misses(&cache)[..] else { panic!("{:#}", cache.report("why")) };
     assert_eq!([&settings["reason"], &settings["detail"]], ["other_settings", "namespace"]);
     assert!(succeed(&mut cache.kvkeep("why")).contains("\n  detail  namespace\n"));
     assert_eq!(budget["cause"], "budget");
     assert_contains(&budget["remedy"], "takes 2.2 MiB. Give --disk");
-    let bytes: u64 = cache
-        .all_files()
-        .iter()
-        .map(|it| it.metadata().unwrap().len().next_multiple_of(4096))
-        .sum();
-    assert!(bytes <= 1_000_000, "{bytes}");
 }
 
 #[test]

@@ -58,9 +58,12 @@ impl Turn {
         self.restores.iter().map(|restore| restore.tokens).sum()
     }
 
-    /// The prompt tokens that no cache saved.
+    /// The prompt tokens that no cache saved. Some servers count kvkeep's hits as processed, and an
+    /// emptied slot holds fewer tokens than a hit has.
     pub fn computed(&self) -> u64 {
-        self.reply.timings.prompt_n.saturating_sub(self.restored())
+        let processed = self.reply.timings.prompt_n;
+        let is_uncorrected = processed + self.restored() > self.tokens;
+        processed.saturating_sub(if is_uncorrected { self.restored() } else { 0 })
     }
 
     /// Whether any cache saved a token.
