@@ -38,8 +38,8 @@ fn a_chat_that_returns_from_the_servers_ram_cache_is_still_restored_and_stored()
         other.complete(&second);
         other.stop();
         let reply = server.complete(&third);
-        assert_eq!(reply.json["timings"]["cache_n"], 400, "the server's own cache should hit");
-        assert_eq!(reply.computed, 100);
+        assert_eq!(server.logged("restored 200 of"), 1, "the server's own cache should hit");
+        assert_eq!((reply.computed, &reply.json["timings"]["cache_n"]), (100, &600.into()));
         server.stop();
         assert_stored(&launch, &cache, &then(&third, 6, 10), 700);
     }

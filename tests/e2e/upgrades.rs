@@ -47,7 +47,7 @@ fn assert_misses(launch: &Launch, cache: &Cache, reason: &str) {
 
 #[test]
 fn a_cache_from_b9222_hits_after_one_small_check() {
-    for (name, own_tokens) in [("plain", 1), ("hybrid", 4), ("swa", 4)] {
+    for (name, own_tokens) in [("plain", 1), ("hybrid", 4)] {
         let new = Launch::new(name);
         let cache = filled_by(&new.clone().llama("llama-9222"));
         let control = new.stock().complete(&prompt());
@@ -63,6 +63,13 @@ fn a_cache_from_b9222_hits_after_one_small_check() {
         server.stop();
         assert_eq!(start(&new, &cache), (own_tokens, 0), "{name}");
     }
+}
+
+#[test]
+fn a_window_is_kept_unless_the_new_build_cannot_read_it() {
+    let new = Launch::new("swa");
+    assert_eq!(start(&new, &filled_by(&renamed(&new))), (4, 1));
+    assert_misses(&new, &filled_by(&new.clone().llama("llama-9222")), "could not be restored");
 }
 
 #[test]

@@ -324,6 +324,12 @@ impl Server {
 
     /// Shuts it down cleanly.
     pub fn stop(self) {
+        // llama-server's signal handler takes a lock, which its thread holds at times just behind a reply.
+        let stat = format!("/proc/{}/stat", self.child.id());
+        let is_running = || fs::read_to_string(&stat).is_ok_and(|it| it.contains(") R "));
+        for _ in (0..100).take_while(|_| is_running()) {
+            thread::sleep(Duration::from_millis(1));
+        }
         self.stop_with(Signal::TERM);
     }
 

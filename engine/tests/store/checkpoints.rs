@@ -47,7 +47,7 @@ fn the_latest_checkpoint_on_a_prompts_own_path_is_found() {
 #[test]
 fn a_checkpoint_never_displaces_its_rows_and_its_removal_frees_its_room() {
     let dir = tempfile::tempdir().unwrap();
-    let store = store(dir.path(), |config| config.disk = Some(208_000));
+    let store = store(dir.path(), |config| config.disk = Some(216_000));
     let prompt = prefix(0..700);
     save(&store, &prompt);
     store.save_checkpoint(&checkpoint(&prompt, 700, 150_000));

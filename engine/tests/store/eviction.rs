@@ -185,9 +185,13 @@ fn the_setting_pins_the_start_of_what_is_saved() {
             for batch in 1..=4 {
                 save(store, &prefix(0..batch * 256));
             }
-            scan(store, 0..150);
+            // These have one start, or their own pins would fill the tier.
+            let other = |number| prefix([[-1000; 512], [number; 512]].concat());
+            for number in 0..150 {
+                save(store, &other(number));
+            }
             assert_eq!(restore(store, &prefix(0..1024)), 512);
-            assert_eq!(restore(store, &prefix([-150; 512])), 512);
+            assert_eq!([0, 149].map(|number| restore(store, &other(number))), [512, 1024]);
         },
     );
 }

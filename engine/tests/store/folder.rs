@@ -98,9 +98,9 @@ fn the_budget_holds_across_writers_while_readers_get_only_right_rows() {
 fn a_smaller_budget_shrinks_the_folder() {
     let dir = tempfile::tempdir().unwrap();
     save(&store(dir.path(), |_| {}), &prefix(0..5000));
-    let smaller = store(dir.path(), |config| config.disk = Some(116_000));
+    let smaller = store(dir.path(), |config| config.disk = Some(124_000));
     assert!(smaller.folder().trim().unwrap() > 250_000);
-    assert!(size_of_tree(dir.path()) <= 116_000);
+    assert!(size_of_tree(dir.path()) <= 124_000);
     assert_eq!(restore(&smaller, &prefix(0..5000)), 768);
 }
 

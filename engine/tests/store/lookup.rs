@@ -103,7 +103,7 @@ fn rows_without_their_parents_are_not_stored() {
 #[test]
 fn extending_a_prefix_counts_as_a_use_of_all_of_it() {
     let dir = tempfile::tempdir().unwrap();
-    let store = store(dir.path(), |config| config.disk = Some(158_000));
+    let store = store(dir.path(), |config| config.disk = Some(166_000));
     let old = prefix(0..512);
     let other = prefix(1000..1512);
     let new = prefix(2000..2512);

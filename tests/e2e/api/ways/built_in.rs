@@ -64,7 +64,8 @@ fn a_static_tree_caches_as_a_subdirectory_through_common_and_once_installed() {
     DECODE.run_as(with_variables(&built.join("script-on-common"), &cache), &prompt());
     let (prefix, program) = install("static-tree", &built, "OFF");
     assert_eq!(DECODE.run_as(with_variables(&program, &cache), &prompt()).computed, 1);
-    assert_eq!(DECODE.run(Some(&cache), &prompt()).computed, 300, "another build must miss");
+    let other_build = DECODE.run(Some(&cache), &prompt());
+    assert!(other_build.lines.iter().any(|line| line.starts_with("another llama.cpp's rows")));
     assert_restores(&|cache| with_variables(&program, cache));
 
     let prefixes = format!("{};{}", installed().display(), prefix.display());
