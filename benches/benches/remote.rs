@@ -142,6 +142,8 @@ fn valkey_peers(valkey: &Valkey) -> Peers<'_> {
 #[expect(clippy::zombie_processes, reason = "it ends with its input, and the benchmark soon after")]
 fn mooncake_peers(mooncake: &Mooncake) -> Peers<'_> {
     let mut python = mooncake.client(include_str!("remote_mooncake.py"));
+    // The bridge has this setting too.
+    python.env("MC_TCP_SLICE_SIZE", "1048576");
     python.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let child = python.spawn().unwrap();
     let mut input = child.stdin.unwrap();

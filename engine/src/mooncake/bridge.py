@@ -24,6 +24,9 @@ from typing import Any, NamedTuple
 INSTALL = "python3 -m pip install --upgrade mooncake-transfer-engine-non-cuda"
 NOT_FOUND = -704
 PR_SET_PDEATHSIG = 1
+PR_SET_TIMERSLACK = 29
+# Mooncake waits for a transfer in sleeps of microseconds, which take the cores from that transfer.
+SLEEP_NANOSECONDS = 500_000
 # A master that does not answer holds up the end for this many seconds.
 LEAVING_TIME = 0.5
 
@@ -57,6 +60,7 @@ class Client:
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         metadata, devices = setting("METADATA"), setting("DEVICES")
         os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "2")
+        os.environ.setdefault("MC_TCP_SLICE_SIZE", str(1 << 20))
         # Memory that is given here could only be taken back by `close`, which takes seconds.
         if code := self.store.setup(own_host, metadata, 0, 0, protocol, devices, address):
             raise OSError(f"Mooncake's setup fails with {code}: check the --mooncake-* options")
@@ -73,6 +77,7 @@ class Client:
 
     def serve(self, socket_fd: int, memory_fd: int) -> None:
         """Answers one channel's calls, until the host closes it or stops waiting."""
+        set_attribute(PR_SET_TIMERSLACK, SLEEP_NANOSECONDS)
         with socket.socket(fileno=socket_fd) as channel, channel.makefile() as lines:
             memory = mmap.mmap(memory_fd, 0)
             os.close(memory_fd)
@@ -167,8 +172,9 @@ def setting(name: str) -> str:
     return os.environ[f"KVKEEP_BRIDGE_{name}"]
 
 
-def signal_at_hosts_death(number: signal.Signals) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+def set_attribute(option: int, value: int) -> None:
+    """One of the calling thread's."""
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
 
 
 def load() -> Client:
@@ -186,7 +192,7 @@ def load() -> Client:
 
 def main() -> None:
     # Joining may hang where no Python code can end it.
-    signal_at_hosts_death(signal.SIGKILL)
+    set_attribute(PR_SET_PDEATHSIG, signal.SIGKILL)
     # The host's own descriptors, such as its port, must end with it.
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     host = socket.socket(fileno=0)
@@ -199,7 +205,7 @@ def main() -> None:
         return
     try:
         # A bridge that was stopped has to go on, to see that the host is gone.
-        signal_at_hosts_death(signal.SIGCONT)
+        set_attribute(PR_SET_PDEATHSIG, signal.SIGCONT)
         host.sendall(b"\n")
         while descriptors := socket.recv_fds(host, 1, 2)[1]:
             threading.Thread(target=client.serve, args=descriptors).start()

@@ -2,22 +2,18 @@
 //! writes in place.
 
 use std::fmt::Write as _;
-use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use super::bridge::Control;
+use super::memory::SharedMemory;
 use crate::remote_tier::socket::Socket;
 use crate::tier::Deadline;
-
-/// The size of a channel's memory, which holds the largest note.
-pub const MEMORY_BYTES: usize = 8 << 20;
 
 /// Mooncake's code for a store that has no room.
 const NO_SPACE: i64 = -200;
@@ -29,16 +25,14 @@ const OF_A_VALUE: Range<i64> = -799..-599;
 /// After an error it must be dropped, since Mooncake may yet write to its memory.
 pub struct Channel {
     pub socket: Socket,
-    /// It is read by copying, so nothing can change bytes after they were verified.
-    pub memory: File,
+    pub memory: SharedMemory,
 }
 
 impl Channel {
     pub fn open(control: &Control, deadline: &Deadline) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let memory = File::from(memfd_create("kvkeep-mooncake", MemfdFlags::CLOEXEC)?);
-        memory.set_len(MEMORY_BYTES as u64)?;
-        let descriptors = [theirs.as_fd(), memory.as_fd()];
+        let (memory, file) = SharedMemory::new()?;
+        let descriptors = [theirs.as_fd(), file.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut message = SendAncillaryBuffer::new(&mut space);
         message.push(SendAncillaryMessage::ScmRights(&descriptors));

@@ -3,6 +3,7 @@
 
 mod bridge;
 mod channel;
+mod memory;
 mod store;
 
 use std::io::{self, ErrorKind};

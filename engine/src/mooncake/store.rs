@@ -2,14 +2,14 @@
 
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::channel::{Channel, EXISTS, MEMORY_BYTES, failure};
+use super::channel::{Channel, EXISTS, failure};
+use super::memory::MEMORY_BYTES;
 use super::{Mooncake, PooledChannel};
-use crate::remote_tier::store::{Incoming, RemoteStore};
+use crate::remote_tier::store::{Incoming, RemoteStore, ValueBody};
 use crate::tier::Deadline;
 
 /// A value moves in steps of this size. A deadline sees progress only when one is complete.
@@ -45,10 +45,9 @@ impl RemoteStore for Mooncake {
         let mut heads = Vec::new();
         for keys in keys.chunks(MAX_RANGES.min(MEMORY_BYTES / bytes)) {
             self.channel(deadline)?.with(|channel| {
-                for (index, size) in channel.call("read", &each(keys, 0..bytes))?.iter().enumerate()
-                {
-                    let mut head = vec![0; usize::try_from(*size).unwrap_or(0).min(bytes)];
-                    channel.memory.read_exact_at(&mut head, (index * bytes) as u64)?;
+                let sizes = channel.call("read", &each(keys, 0..bytes))?;
+                for (size, place) in sizes.into_iter().zip(channel.memory.chunks(bytes)) {
+                    let head = place[..usize::try_from(size).unwrap_or(0).min(bytes)].to_vec();
                     channel.socket.advance(head.len());
                     heads.push(Some(head).filter(|head| !head.is_empty()));
                 }
@@ -96,7 +95,7 @@ impl RemoteStore for Mooncake {
             let bytes = Vec::from_iter(values.iter().map(|(_, value)| *value)).concat();
             (bytes.len() <= MEMORY_BYTES).then_some(()).ok_or(ErrorKind::FileTooLarge)?;
             self.channel(deadline)?.with(|channel| {
-                channel.memory.write_all_at(&bytes, 0)?;
+                channel.memory[..bytes.len()].copy_from_slice(&bytes);
                 channel.socket.advance(bytes.len());
                 channel.call("replace", &ranges)
             })?;
@@ -128,7 +127,7 @@ pub fn put(channel: &mut Channel, key: &str, head: &[u8], body: &[u8]) -> io::Re
     };
     let mut written = 0;
     for step in head.chunks(STEP_BYTES).chain(body.chunks(STEP_BYTES)) {
-        channel.memory.write_all_at(step, 0)?;
+        channel.memory[..step.len()].copy_from_slice(step);
         accepted(channel.call_one("write", key, written..written + step.len())?)?;
         channel.socket.advance(step.len());
         written += step.len();
@@ -150,19 +149,35 @@ impl Body {
             Ok(size)
         })
     }
-}
 
-impl Read for Body {
-    /// A value that has gone meanwhile ends early.
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    /// The next bytes, as far as one step has them. A value that has gone meanwhile ends early.
+    fn next_step(&mut self) -> io::Result<Range<usize>> {
         let Range { start, end } = self.left;
         if start < end && !self.held.contains(&start) {
             self.fetch(start..end.min(start + STEP_BYTES))?;
         }
-        let count = buffer.len().min(end.min(self.held.end).saturating_sub(start));
-        let offset = (start - self.held.start) as u64;
-        self.pooled.with(|channel| channel.memory.read_exact_at(&mut buffer[..count], offset))?;
+        Ok(start..end.min(self.held.end).max(start))
+    }
+
+    /// Takes some of those.
+    fn take_held(&mut self, count: usize) -> Option<&[u8]> {
+        let offset = self.left.start.saturating_sub(self.held.start);
         self.left.start += count;
+        self.pooled.channel.as_ref()?.memory.get(offset..offset + count)
+    }
+}
+
+impl Read for Body {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = buffer.len().min(self.next_step()?.len());
+        let bytes = self.take_held(count).ok_or(ErrorKind::UnexpectedEof)?;
+        buffer[..count].copy_from_slice(bytes);
         Ok(count)
+    }
+}
+
+impl ValueBody for Body {
+    fn read_in_place(&mut self, count: usize) -> Option<&[u8]> {
+        (count <= self.next_step().ok()?.len()).then(|| self.take_held(count))?
     }
 }

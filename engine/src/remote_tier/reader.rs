@@ -1,14 +1,14 @@
 //! A block that is on its way from the store. Each page is verified and scattered while the next
 //! arrives.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::io::{self, Read};
 use std::ops::Range;
 
 use parking_lot::Mutex;
 
 use super::RemoteTier;
-use super::store::Incoming;
+use super::store::{Incoming, ValueBody};
 use super::value::{self, HEADER_BYTES, Header};
 use crate::checksum::{Checksum, Hasher, checksum};
 use crate::tier::{Deadline, MAX_TRANSFERS, OpenBlock};
@@ -21,7 +21,7 @@ pub struct Reader {
     header: Header,
     deadline: Deadline,
     /// The value's body, with the bytes of the payload that are still to come from it.
-    arriving: RefCell<(Box<dyn Read>, Range<usize>)>,
+    arriving: RefCell<(Box<dyn ValueBody>, Range<usize>)>,
 }
 
 impl Reader {
@@ -45,16 +45,14 @@ impl Reader {
         Some(Self { tier: tier.clone(), id, header, deadline: deadline.clone(), arriving })
     }
 
-    /// Takes bytes of the payload from the value's body.
-    fn receive(&self, bytes: Range<usize>, buffer: &mut [u8]) -> Option<()> {
-        if bytes.is_empty() {
-            return Some(());
-        }
-        let (body, left) = &mut *self.arriving.borrow_mut();
+    /// The value's body, moved on to some bytes of the payload. The caller has to take those.
+    fn body_at(&self, bytes: Range<usize>) -> Option<RefMut<'_, dyn ValueBody>> {
+        let mut arriving = self.arriving.borrow_mut();
+        let (body, left) = &mut *arriving;
         (left.start <= bytes.start && bytes.end <= left.end).then_some(())?;
-        let mut skipped = body.take((bytes.start - left.start) as u64);
+        io::copy(&mut body.take((bytes.start - left.start) as u64), &mut io::sink()).ok()?;
         left.start = bytes.end;
-        io::copy(&mut skipped, &mut io::sink()).and_then(|_| body.read_exact(buffer)).ok()
+        Some(RefMut::map(arriving, |(body, _)| &mut **body))
     }
 
     fn verify(&self, page: usize, found: Checksum) -> Option<()> {
@@ -108,7 +106,9 @@ impl OpenBlock for Reader {
             let bytes = shape.page_bytes(page..page + 1);
             let content = &mut buffer[bytes.start - all.start..bytes.end - all.start];
             let (here, elsewhere) = content.split_at_mut(bytes.end.min(first_part) - bytes.start);
-            self.receive(bytes.start..bytes.start + here.len(), here)?;
+            if !here.is_empty() {
+                self.body_at(bytes.start..bytes.start + here.len())?.read_exact(here).ok()?;
+            }
             self.receive_other_parts(elsewhere)?;
             self.verify(page, checksum(content))?;
         }
@@ -129,8 +129,15 @@ impl OpenBlock for Reader {
         let mut start = self.shape().page_bytes(page..page + 1).start;
         let mut hasher = Hasher::default();
         for (index, &size) in sizes.iter().enumerate() {
-            let slice = staged(staging, size)?;
-            self.receive(start..start + size, slice)?;
+            let mut body = self.body_at(start..start + size)?;
+            let slice = match body.read_in_place(size) {
+                Some(slice) => slice,
+                None => {
+                    let slice = staged(staging, size)?;
+                    body.read_exact(slice).ok()?;
+                    slice
+                }
+            };
             hasher.write(slice);
             take(index, slice)?;
             start += size;

@@ -48,5 +48,13 @@ pub struct Incoming {
     pub head: Vec<u8>,
     pub body_bytes: usize,
     /// It may be left unread.
-    pub body: Box<dyn Read>,
+    pub body: Box<dyn ValueBody>,
+}
+
+/// The bytes behind a value's head.
+pub trait ValueBody: Read {
+    /// Takes the next bytes without a copy, if they lie in memory already.
+    fn read_in_place(&mut self, _count: usize) -> Option<&[u8]> {
+        None
+    }
 }

@@ -8,7 +8,7 @@ use redis::Value;
 use super::Valkey;
 use super::client::{PooledConnection, on};
 use super::connection::{Connection, Failure, refusal, unexpected};
-use crate::remote_tier::store::{Incoming, RemoteStore};
+use crate::remote_tier::store::{Incoming, RemoteStore, ValueBody};
 use crate::tier::Deadline;
 
 /// The rest of a string, which goes from the socket straight to its reader's memory.
@@ -133,6 +133,8 @@ impl Body {
         Ok(())
     }
 }
+
+impl ValueBody for Body {}
 
 impl Read for Body {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
