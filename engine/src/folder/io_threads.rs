@@ -154,6 +154,22 @@ impl IoThreads {
         }
     }
 
+    /// Runs work on this thread and on others, `threads` in all, and waits for them without a deadline.
+    /// A thread that is woken gets an idle core, where a new one often queues behind its parent.
+    pub fn share(&self, threads: usize, work: impl Fn() + Send + Sync + 'static) {
+        let work = Arc::new(work);
+        let start = |_| {
+            let work = Arc::clone(&work);
+            self.start(move || work())
+        };
+        let others = if self.process.is_forked() { 0..0 } else { 1..threads };
+        let jobs = Vec::from_iter(others.filter_map(start));
+        work();
+        for job in jobs {
+            job.join();
+        }
+    }
+
     /// Drops something that has an open file.
     pub fn close(&self, file: impl Send + 'static) {
         if !self.may_block() {
@@ -262,6 +278,15 @@ impl<T> Job<T> {
         }
         drop(state);
         self.ended.notify_one();
+    }
+
+    /// Waits for its end, and passes its panic on.
+    fn join(&self) {
+        let mut state = self.state.lock();
+        self.ended.wait_while(&mut state, |state| matches!(state, JobState::Awaited));
+        if let JobState::Ended(Err(panic)) = std::mem::replace(&mut *state, JobState::Awaited) {
+            panic::resume_unwind(panic);
+        }
     }
 
     /// Its result, or its panic. If the deadline comes first, `tally` counts it until it ends.

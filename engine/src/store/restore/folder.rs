@@ -5,8 +5,10 @@
 //! rows are copied once in host memory. The pool gets its own copy later: growing it by a whole prompt
 //! would take three times as long as the restore.
 
+use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -15,8 +17,8 @@ use crate::folder::BlockFile;
 use crate::kernels::Cell;
 use crate::pool::Pool;
 use crate::store::{Lookup, Piece, Store};
-use crate::tier::{Deadline, OpenBlock, Tier};
-use crate::{KvCache, PAGE_ROWS, Prefix, Rows, parallel};
+use crate::tier::{Deadline, MAX_TRANSFERS, OpenBlock, Tier};
+use crate::{KvCache, PAGE_ROWS, Prefix, Rows};
 
 /// With less to read than this, a thread costs more than it saves.
 const BYTES_PER_THREAD: usize = 1 << 20;
@@ -33,6 +35,8 @@ struct Read {
     shift: i32,
     /// Threads hold this while they use the cells or a driver, and never over a file call.
     is_awaited: RwLock<bool>,
+    /// The first piece that no thread has taken.
+    next: AtomicUsize,
     /// For each piece, the position up to which its cells are filled.
     filled: Mutex<Vec<usize>>,
 }
@@ -50,12 +54,18 @@ impl Restore<'_> {
             start,
             shift: self.shift,
             is_awaited: true.into(),
+            next: AtomicUsize::new(0),
             filled: Vec::from_iter(pieces.iter().map(|piece| piece.positions.start)).into(),
             pieces,
         });
         let bytes = self.cache.shape(end - start).bytes();
         let theirs = Arc::clone(&read);
-        let run = move |store: &Store, deadline: &Deadline| theirs.run(store, bytes, deadline);
+        let threads = (bytes / BYTES_PER_THREAD).min(read.pieces.len()).min(MAX_TRANSFERS);
+        let run = move |store: &Store, deadline: &Deadline| {
+            let view = store.without_gpu();
+            let deadline = deadline.clone();
+            store.folder().io.share(threads, move || theirs.run(&view, &deadline));
+        };
         self.store.read(bytes, self.store.compute_cost(end - start), run);
         // From here on the cells are the caller's again, and the KV cache may be freed.
         *read.is_awaited.write() = false;
@@ -82,7 +92,7 @@ impl Restore<'_> {
 
 impl Read {
     /// It goes on behind a damaged block, so that one restore drops all of those.
-    fn run(&self, store: &Store, bytes: usize, deadline: &Deadline) {
+    fn run(&self, store: &Store, deadline: &Deadline) {
         let Self { pieces, prefix, cache, cells, start, shift, is_awaited, .. } = self;
         let restore =
             Restore { store, prefix, cache, cells, start: *start, shift: *shift, is_awaited };
@@ -102,7 +112,10 @@ impl Read {
             self.filled.lock()[index] = outcome.err().unwrap_or(piece.positions.end);
             Some(())
         };
-        parallel::map_waiting(pieces.len(), bytes / BYTES_PER_THREAD, read);
+        let claimed = iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed));
+        for index in claimed.take_while(|index| *index < pieces.len()) {
+            read(index);
+        }
     }
 }
 
