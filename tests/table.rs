@@ -42,7 +42,8 @@ fn assert_agree(ours: &[Reply], stock: &[Reply], case: &str) {
 fn assert_caches(server: &Server, back_end: &str, case: &str) {
     let lines = server.lines();
     let is_usual = |line: &String| {
-        ["caching in", "restored", "the ram pool"].iter().any(|start| line.starts_with(start))
+        let starts = ["caching in", "restored", "the ram pool", "compacted the ram pool"];
+        starts.iter().any(|start| line.starts_with(start))
     };
     assert!(lines.iter().all(is_usual) && server.logged("caching in") == 1, "{case}: {lines:?}");
     let movers = [server.logged("moved by"), server.logged(&format!("moved by {back_end}"))];

@@ -1,4 +1,4 @@
-//! A long prompt through the C API, beside the preload. The arithmetic is skipped.
+//! A long prompt through the C API, beside the preload and a linked library. The arithmetic is skipped.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -15,14 +15,15 @@ const BATCHES: [&str; 2] = ["512", "2048"];
 
 pub fn run() {
     println!("\nA restored prompt, through the API and the preload (medians of {ROUNDS} rounds)\n");
-    println!("| Model | Tokens | Batch | API, ms | Preload, ms | API / preload |");
-    println!("|---|---|---|---|---|---|");
+    println!("| Model | Tokens | Batch | API, ms | Preload, ms | Linked, ms | API / preload |");
+    println!("|---|---|---|---|---|---|---|");
     let lib = dependency("llama/lib");
     let paths = ["-L", "-Wl,-rpath,"].map(|option| format!("{option}{}", lib.display()));
     let llama = [paths, ["-lllama", "-Wl,--allow-shlib-undefined"].map(String::from)].concat();
-    let linked = [vec!["-DWITH_API".into()], library_flags(), llama.clone()].concat();
-    let with_api = compile("abi/timed", "timed-api", "llama", &linked);
-    let plain = compile("abi/timed", "timed", "llama", &llama);
+    let linked = [vec!["-Wl,--no-as-needed".into()], library_flags(), llama.clone()].concat();
+    let with_api = [vec!["-DWITH_API".into()], linked.clone()].concat();
+    let programs = [("timed-api", with_api), ("timed", llama), ("timed-linked", linked)]
+        .map(|(name, flags)| compile("abi/timed", name, "llama", &flags));
 
     for (name, tokens) in CASES {
         let cache = Cache::default();
@@ -30,21 +31,26 @@ pub fn run() {
         fs::write(&input, String::from_iter(words(0, tokens).iter().map(|t| format!("{t} "))))
             .unwrap();
         let time = |door: usize, batch: &str, hit| {
-            let mut command = cache.run("", [&with_api, &plain][door]);
+            let mut command =
+                if door == 1 { cache.run("", &programs[1]) } else { Command::new(&programs[door]) };
+            command.env("KVKEEP_DIR", cache.dir());
             command.arg(model(name)).arg(batch).stdin(File::open(&input).unwrap());
             milliseconds(command, hit)
         };
         time(1, "2048", None);
         for batch in BATCHES {
             let rounds = Vec::from_iter((0..ROUNDS).map(|round| {
-                let mut times = [0.0; 2];
-                for door in [round % 2, 1 - round % 2] {
+                let mut times = [0.0; 3];
+                for door in (round..round + 3).map(|turn| turn % 3) {
                     times[door] = time(door, batch, Some(tokens));
                 }
-                [times[0], times[1], times[0] / times[1]]
+                [times[0], times[1], times[2], times[0] / times[1]]
             }));
-            let [api, preload, ratio] = [0, 1, 2].map(|at| median(rounds.iter().map(|r| r[at])));
-            println!("| `{name}` | {tokens} | {batch} | {api:.1} | {preload:.1} | {ratio:.2} |");
+            let [api, preload, linked, ratio] =
+                [0, 1, 2, 3].map(|at| median(rounds.iter().map(|r| r[at])));
+            println!(
+                "| `{name}` | {tokens} | {batch} | {api:.1} | {preload:.1} | {linked:.1} | {ratio:.2} |"
+            );
         }
     }
 }

@@ -5,39 +5,40 @@ use serde_json::json;
 
 use crate::{launch, median, restore_ms, timed};
 
-const PREFIX: usize = 1500;
 const PAIRS: u64 = 15;
 /// A prompt's checkpoint lies this far before its end.
 const PROMPT_TAIL: usize = 4;
 
 pub fn run() {
-    print_heading();
+    const PREFIX: usize = 4000;
+    print_heading(PREFIX);
     for arguments in ["-fa on", "-fa off", "-fa on -ctk q8_0 -ctv q8_0"] {
-        measure(&format!("`{arguments}`"), &launch(arguments), 0, &[12, 1]);
+        measure(&format!("`{arguments}`"), &launch(arguments).args("-c 4352"), PREFIX, 0, &[12, 1]);
     }
 }
 
 /// The same on hybrid models with an MTP head.
 pub fn with_draft_heads() {
-    print_heading();
+    const PREFIX: usize = 1500;
+    print_heading(PREFIX);
     for name in ["conversation", "draft-hybrid"] {
         let launch = launch("--spec-type draft-mtp").model(&model(name));
-        measure(&format!("`{name}.gguf`"), &launch, PROMPT_TAIL, &[100, 12]);
+        measure(&format!("`{name}.gguf`"), &launch, PREFIX, PROMPT_TAIL, &[100, 12]);
     }
 }
 
-fn print_heading() {
+fn print_heading(prefix: usize) {
     println!(
-        "\nTime to the first token behind {PREFIX} shared tokens (medians of {PAIRS} pairs)\n"
+        "\nTime to the first token behind {prefix} shared tokens (medians of {PAIRS} pairs)\n"
     );
     println!("| Server | Own tokens | Warm slot, ms | Restored, ms | Of that, restoring | Ratio |");
     println!("|---|---|---|---|---|---|");
 }
 
 /// The first prompt has `tail` tokens behind the prefix.
-fn measure(name: &str, launch: &Launch, tail: usize, own_tokens: &[usize]) {
+fn measure(name: &str, launch: &Launch, shared: usize, tail: usize, own_tokens: &[usize]) {
     let cache = Cache::default();
-    let prefix = words(0, PREFIX);
+    let prefix = words(0, shared);
     let first_prompt = then(&prefix, 1000, tail);
     let first = launch.cached(&cache);
     first.complete_with(&first_prompt, json!({"n_predict": 1}));
@@ -54,7 +55,7 @@ fn measure(name: &str, launch: &Launch, tail: usize, own_tokens: &[usize]) {
             // Another first token leaves the slot nothing to reuse.
             cached.complete_with(&words(1, 1), json!({"n_predict": 1}));
             let (_, restored) = timed(&cached, &prompt, json!({"n_predict": 1}));
-            [warm, restored, restore_ms(&cached, PREFIX), restored / warm]
+            [warm, restored, restore_ms(&cached, shared), restored / warm]
         }));
         let [warm, restored, restoring, ratio] =
             [0, 1, 2, 3].map(|column| median(pairs.iter().map(|pair| pair[column])));
