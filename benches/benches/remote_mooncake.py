@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 store: Any = globals()["store"]
@@ -34,7 +35,7 @@ def session(batch_size: int, targets: list[int]) -> None:
     store.batch_get_session_end(keys)
 
 
-READS = [
+READS: list[Callable[[], None]] = [
     batch,
     lambda: session(len(keys), places),
     lambda: session(1, places),

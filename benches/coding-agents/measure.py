@@ -1,4 +1,4 @@
-"""Counts the prompt tokens that llama-server computes for real coding agents, stock and with kvkeep.
+"""Counts the prompt tokens that llama-server computes for coding agents, stock and with kvkeep.
 
 docs/agents.md has the method. Run it with `make bench-coding-agents`, which leaves it no network.
 """
@@ -71,10 +71,16 @@ def ask(args: argparse.Namespace, agent: Agent, prompter: Prompter, kind: str, n
 
 
 @contextmanager
-def serving(args: argparse.Namespace, launcher: list[str], prompter: Prompter, log: Path) -> Iterator[None]:
+def serving(
+    args: argparse.Namespace, launcher: list[str], prompter: Prompter, log: Path
+) -> Iterator[None]:
     command = [*launcher, args.llama_server, "--model", args.model, "--port", str(SERVER_PORT)]
     command += ["--ctx-size", "65536", "--threads", "1"]
-    variables = {"LD_PRELOAD": args.preload, "COUNT_FILE": prompter.count_file, "REPLY_FILE": prompter.reply_file}
+    variables = {
+        "LD_PRELOAD": args.preload,
+        "COUNT_FILE": prompter.count_file,
+        "REPLY_FILE": prompter.reply_file,
+    }
     with (
         log.open("w") as file,
         subprocess.Popen(command, env=variables, stdout=file, stderr=file) as server,
