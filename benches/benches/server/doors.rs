@@ -19,8 +19,12 @@ pub fn run() {
     println!("|---|---|---|---|---|---|---|");
     let lib = dependency("llama/lib");
     let paths = ["-L", "-Wl,-rpath,"].map(|option| format!("{option}{}", lib.display()));
-    let llama = [paths, ["-lllama", "-Wl,--allow-shlib-undefined"].map(String::from)].concat();
-    let linked = [vec!["-Wl,--no-as-needed".into()], library_flags(), llama.clone()].concat();
+    // As a preload, what skips the arithmetic would come before a linked libkvkeep.
+    let needed = vec!["-Wl,--no-as-needed".to_string()];
+    let skipping = vec![preload("no_compute").display().to_string()];
+    let rest = ["-lllama", "-Wl,--allow-shlib-undefined"].map(String::from);
+    let llama = [&needed, &skipping, &paths[..], &rest].concat();
+    let linked = [needed, library_flags(), llama.clone()].concat();
     let with_api = [vec!["-DWITH_API".into()], linked.clone()].concat();
     let programs = [("timed-api", with_api), ("timed", llama), ("timed-linked", linked)]
         .map(|(name, flags)| compile("abi/timed", name, "llama", &flags));
@@ -57,7 +61,7 @@ pub fn run() {
 
 /// Runs `tests/c/abi/timed.c`. A hit must have restored all but the end of that many tokens.
 fn milliseconds(mut command: Command, hit: Option<usize>) -> f64 {
-    let output = command.env("LD_PRELOAD", preload("no_compute")).output().unwrap();
+    let output = command.output().unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{log}");
     let count = |line: &String| line.strip_prefix("restored ")?.split(' ').next()?.parse().ok();
