@@ -1,4 +1,4 @@
-//! A snapshot and a miss's record as bytes. `docs/format.md` has the tables.
+//! A snapshot and a miss's record as bytes. `docs/format.md` has the snapshot's table.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

@@ -1,12 +1,8 @@
 //! Looks in the folder for the reason why a prompt missed.
 
-use std::fs;
-
-use super::block_file::BlockFile;
-use super::layout::parse_block_name;
 use super::{Doubt, Folder, Label, labels, ledger};
 use crate::tier::{OpenBlock, Tier};
-use crate::{BlockId, BlockKind, Key, Prefix};
+use crate::{BlockId, Key, Prefix};
 
 /// A search for a block's siblings gives up after this many names, or this many headers.
 const MAX_NAMES: usize = 100_000;
@@ -24,17 +20,16 @@ impl Folder {
         if text.len() >= len {
             return;
         }
-        let entries = fs::read_dir(self.layout.blocks_dir()).into_iter().flatten().take(MAX_NAMES);
-        let ids = entries.filter_map(|entry| parse_block_name(entry.ok()?.file_name().to_str()?));
         let starts = text.len()..len;
-        let ids = ids.filter(|id| id.kind == BlockKind::Rows && starts.contains(&id.start));
-        let mut ids = Vec::from_iter(ids.filter(|id| *id != unless));
+        let ids =
+            self.row_blocks(MAX_NAMES).filter(|id| starts.contains(&id.start) && *id != unless);
+        let mut ids = Vec::from_iter(ids);
         ids.sort_unstable_by_key(|id| id.start);
         let mut headers = 0..MAX_HEADERS;
         for id in ids {
             if id.start == text.len()
                 && headers.next().is_some()
-                && let Ok(file) = BlockFile::examine(&self.layout.block_path(id), id)
+                && let Some(file) = self.header_of(id)
             {
                 text.extend(file.tokens());
                 if text.block_at(id.start) != id {

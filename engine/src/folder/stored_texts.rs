@@ -11,13 +11,13 @@ use crate::{BlockId, BlockKind, Key, ParentLink, Prefix, Token};
 impl Folder {
     /// The roots that have blocks. A block outlives its children, so the first ones tell.
     pub(crate) fn filled_roots(&self) -> BTreeSet<Key> {
-        let first_blocks = self.row_blocks().filter(|id| id.start == 0);
+        let first_blocks = self.row_blocks(usize::MAX).filter(|id| id.start == 0);
         first_blocks.filter_map(|id| Some(self.header_of(id)?.root())).collect()
     }
 
     /// A root's longest texts that have neither a salt nor a mark, up to so many tokens of each.
     pub(crate) fn longest_texts(&self, root: Key, tokens: usize) -> impl Iterator<Item = Prefix> {
-        let mut blocks = Vec::from_iter(self.row_blocks().filter(|id| id.start < tokens));
+        let mut blocks = Vec::from_iter(self.row_blocks(usize::MAX).filter(|id| id.start < tokens));
         blocks.sort_unstable_by_key(|id| Reverse(id.start));
         let mut plain = Prefix::new(root);
         plain.extend(&[0]);
@@ -49,13 +49,14 @@ impl Folder {
         Some(pieces.into_iter().rev().flatten().collect())
     }
 
-    fn row_blocks(&self) -> impl Iterator<Item = BlockId> + use<> {
-        let entries = std::fs::read_dir(self.layout.blocks_dir()).into_iter().flatten().flatten();
-        let ids = entries.filter_map(|entry| layout::parse_block_name(entry.file_name().to_str()?));
+    /// The blocks of rows among the first so many names.
+    pub(super) fn row_blocks(&self, names: usize) -> impl Iterator<Item = BlockId> + use<> {
+        let entries = std::fs::read_dir(self.layout.blocks_dir()).into_iter().flatten().take(names);
+        let ids = entries.filter_map(|it| layout::parse_block_name(it.ok()?.file_name().to_str()?));
         ids.filter(|id| id.kind == BlockKind::Rows)
     }
 
-    fn header_of(&self, id: BlockId) -> Option<BlockFile> {
+    pub(super) fn header_of(&self, id: BlockId) -> Option<BlockFile> {
         BlockFile::examine(&self.layout.block_path(id), id).ok()
     }
 }
