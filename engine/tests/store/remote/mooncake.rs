@@ -110,8 +110,11 @@ fn a_full_store_is_still_read_and_takes_writes_again_when_it_has_room() {
     host.share(&new);
     assert_eq!([host.fetch(&old), host.fetch(&new), restore(&host, &new)], [700, 0, 699]);
     mooncake.run("store.remove_by_regex('^filler', True)");
-    host.share(&new);
-    host.wait_to_fetch(&new);
+    // A write that still finds no room is dropped, and the prompt's next use offers it again.
+    wait_until("take writes again", || {
+        host.share(&new);
+        host.fetch(&new) == new.len()
+    });
 }
 
 #[test]
